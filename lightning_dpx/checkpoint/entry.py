@@ -1,0 +1,88 @@
+"""The dpx entry of a checkpoint. docs/long-runs.md describes the format; a change to it needs a new VERSION."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, Literal
+
+from lightning_dpx.data.feed import Cursor
+from lightning_dpx.errors import CheckpointError
+
+KEY = "lightning_dpx"
+TENSORS_KEY = "lightning_dpx_tensors"
+VERSION = 1
+
+# What Lightning has yet to do for the last batch, or for the epoch:
+#   stepped     validate if that is due, then step per-step plateau schedulers
+#   validated   step per-step plateau schedulers
+#   settled     nothing: take the next batch, or end the epoch
+#   ending      step per-epoch plateau schedulers, then start the next epoch
+Phase = Literal["stepped", "validated", "settled", "ending"]
+
+
+@dataclass(frozen=True)
+class Position:
+    """How far a run has come. It never depends on the device count."""
+
+    epoch: int = 0
+    batches: int = 0  # Done in this epoch.
+    phase: Phase = "settled"
+    exhausted: bool = False  # The epoch has no more batches.
+    cursors: tuple[Cursor, ...] = ()  # One for each training loader.
+    total_batches: int = 0
+    logged_steps: int = 0  # The step that loggers are given.
+    loaded_in_epoch: int = 0  # When train_dataloader() was last called.
+
+    def next_epoch(self) -> "Position":
+        return replace(self, epoch=self.epoch + 1, batches=0, phase="settled", exhausted=False, cursors=())
+
+
+@dataclass
+class Entry:
+    seed: int | None
+    position: Position | None = None
+    devices: int | None = None
+    loaders: list[dict[str, int | None]] = field(default_factory=list)  # "samples" and "global_batch" of each.
+    optimizer_steps: list[int] = field(default_factory=list)
+    epoch_logs: list[list[Any]] = field(default_factory=list)  # The key, value and weight of each running reduction.
+    callback_metrics: dict[str, float] = field(default_factory=dict)
+    finite: bool = True
+    has_metrics: bool = True  # False where a failed rank took its torchmetrics states with it.
+
+    def write(self, checkpoint: dict[str, Any]) -> None:
+        entry = checkpoint[KEY] = {"version": VERSION, **asdict(self)}
+        if self.position is not None:
+            entry["position"]["cursors"] = [cursor._asdict() for cursor in self.position.cursors]
+
+
+def read_seed(checkpoint: Mapping[str, Any]) -> int | None:
+    return read_entry(checkpoint).seed if KEY in checkpoint else None
+
+
+def read_entry(checkpoint: Mapping[str, Any]) -> Entry:
+    if KEY not in checkpoint:
+        return Entry(None, _stock_position(checkpoint))
+    values = dict(checkpoint[KEY])
+    if (version := values.pop("version")) > VERSION:
+        raise CheckpointError(
+            f"The checkpoint's dpx entry has format version {version}, and this release reads up to version {VERSION}. "
+            "Upgrade lightning-dpx, or load only the weights with lightning_dpx.load_weights."
+        )
+    if (position := values.pop("position")) is not None:
+        position = Position(**{**position, "cursors": tuple(Cursor(**cursor) for cursor in position["cursors"])})
+    return Entry(position=position or _stock_position(checkpoint), **values)
+
+
+def _stock_position(checkpoint: Mapping[str, Any]) -> Position | None:
+    """The position that Lightning's own counters stand for."""
+    loop = checkpoint.get("loops", {}).get("fit_loop")
+    if loop is None:
+        return None
+    epochs, batches = loop["epoch_progress"]["current"], loop["epoch_loop.batch_progress"]
+    done, exhausted = batches["current"]["processed"], batches["is_last_batch"]
+    logged = loop["epoch_loop.state_dict"].get("_batches_that_stepped", 0)
+    position = Position(max(0, epochs["ready"] - 1), done, "settled", exhausted, (), batches["total"]["processed"], logged)
+    if epochs["started"] < epochs["ready"] or not done:
+        return replace(position, batches=0, exhausted=False)
+    if epochs["processed"] < epochs["started"]:
+        return replace(position, phase="stepped" if batches["current"]["completed"] < done else "validated")
+    return position.next_epoch() if exhausted else position

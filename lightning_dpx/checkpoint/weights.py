@@ -1,0 +1,146 @@
+"""Plain weights: a ``state_dict`` with the model's own keys, for use without Lightning or this package."""
+
+import os
+import pickle
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from lightning_dpx.checkpoint.atomic import replacing
+from lightning_dpx.checkpoint.files import PathLike, root_cause, save_atomically
+from lightning_dpx.errors import CheckpointError
+from lightning_dpx.machine import external_launch
+
+_WRAPPER_NAMES = ("module", "_orig_mod")
+
+
+def _safetensors() -> Any:
+    try:
+        import safetensors.torch
+    except ImportError:
+        raise CheckpointError(
+            'A .safetensors file needs the safetensors extra: run pip install ".[safetensors]" in the lightning-dpx '
+            "checkout, or use a .pt file."
+        ) from None
+    return safetensors.torch
+
+
+def _read_state(path: PathLike) -> Mapping[str, Any]:
+    if not Path(path).is_file():
+        raise CheckpointError(f"There is no file at {path}.")
+    try:
+        if Path(path).suffix == ".safetensors":
+            return _safetensors().load_file(os.fspath(path))
+        # Hyperparameters can be any objects. They are stubbed out, so that a file never runs code.
+        unknown = torch.serialization.get_unsafe_globals_in_checkpoint(path) if _is_zip(path) else []
+        with torch.serialization.safe_globals([(type("Unread", (_Unread,), {}), name) for name in unknown]):
+            loaded = torch.load(path, map_location="cpu", weights_only=True)
+    except CheckpointError:
+        raise
+    except (pickle.UnpicklingError, RuntimeError, OSError, EOFError, ValueError, KeyError) as error:
+        raise CheckpointError(f"{path} cannot be read as weights ({str(error).splitlines()[0]}).") from error
+    state = loaded.get("state_dict", loaded) if isinstance(loaded, Mapping) else None
+    if not isinstance(state, Mapping) or not all(isinstance(key, str) for key in state):
+        raise CheckpointError(f"{path} holds a {type(loaded).__name__}. Pass a state_dict or a Lightning checkpoint.")
+    return state
+
+
+def _is_zip(path: PathLike) -> bool:
+    with open(path, "rb") as file:
+        return file.read(2) == b"PK"
+
+
+class _Unread(dict):  # type: ignore[type-arg]
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    def __setstate__(self, state: Any) -> None:
+        pass
+
+
+def _is_wrapper(module: nn.Module, child: str) -> bool:
+    parallel = isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel)
+    return child == "_orig_mod" or (parallel and child == "module")
+
+
+def _plain_key(model: nn.Module, key: str) -> str:
+    """``key`` of ``model``, without the names that wrappers add."""
+    kept, module = [], model
+    for part in key.split("."):
+        if not _is_wrapper(module, part):
+            kept.append(part)
+        if (child := module._modules.get(part)) is not None:
+            module = child
+    return ".".join(kept)
+
+
+def _is_first_rank() -> bool:
+    if dist.is_available() and dist.is_initialized():
+        return dist.get_rank() == 0
+    launch = external_launch()
+    return launch is None or launch.rank == 0
+
+
+def export_weights(source: nn.Module | Mapping[str, Tensor] | PathLike, path: PathLike) -> None:
+    """Write the weights of a model, ``state_dict`` or checkpoint file to ``path``, as .pt or .safetensors.
+
+    Any rank may call it, and only rank 0 writes. It does not wait for other ranks.
+    """
+    if isinstance(source, nn.Module):
+        state = {_plain_key(source, key): value for key, value in source.state_dict().items()}
+    else:
+        loaded = source if isinstance(source, Mapping) else _read_state(source)
+        state = {key.replace("_orig_mod.", ""): value for key, value in loaded.items()}
+    if not _is_first_rank():
+        return
+    state = {key: value.detach().cpu() if isinstance(value, Tensor) else value for key, value in state.items()}
+    library = _safetensors() if Path(path).suffix == ".safetensors" else None
+    try:
+        if library is None:
+            save_atomically(state, path)
+            return
+        with replacing(path) as temporary:  # The format has no shared memory, so tied weights are copied.
+            temporary.write_bytes(library.save({key: value.contiguous().clone() for key, value in state.items()}))
+    except (OSError, RuntimeError) as error:
+        raise CheckpointError(f"Could not write the weights to {path} ({root_cause(error)}).") from error
+
+
+def load_weights(model: nn.Module, path: PathLike, *, strict: bool = True) -> nn.Module:
+    """Load a weights file or a Lightning checkpoint into ``model``, and return the model.
+
+    Names that DataParallel, DistributedDataParallel or ``torch.compile`` put into the file's keys are matched against
+    the model's own, so a real child that is called ``module`` keeps its name.
+    """
+    own: dict[str, list[str]] = {}
+    for key in model.state_dict():
+        own.setdefault(_bare(key), []).append(key)
+    saved: dict[str, list[str]] = {}
+    state = _read_state(path)
+    for key in state:
+        saved.setdefault(_bare(key), []).append(key)
+    renamed = {}
+    for bare, keys in saved.items():
+        # Keys that differ only in such names, like "weight" and "module.weight", pair up by their length.
+        targets = sorted(own[bare], key=_depth) if len(own.get(bare, ())) == len(keys) else sorted(keys, key=_depth)
+        renamed.update({target: state[key] for target, key in zip(targets, sorted(keys, key=_depth))})
+    model.load_state_dict(renamed, strict=strict)
+    return model
+
+
+def _bare(key: str) -> str:
+    return ".".join(part for part in key.split(".") if part not in _WRAPPER_NAMES)
+
+
+def _depth(key: str) -> list[int]:
+    """How many times "module" stands before each other part of a key."""
+    counts = [0]
+    for part in key.split("."):
+        if part == "module":
+            counts[-1] += 1
+        elif part != "_orig_mod":
+            counts.append(0)
+    return counts

@@ -1,0 +1,166 @@
+"""The feed of a map-style DataLoader: indices are sliced first, so each rank loads only its own samples."""
+
+import math
+from collections import deque
+from collections.abc import Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+from torch.utils.data import DataLoader
+
+from lightning_dpx.data.feed import Context, Cursor, Feed, Load, Piece, as_pieces
+from lightning_dpx.data.fingerprint import index_checksum, state_checksum
+from lightning_dpx.data.loader_copy import Ticket, stop_workers, ticket_loader
+from lightning_dpx.data.lockstep import in_lockstep
+from lightning_dpx.data.merging import count_rows
+from lightning_dpx.data.order import Order, is_index_list
+from lightning_dpx.data.slicing import Span
+from lightning_dpx.seeding import derive_seed
+
+
+class _Request(NamedTuple):
+    """A global batch whose tickets have gone to the loader."""
+
+    indices: Any
+    seed: int
+    position: int
+    spans: list[list[Span]]
+    micro_batch_size: int | None
+
+
+class _Tickets:
+    """The sampler of the loader's copy, which workers that stay alive read anew in each pass."""
+
+    def __init__(self, feed: Feed) -> None:
+        self.feed = feed
+        self.current: Iterator[Ticket] = iter(())
+
+    def __iter__(self) -> Iterator[Ticket]:
+        return self.current
+
+    def __len__(self) -> int:
+        return len(self.feed)
+
+
+class IndexedFeed(Feed):
+    def __init__(self, loader: DataLoader, name: str, context: Context, order: Order, *, sharded: bool) -> None:
+        super().__init__(loader, name, context)
+        self.order, self._sharded = order, sharded
+        self.length, self.global_batch = order.length(), order.batch_size
+        if sharded:
+            self.verdict = "sharded"
+            self.global_batch = order.batch_size and order.batch_size * context.group.size
+        self._tickets = _Tickets(self)
+        self._copy: DataLoader | None = None
+        self._dataset_state: int | None = None
+
+    def set_epoch(self, epoch: int) -> None:
+        super().set_epoch(epoch)
+        self.order.set_epoch(epoch)
+
+    def batches_before(self, cursor: Cursor) -> int:
+        left = None if self._sharded else self.order.length(cursor)
+        return super().batches_before(cursor) if left is None or self.length is None else self.length - left
+
+    def replay(self, epochs: range) -> None:
+        if self.order.may_keep_state and self.length is not None:
+            for epoch in epochs:
+                deque(self._batches(epoch, Cursor()), maxlen=0)
+
+    def close(self) -> None:
+        stop_workers(self._copy)
+
+    def read(self, start: Cursor) -> Iterator[Load]:
+        if self._sharded:
+            return in_lockstep(self, self._loads(start._replace(samples=None)), start)
+        return self._loads(start)
+
+    def _batches(self, epoch: int | None, start: Cursor) -> Iterator[Any]:
+        seed = derive_seed(self.pass_seed(epoch, start.lap), "order")
+        # A project's own sharding sampler needs equal draws on all ranks, and its generators left as it set them.
+        if self._sharded and not self.order.is_torch_only:
+            return self.order.batches(seed, start)
+        if self._sharded:
+            seed = derive_seed(seed, self.context.group.rank)
+        self.order.seed_private_generators(seed)
+        return self.order.batches(seed, start)
+
+    def _loads(self, start: Cursor) -> Iterator[Load]:
+        # Tickets and pieces are matched by their order, so that a subclass's __iter__ sees ordinary batches.
+        requests: deque[_Request] = deque()
+        self._tickets.current = self._issue(start, requests)
+        done, batches = start.batches, []
+        for batch in self._loader_copy():
+            if not requests:
+                raise self.refusal("its __iter__ yields batches that its sampler did not ask for")
+            batches.append(batch)
+            if len(batches) == sum(map(len, requests[0].spans)):
+                done += 1
+                yield self._load(requests.popleft(), batches, start.lap, done)
+                batches = []
+        if requests:
+            raise self.refusal("its __iter__ leaves out batches that its sampler asked for")
+
+    def _issue(self, start: Cursor, requests: deque[_Request]) -> Iterator[Ticket]:
+        layout = self.context.layout
+        seed = derive_seed(self.pass_seed(self.epoch, start.lap), self.context.group.rank if self._sharded else 0)
+        position = self.order.samples_before(start)
+        for indices in self._batches(self.epoch, start):
+            if self.loader.batch_sampler is not None and not is_index_list(indices):
+                indices = list(indices)
+            size = len(indices) if is_index_list(indices) else 1
+            if not is_index_list(indices) and (layout.micro_batch_size or (layout.devices > 1 and not self._sharded)):
+                raise self.refusal(f"with batch_size=None, its sampler's item {indices!r} stands for a whole batch")
+            if not size:
+                raise self.refusal("its batch sampler yields an empty batch")
+            spans = layout.spans(size, sharded=self._sharded)
+            requests.append(request := _Request(indices, seed, position, spans, layout.micro_batch_size))
+            yield from _tickets(request)
+            position += size
+
+    def _load(self, request: _Request, batches: list[Any], lap: int, done: int) -> Load:
+        if not is_index_list(request.indices):
+            rows = count_rows(batches[0]) or 1
+            return Load([[Piece(batches[0], 0, rows)]], rows, Cursor(lap, done, request.position + 1))
+        size = len(request.indices)
+        return Load(
+            as_pieces(request.spans, batches),
+            size,
+            Cursor(lap, done, request.position + size),
+            index_checksum(request.indices),
+            request.indices,
+            partial(self._recut, request),
+            request.micro_batch_size,
+        )
+
+    def _recut(self, request: _Request) -> list[list[Piece]]:
+        spans = self.context.layout.spans(len(request.indices), sharded=self._sharded)
+        tickets = _tickets(request._replace(spans=spans))
+        return as_pieces(spans, list(ticket_loader(self.loader, tickets, num_workers=0)))
+
+    def _loader_copy(self) -> DataLoader:
+        """The copy to read from. Its workers live on for as long as the dataset stays as they copied it."""
+        loader, context = self.loader, self.context
+        if self._copy is not None and (loader.persistent_workers or not self.workers):
+            return self._copy
+        state = state_checksum(loader.dataset, loader.collate_fn, loader.worker_init_fn) if self.workers else None
+        if self._copy is None or state is None or state != self._dataset_state:
+            self.close()
+            pieces = sum(map(len, context.layout.spans(self.order.batch_size or 1, sharded=self._sharded)))
+            self._dataset_state = state
+            self._copy = ticket_loader(
+                loader,
+                self._tickets,
+                num_workers=self.workers,
+                persistent_workers=loader.persistent_workers or state is not None,
+                pin_memory=self.pins_memory,
+                prefetch_factor=max(loader.prefetch_factor or 2, math.ceil(2 * pieces / max(1, self.workers))),
+            )
+        return self._copy
+
+
+def _tickets(request: _Request) -> list[Ticket]:
+    if not is_index_list(request.indices):
+        return [Ticket(request.indices, request.seed, request.position)]
+    windows = [span.window for spans in request.spans for span in spans]
+    return [Ticket(request.indices[window], request.seed, request.position + window.start) for window in windows]

@@ -1,0 +1,126 @@
+"""A private copy of the user's DataLoader, over a dataset that seeds each sample."""
+
+import copy
+import os
+import signal
+import threading
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils.data import DataLoader, StackDataset, Subset, TensorDataset
+
+from lightning_dpx.seeding import derive_seed, seed_host
+
+
+class Ticket(NamedTuple):
+    """What a worker needs to load one piece. The seed travels with it, since workers can outlive an epoch."""
+
+    indices: Any
+    seed: int
+    position: int  # Of the first sample in the epoch.
+
+
+class DatasetProxy:
+    """Passes attributes through, for ``worker_init_fn`` and loader subclasses that reach into the dataset."""
+
+    _dataset: Any
+
+    def __init__(self, dataset: Any, **own: Any) -> None:
+        vars(self).update(own, _dataset=dataset)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or name == "_dataset":
+            raise AttributeError(name)
+        return getattr(self._dataset, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._dataset, name, value)
+
+    def __len__(self) -> int:
+        return len(self._dataset)
+
+
+def fetches_in_batches(dataset: Any) -> bool:
+    """Whether a dataset has a ``__getitems__`` of its own. Those of torch's containers only loop."""
+    fetch = getattr(type(dataset), "__getitems__", None)
+    if fetch is Subset.__getitems__:
+        return fetches_in_batches(dataset.dataset)
+    if fetch is StackDataset.__getitems__:
+        parts = dataset.datasets
+        return any(map(fetches_in_batches, parts.values() if isinstance(parts, dict) else parts))
+    return callable(getattr(dataset, "__getitems__", None))
+
+
+def _never_draws(dataset: Any) -> bool:
+    return _never_draws(dataset.dataset) if type(dataset) is Subset else type(dataset) in (TensorDataset, list)
+
+
+class SeededDataset(DatasetProxy):
+    """A map-style dataset indexed by tickets."""
+
+    def __init__(self, dataset: Any) -> None:
+        super().__init__(dataset, _batched=fetches_in_batches(dataset), _draws=not _never_draws(dataset))
+
+    def __getitem__(self, ticket: Ticket) -> Any:
+        seed_host(derive_seed(ticket.seed, ticket.position))
+        return self._dataset[ticket.indices]
+
+    def __getitems__(self, ticket: Ticket) -> Any:
+        dataset = self._dataset
+        if self._batched or not self._draws:
+            seed_host(derive_seed(ticket.seed, ticket.position))
+            return dataset.__getitems__(ticket.indices) if self._batched else [dataset[i] for i in ticket.indices]
+        samples = []
+        for position, index in enumerate(ticket.indices, ticket.position):
+            seed_host(derive_seed(ticket.seed, position))
+            samples.append(dataset[index])
+        return samples
+
+
+def _exit_when_parent_asks(parent: int) -> None:
+    while signal.sigwaitinfo({signal.SIGTERM}).si_pid != parent:
+        pass
+    os._exit(0)
+
+
+def _start_worker(user_init: Callable[[int], None] | None, worker_id: int) -> None:
+    # Schedulers send SIGTERM to every process of a job. A worker that died of it would crash its rank before the
+    # checkpoint is written, so it obeys only its parent.
+    if hasattr(signal, "sigwaitinfo"):
+        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+        threading.Thread(target=_exit_when_parent_asks, args=(os.getppid(),), daemon=True).start()
+    if user_init is not None:
+        user_init(worker_id)
+
+
+def copy_loader(loader: DataLoader, *, num_workers: int, **changes: Any) -> DataLoader:
+    """Copy without calling the constructor, which keeps any subclass and whatever it set up."""
+    clone = copy.copy(loader)
+    vars(clone).update(
+        num_workers=num_workers,
+        prefetch_factor=loader.prefetch_factor or 2,
+        worker_init_fn=partial(_start_worker, loader.worker_init_fn),
+        generator=torch.Generator(),  # Starting a pass draws from this one, not from the user's or the global one.
+        in_order=True,
+        _iterator=None,
+        check_worker_number_rationality=lambda: None,  # Workers that wait on storage may outnumber the cores.
+    )
+    vars(clone).update(changes)
+    if not num_workers:
+        vars(clone).update(prefetch_factor=None, persistent_workers=False, timeout=0)
+        clone.multiprocessing_context = None
+    return clone
+
+
+def ticket_loader(loader: DataLoader, tickets: Any, **changes: Any) -> DataLoader:
+    """A copy of a map-style loader that yields one collated piece for each ticket."""
+    slot = "sampler" if loader.batch_sampler is None else "batch_sampler"
+    return copy_loader(loader, dataset=SeededDataset(loader.dataset), **{slot: tickets}, **changes)
+
+
+def stop_workers(loader: DataLoader | None) -> None:
+    if loader is not None and loader._iterator is not None:
+        getattr(loader._iterator, "_shutdown_workers", lambda: None)()
+        loader._iterator = None

@@ -1,0 +1,157 @@
+"""An epoch's global batches of indices, as a function of one seed."""
+
+import random
+from collections.abc import Iterable, Iterator
+from itertools import chain, count, islice
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    Dataset,
+    RandomSampler,
+    SequentialSampler,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
+)
+
+from lightning_dpx.data.feed import Cursor, length_of
+from lightning_dpx.seeding import derive_seed, seed_host
+
+T = TypeVar("T")
+
+_TORCH_SAMPLERS = (BatchSampler, RandomSampler, SequentialSampler, SubsetRandomSampler, WeightedRandomSampler)
+_GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+# Indices are drawn in runs of a fixed length, so that the order does not depend on the batch size.
+_DRAWS_PER_SEED = 256
+
+
+def chunks(items: Iterable[T], size: int, *, drop_last: bool = False) -> Iterator[list[T]]:
+    iterator = iter(items)
+    while (chunk := list(islice(iterator, size))) and (len(chunk) == size or not drop_last):
+        yield chunk
+
+
+def seeded(items: Iterable[T], seed: int, *, run: int = 1) -> Iterator[T]:
+    """Iterate with the global generators seeded before each run of items: draws in between change nothing."""
+    seed_host(derive_seed(seed, "iter"))
+    iterator = iter(items)
+    for number in count():
+        seed_host(derive_seed(seed, number))
+        drawn = list(islice(iterator, run))
+        yield from drawn
+        if len(drawn) < run:
+            return
+
+
+def permutation(size: int, seed: int) -> torch.Tensor:
+    dtype = torch.int32 if size < 2**31 else torch.int64
+    return torch.randperm(size, generator=torch.Generator().manual_seed(seed), dtype=dtype, device="cpu")
+
+
+def is_index_list(index: Any) -> bool:
+    """Whether a sampler's item is a batch of indices. A tuple is one structured index."""
+    return isinstance(index, list | range) or getattr(index, "ndim", 0) > 0
+
+
+def sampler_parts(sampler: Any) -> list[Any]:
+    """A sampler, with the samplers and generators that it holds at any depth."""
+    found: dict[int, Any] = {}
+    todo = [sampler]
+    while todo:
+        part = todo.pop()
+        if isinstance(part, list | tuple | dict):
+            todo += islice(part.values() if isinstance(part, dict) else part, 64)  # Longer ones hold indices.
+        elif id(part) not in found and not isinstance(part, Dataset | torch.Tensor | type):
+            if isinstance(part, _GENERATORS):
+                found[id(part)] = part
+            elif hasattr(part, "__iter__") and hasattr(part, "__dict__"):
+                found[id(part)] = part
+                todo += [value for name, value in vars(part).items() if name not in ("data_source", "dataset")]
+    return list(found.values())
+
+
+def _reseed(generator: Any, seed: int) -> None:
+    if isinstance(generator, torch.Generator):
+        generator.manual_seed(seed)
+    elif isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = type(generator.bit_generator)(seed).state
+    else:
+        generator.seed(seed)
+
+
+class Order:
+    """The batches that one device would get from a map-style loader.
+
+    ``times`` makes each batch that many times as large, and ``batch_size`` gives it another size outright.
+    """
+
+    def __init__(
+        self, loader: DataLoader, *, times: int = 1, batch_size: int | None = None, keep_last: bool = False
+    ) -> None:
+        self._source: Any = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+        self._times = times
+        self._regular = type(self._source) is BatchSampler
+        self._drop_last = self._regular and self._source.drop_last and not keep_last
+        own_size = getattr(self._source, "batch_size", None)
+        self.batch_size = own_size * times if isinstance(own_size, int) else None
+        if self._regular and batch_size:
+            self.batch_size = batch_size
+        self.parts = sampler_parts(self._source)
+
+    @property
+    def is_torch_only(self) -> bool:
+        return all(type(part) in _TORCH_SAMPLERS or isinstance(part, _GENERATORS) for part in self.parts)
+
+    @property
+    def may_keep_state(self) -> bool:
+        """Whether an epoch's order might depend on the passes before it, as when a list is shuffled in place."""
+        return not self.is_torch_only and not any(hasattr(part, "set_epoch") for part in self.parts)
+
+    def length(self, start: Cursor | None = None) -> int | None:
+        """The number of batches, in all or from ``start`` on."""
+        start = start or Cursor()
+        if not self._regular:
+            batches = length_of(self._source)
+            return None if batches is None else -(-batches // self._times) - start.batches
+        samples = length_of(self._source.sampler)
+        if samples is None:
+            return None
+        assert self.batch_size
+        left = max(0, samples - self.samples_before(start))
+        return left // self.batch_size if self._drop_last else -(-left // self.batch_size)
+
+    def samples_before(self, cursor: Cursor) -> int:
+        return cursor.batches * (self.batch_size or 0) if cursor.samples is None else cursor.samples
+
+    def set_epoch(self, epoch: int) -> None:
+        for part in self.parts:
+            if callable(getattr(part, "set_epoch", None)):
+                part.set_epoch(epoch)
+
+    def seed_private_generators(self, seed: int) -> None:
+        for number, part in enumerate(self.parts):
+            if isinstance(part, _GENERATORS):
+                _reseed(part, derive_seed(seed, "generator", number))
+
+    def batches(self, seed: int, start: Cursor) -> Iterator[Any]:
+        if self._regular:
+            assert self.batch_size
+            indices = self._indices(seed, self.samples_before(start))
+            return chunks(indices, self.batch_size, drop_last=self._drop_last)
+        batches = seeded(self._source, seed)
+        if self._times > 1:
+            batches = (list(chain.from_iterable(several)) for several in chunks(batches, self._times))
+        return islice(batches, start.batches, None)
+
+    def _indices(self, seed: int, start: int) -> Iterable[Any]:
+        sampler = self._source.sampler
+        if type(sampler) is SequentialSampler:
+            return range(start, len(sampler))
+        if type(sampler) is RandomSampler and not sampler.replacement and len(sampler) <= len(sampler.data_source):
+            # torch's sampler would turn the permutation into a Python list, at ten times the memory.
+            order = permutation(len(sampler.data_source), seed)[start : len(sampler)]
+            return chain.from_iterable(order[row : row + 4096].tolist() for row in range(0, len(order), 4096))
+        return islice(seeded(sampler, seed, run=_DRAWS_PER_SEED), start, None)

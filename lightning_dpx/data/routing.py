@@ -1,0 +1,161 @@
+"""Decide what becomes of each loader, and refuse data that cannot give the same run."""
+
+from typing import Any
+
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, default_collate, default_convert
+
+from lightning_dpx.data.feed import Context, Feed, length_of
+from lightning_dpx.data.fingerprint import dataset_checksums
+from lightning_dpx.data.indexed import IndexedFeed
+from lightning_dpx.data.loader_copy import fetches_in_batches
+from lightning_dpx.data.lockstep import agree_on_length
+from lightning_dpx.data.order import Order
+from lightning_dpx.data.stream import OpaqueFeed, StreamFeed
+from lightning_dpx.data.tuning import choose_workers
+from lightning_dpx.errors import ConfigurationError
+from lightning_dpx.plan import LoaderPlan, Verdict
+
+
+def make_feed(loader: Any, name: str, context: Context, *, opted_out: bool, declared: int | None) -> Feed:
+    """``opted_out`` is ``use_distributed_sampler=False``; ``declared`` is a batch size that the project has divided."""
+    feed: Feed
+    if isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset):
+        feed = _indexed_feed(loader, name, context, opted_out, declared)
+    else:
+        feed = _stream_feed(loader, name, context, opted_out, declared)
+    if feed.verdict != "sliced":
+        agree_on_length(feed)
+    elif not isinstance(feed, IndexedFeed):
+        _check_same_data(feed)
+    if feed.trains and feed.length == 0:
+        raise ConfigurationError(
+            f"The {name} loader has 0 batches: its dataset has {feed.samples or 0} samples on rank "
+            f"{context.group.rank} and the global batch is {feed.global_batch}. Check that the dataset is not empty "
+            "on any rank, and that drop_last=True does not drop its only batch."
+        )
+    _note_limits(feed)
+    return feed
+
+
+def own_batch_size(loader: Any) -> int | None:
+    """The batch size that a loader was built with, wherever it keeps it."""
+    for holder in (loader, getattr(loader, "batch_sampler", None), getattr(loader, "sampler", None)):
+        if isinstance(size := getattr(holder, "batch_size", None), int):
+            return size
+    return None
+
+
+def _growth(loader: Any, context: Context, declared: int | None) -> tuple[int, int | None, str]:
+    """How a loader's batches grow into global ones: the factor, the declared size if that applies, and why."""
+    devices, processes = context.layout.devices, context.group.size
+    if declared and processes > 1 and own_batch_size(loader) == declared // processes:
+        return processes, declared, f"the project divided its batch_size of {declared} by {processes}"
+    if context.options.batch_size_is == "per_device":
+        return devices, None, "batch size is per device"
+    return 1, None, ""
+
+
+def _indexed_feed(loader: DataLoader, name: str, context: Context, opted_out: bool, declared: int | None) -> Feed:
+    keep_last = name.startswith("predict")  # As in Lightning, a prediction is never dropped.
+    order = Order(loader, keep_last=keep_last)
+    distributed = any(isinstance(part, DistributedSampler) for part in order.parts)
+    if context.group.size > 1 and (distributed or opted_out):
+        feed = IndexedFeed(loader, name, context, order, sharded=True)
+        feed.reason = "it has a DistributedSampler" if distributed else "use_distributed_sampler=False"
+    else:
+        times, batch_size, reason = _growth(loader, context, declared)
+        order = Order(loader, times=times, batch_size=batch_size, keep_last=keep_last)
+        feed = IndexedFeed(loader, name, context, order, sharded=False)
+        feed.reason = reason
+        _check_same_data(feed)
+    if context.options.num_workers == "auto":
+        feed.workers = choose_workers(feed) if context.tunes_workers else 0
+    elif context.options.num_workers is not None:
+        feed.workers = context.options.num_workers
+    return feed
+
+
+def _stream_feed(loader: Any, name: str, context: Context, opted_out: bool, declared: int | None) -> Feed:
+    stream_is = context.options.stream_is
+    verdict: Verdict
+    if context.group.size == 1 or stream_is == "whole":
+        verdict, reason = "sliced", "a whole stream"
+    elif stream_is == "sharded" or opted_out:
+        verdict, reason = "sharded", 'stream_is="sharded"' if stream_is == "sharded" else "use_distributed_sampler=False"
+    else:
+        verdict, reason = "undecided", "its first items will tell whether it is sharded"
+    if not isinstance(loader, DataLoader) or not loader.batch_size or type(loader).__iter__ is not DataLoader.__iter__:
+        return OpaqueFeed(loader, name, context, verdict, reason)
+    times, batch_size, _ = _growth(loader, context, declared)
+    return StreamFeed(loader, name, context, verdict, reason, batch_size or loader.batch_size * times)
+
+
+def _check_same_data(feed: Feed) -> None:
+    name, context = feed.name, feed.context
+    if context.group.size == 1:
+        return
+    mine = (feed.samples, feed.global_batch, length_of(feed), *dataset_checksums(getattr(feed.loader, "dataset", None)))
+    samples, sizes, lengths, splits, contents = zip(*context.group.exchange(f"setting up the {name} loader", mine))
+    for what, values in (("dataset's length", samples), ("batch size", sizes), ("number of batches", lengths)):
+        if len(set(values)) > 1:
+            raise ConfigurationError(
+                f"The {name} {what} differs between ranks: {list(values)}. Slicing needs the same data on every rank. "
+                "Build the same loader everywhere or, if you shard it yourself, pass "
+                "Trainer(use_distributed_sampler=False)."
+            )
+    remedy = "Call seed_everything(...) first, pass a seeded generator, or build it in setup(), which is seeded."
+    if len(set(splits)) > 1:
+        raise ConfigurationError(
+            f"The {name} dataset is another subset on each rank, as after a random_split without a seed before the "
+            f"Trainer started. Validation samples would leak into training. {remedy}"
+        )
+    if len(set(contents)) > 1:
+        context.notes.warn(f"content {name}", f"The {name} dataset holds other values on each rank. {remedy}")
+
+
+def _note_limits(feed: Feed) -> None:
+    layout, notes, loader = feed.context.layout, feed.context.notes, feed.loader
+    if layout.devices == 1:
+        return
+    if feed.verdict == "sharded":
+        notes.add(
+            f"sharded {feed.name}",
+            f"The project shards the {feed.name} loader itself, so its batches, and any padding, depend on the device "
+            "count.",
+        )
+        return
+    collate = getattr(loader, "collate_fn", default_collate)
+    if collate not in (default_collate, default_convert) or fetches_in_batches(getattr(loader, "dataset", None)):
+        notes.add(
+            "collation",
+            "Each slice is collated on its own. If collate_fn or __getitems__ looks across samples (mixup, unmasked "
+            "padding, random draws), the run depends on the device count.",
+        )
+    if feed.trains and feed.global_batch and (idle := layout.slices(feed.global_batch).count(0)):
+        cut = f" in micro-batches of {layout.micro_batch_size}" if layout.micro_batch_size else ""
+        notes.add(
+            f"idle {feed.name}",
+            f"A global batch of {feed.global_batch}{cut} leaves {idle} of {layout.devices} devices idle. The result is "
+            "the same, but those devices add no speed.",
+        )
+
+
+def describe(feed: Feed) -> LoaderPlan:
+    context, size = feed.context, feed.global_batch
+    micro = context.layout.micro_batch_size
+    slices: tuple[int, ...] = ()
+    if size:
+        devices = context.layout.devices
+        slices = (size // devices,) * devices if feed.verdict == "sharded" else context.layout.slices(size)
+    unmeasured = context.options.num_workers == "auto" and not context.tunes_workers and isinstance(feed, IndexedFeed)
+    return LoaderPlan(
+        name=feed.name,
+        verdict=feed.verdict,
+        reason=feed.reason,
+        samples=feed.samples,
+        batches=feed.length,
+        global_batch=size,
+        slices=slices,
+        micro_batches=sum(-(-rows // micro) for rows in slices) if micro and size else None,
+        num_workers="auto" if unmeasured else feed.workers,
+    )

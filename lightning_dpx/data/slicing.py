@@ -1,0 +1,61 @@
+"""How a global batch is shared between devices."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+
+def slice_sizes(batch_size: int, devices: int) -> list[int]:
+    """Share a batch as evenly as possible: 10 on 3 devices is [4, 3, 3]."""
+    size, extra = divmod(batch_size, devices)
+    return [size + (device < extra) for device in range(devices)]
+
+
+class Span(NamedTuple):
+    """Rows of a global batch that run in one forward.
+
+    A span of no rows is a stand-in: its device runs the batch's first sample, which counts for nothing, in order to
+    meet the other devices in every collective.
+    """
+
+    start: int
+    rows: int
+
+    @property
+    def window(self) -> slice:
+        return slice(self.start, self.start + self.rows) if self.rows else slice(0, 1)
+
+
+def cut(batch_size: int, devices: int, device: int, micro_batch_size: int | None = None) -> list[Span]:
+    """One device's spans.
+
+    10 rows on 2 devices are [0:5] and [5:10]. In micro-batches of 4 they are [0:4], [4:8] and [8:10], whatever the
+    device count, and the first device runs two of them.
+    """
+    unit = micro_batch_size or 1
+    units, extra = divmod(-(-batch_size // unit), devices)
+    start = (device * units + min(device, extra)) * unit
+    stop = min(batch_size, start + (units + (device < extra)) * unit)
+    if start >= stop:
+        return [Span(batch_size, 0)]
+    step = micro_batch_size or stop - start
+    return [Span(row, min(step, stop - row)) for row in range(start, stop, step)]
+
+
+@dataclass
+class Layout:
+    """The run's devices, those of them that this process drives, and the micro-batch size in force."""
+
+    devices: int
+    own: tuple[int, ...]
+    micro_batch_size: int | None = None
+
+    def spans(self, batch_size: int, *, sharded: bool = False) -> list[list[Span]]:
+        """The spans of each own device. A batch that the project has sharded is this device's already."""
+        if sharded:
+            return [cut(batch_size, 1, 0, self.micro_batch_size)]
+        return [cut(batch_size, self.devices, device, self.micro_batch_size) for device in self.own]
+
+    def slices(self, batch_size: int) -> tuple[int, ...]:
+        """How many rows each device of the run gets."""
+        cuts = (cut(batch_size, self.devices, device, self.micro_batch_size) for device in range(self.devices))
+        return tuple(sum(span.rows for span in spans) for spans in cuts)

@@ -1,0 +1,216 @@
+"""Find the number of loader workers by measuring it."""
+
+import contextlib
+import copy
+import pickle
+import json
+import os
+import platform
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import count, islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import psutil
+import torch
+from lightning_utilities.core.apply_func import apply_to_collection
+from torch.utils.data import DataLoader, Subset
+
+from lightning_dpx.data.feed import Cursor
+from lightning_dpx.data.indexed import IndexedFeed
+from lightning_dpx.data.loader_copy import Ticket, stop_workers, ticket_loader
+from lightning_dpx.data.order import Order, is_index_list
+from lightning_dpx.machine import free_memory, free_shared_memory, usable_cpus
+from lightning_dpx.seeding import derive_seed
+
+CANDIDATES = (0, 1, 2, 4, 8, 12, 16, 24, 32)
+TIME_LIMIT = 20.0
+# Lightning alone spends about this long on a step, so a loader that is faster is no bottleneck.
+SHORTEST_STEP = 0.001
+_TOLERANCE = 0.05
+_FEWEST_BATCHES = 4
+_TRIAL_SECONDS = 1.0
+_WORKER_BYTES = 64 * 2**20  # Assumed until a worker has been measured.
+
+
+@dataclass(frozen=True)
+class Trial:
+    """How fast the slowest rank loaded with this many workers a process."""
+
+    workers: int
+    batches_per_second: float
+
+
+@dataclass(frozen=True)
+class Search:
+    workers: int
+    trials: tuple[Trial, ...]
+    reason: str
+
+
+@dataclass(frozen=True)
+class _Measurement:
+    rate: float
+    cpu_share: float  # Of the time spent loading, without workers.
+    worker_bytes: int
+    batch_bytes: int
+
+
+def choose_workers(feed: IndexedFeed) -> int:
+    """The worker count for ``num_workers="auto"``, from the cache where this machine has seen the dataset."""
+    group = feed.context.group
+    cached = group.exchange("tuning workers", _read_cache().get(_cache_key(feed)))
+    if None not in cached:
+        return min(cached)
+    return search_workers(feed).workers
+
+
+def search_workers(
+    feed: IndexedFeed,
+    *,
+    candidates: Sequence[int] = CANDIDATES,
+    time_limit: float = TIME_LIMIT,
+    step_time: float = SHORTEST_STEP,
+    on_trial: Callable[[Trial], object] = lambda trial: None,
+) -> Search:
+    """Time ever more workers, on all ranks at once, and take the fewest within 5% of the best."""
+    group, processes = feed.context.group, feed.context.local_processes
+    lengths = [length for length in group.exchange("tuning workers", feed.order.length()) if length is not None]
+    if lengths and min(lengths) < _FEWEST_BATCHES:
+        return Search(0, (), f"{min(lengths)} batches are too few to measure")
+    try:  # Reading the user's own sampler could change its state, and with it the run.
+        order = copy.deepcopy(feed.order, {id(feed.loader.dataset): feed.loader.dataset})
+    except (TypeError, RuntimeError, pickle.PickleError):
+        return Search(feed.workers, (), "its sampler cannot be copied, so the loader keeps its own count")
+    deadline = time.monotonic() + time_limit
+    most = max(candidates)
+    trials: list[Trial] = []
+    reason = "every count was tried"
+    for workers in sorted(set(candidates)):
+        if workers > most:
+            reason = "the cores, memory or length of an epoch allow no more"
+            break
+        began = time.monotonic()
+        mine = _measure(feed, order, workers, min(_TRIAL_SECONDS, time_limit / 12), deadline)
+        # The next trial starts more workers and waits for a longer backlog.
+        late = time.monotonic() + 1.5 * (time.monotonic() - began) > deadline
+        allowed = _most_workers(mine, workers, processes)
+        rates, lates, limits = zip(*group.exchange("tuning workers", (mine.rate, late, allowed)))
+        trials.append(Trial(workers, min(rates)))
+        on_trial(trials[-1])
+        most = min(most, *limits, *lengths)
+        if min(rates) * step_time >= 1:
+            reason = "loading is no longer the bottleneck"
+        elif len(trials) > 3 and _fewest_near_best(trials) in [trial.workers for trial in trials[:-2]]:
+            reason = "more workers stopped helping"
+        elif any(lates):
+            reason = "the time was up"
+        else:
+            continue
+        break
+    search = Search(_fewest_near_best(trials), tuple(trials), reason)
+    if tuple(candidates) == CANDIDATES and step_time == SHORTEST_STEP:
+        _write_cache(_cache_key(feed), search.workers)
+    return search
+
+
+def _fewest_near_best(trials: list[Trial]) -> int:
+    best = max(trial.batches_per_second for trial in trials)
+    return min(trial.workers for trial in trials if trial.batches_per_second >= (1 - _TOLERANCE) * best)
+
+
+def _most_workers(measured: _Measurement, workers: int, processes: int) -> int:
+    """What half of the free memory holds and, for the share of loading that computes, what the cores can run."""
+    limits = [
+        free_memory() / 2 / processes / (measured.worker_bytes + 2 * measured.batch_bytes),
+        free_shared_memory() / 2 / processes / max(1, 2 * measured.batch_bytes),
+    ]
+    if not workers:
+        limits.append(max(2, 2 * usable_cpus() / processes / max(measured.cpu_share, 0.01)))
+    return int(min(limits))
+
+
+def _endless_tickets(feed: IndexedFeed, order: Order, seed: int) -> Iterator[Ticket]:
+    """This process's rows of real batches. Each trial has its own order, lest it read what the last one cached."""
+    for lap in count():
+        for indices in order.batches(derive_seed(seed, lap), Cursor()):
+            if is_index_list(indices):
+                spans = feed.context.layout.spans(len(indices), sharded=feed.verdict == "sharded")
+                indices = [index for own in spans for span in own for index in indices[span.window]]
+            yield Ticket(indices, seed, lap)
+
+
+def _measure(feed: IndexedFeed, order: Order, workers: int, seconds: float, deadline: float) -> _Measurement:
+    tickets = _endless_tickets(feed, order, derive_seed("tuning", workers))
+    loader = ticket_loader(feed.loader, tickets, num_workers=workers, persistent_workers=True, pin_memory=False)
+    batches = iter(loader)
+    try:
+        sizes: list[int] = []
+        apply_to_collection(next(batches), torch.Tensor, lambda tensor: sizes.append(tensor.nbytes))
+        feed.context.group.exchange("tuning workers")
+        # Workers fill their queues while others start. Those batches arrive at once and would flatter the count.
+        for _ in range(workers * ((loader.prefetch_factor or 0) + 1) - 1):
+            if time.monotonic() > deadline:
+                return _Measurement(0.0, 1.0, _WORKER_BYTES, sum(sizes))
+            next(batches)
+        began, cpu_began, done = time.perf_counter(), time.process_time(), 0
+        # Workers deliver in rounds, so time whole rounds.
+        while not done or (done < 256 and time.perf_counter() - began < seconds and time.monotonic() < deadline):
+            done += sum(1 for _ in islice(batches, workers or 1))
+        elapsed = time.perf_counter() - began
+        cpu_share = (time.process_time() - cpu_began) / elapsed
+        return _Measurement(done / elapsed, cpu_share, _worker_bytes(batches), sum(sizes))
+    finally:
+        stop_workers(loader)
+
+
+def _worker_bytes(batches: Any) -> int:
+    with contextlib.suppress(psutil.Error, IndexError):
+        return psutil.Process(getattr(batches, "_workers", [])[0].pid).memory_full_info().uss
+    return _WORKER_BYTES
+
+
+def _cache_path() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "lightning_dpx" / "workers.json"
+
+
+def _describe(thing: Any, depth: int = 3) -> Any:
+    """What tells datasets apart from run to run: types, settings and shapes."""
+    if isinstance(thing, bool | int | float | str | Path | None):
+        return str(thing)[:200]
+    if isinstance(thing, torch.Tensor | np.ndarray):
+        return list(thing.shape)
+    if isinstance(thing, list | tuple):
+        return [len(thing), [_describe(item, depth - 1) for item in thing[:8]] if depth and len(thing) <= 8 else None]
+    if isinstance(thing, Subset):
+        return [len(thing), _describe(thing.dataset, depth)]
+    settings = getattr(thing, "__dict__", {}) if depth else {}
+    kind = getattr(thing, "__qualname__", f"{type(thing).__module__}.{type(thing).__qualname__}")
+    return [kind, {name: _describe(value, depth - 1) for name, value in settings.items()}]
+
+
+def _cache_key(feed: IndexedFeed) -> str:
+    loader: DataLoader = feed.loader
+    machine = [platform.node(), usable_cpus(), feed.context.local_processes, feed.context.layout.devices]
+    data = [_describe(loader.dataset), _describe(loader.collate_fn, 0), feed.samples, feed.global_batch]
+    return f"{type(loader.dataset).__name__}-{derive_seed(json.dumps([machine, data])):08x}"
+
+
+def _read_cache() -> dict[str, int]:
+    try:
+        return {key: value for key, value in json.loads(_cache_path().read_text()).items() if isinstance(value, int)}
+    except (OSError, ValueError, AttributeError):
+        return {}
+
+
+def _write_cache(key: str, workers: int) -> None:
+    path = _cache_path()
+    with contextlib.suppress(OSError):  # Without a cache, the next run measures again.
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as file:
+            json.dump({**_read_cache(), key: workers}, file)
+        os.replace(file.name, path)

@@ -1,0 +1,58 @@
+"""What the package raises and warns with."""
+
+import warnings
+
+
+class DPXError(RuntimeError):
+    """Base class of this package's errors. Messages give the value, the consequence and the remedy."""
+
+
+class ConfigurationError(DPXError, ValueError):
+    """An option, loader or model that the strategy cannot run as the one-device run."""
+
+
+class UnknownOptionError(ConfigurationError, TypeError):
+    """A keyword argument that the strategy does not have."""
+
+
+class OutOfStepError(DPXError):
+    """Ranks reached different collective operations, which would otherwise hang or mix up their data."""
+
+
+class RankFailedError(DPXError):
+    """Another rank raised or died."""
+
+
+class CheckpointError(DPXError, OSError):
+    """A checkpoint could not be written or read."""
+
+
+class NonFiniteLossError(DPXError, FloatingPointError):
+    """The loss was NaN or infinite under ``on_nonfinite="error"``."""
+
+
+class DPXWarning(UserWarning):
+    """Something makes this run differ from the one-device run, or from the unbroken run."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, DPXWarning, stacklevel=2)
+
+
+class Notes:
+    """What a run has to say about itself. Each topic is said once, by one rank, and kept for the plan."""
+
+    def __init__(self, *, speaks: bool) -> None:
+        self._speaks = speaks
+        self.by_topic: dict[str, str] = {}
+
+    def add(self, topic: str, message: str) -> None:
+        """Keep a note for the plan, which prints it."""
+        self.by_topic.setdefault(topic, message)
+
+    def warn(self, topic: str, message: str) -> None:
+        """Keep a note and also warn now, for what turns up once the run is under way."""
+        if topic not in self.by_topic:
+            self.by_topic[topic] = message
+            if self._speaks:
+                warn(message)

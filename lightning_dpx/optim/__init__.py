@@ -1,0 +1,1 @@
+"""What the strategies do to optimizers: rate scaling, fused kernels and sharded state."""

@@ -1,0 +1,62 @@
+"""Switch optimizers to their fused kernels where that changes nothing but the speed."""
+
+from typing import Any
+
+import torch
+from torch.optim import Adam, AdamW, Optimizer
+
+# Fused SGD is left out: it fails when only some parameters have a momentum buffer, as after an idle branch.
+_FUSABLE = (Adam, AdamW)
+
+
+class Fusing:
+    """Sets ``fused`` on parameter groups after construction.
+
+    An optimizer built with ``fused=True`` also claims to unscale mixed-precision gradients itself, and Lightning then
+    refuses to clip them. This way it makes no such claim.
+    """
+
+    def __init__(self) -> None:
+        self._fused: dict[Optimizer, set[int]] = {}
+
+    def __bool__(self) -> bool:
+        return any(self._fused.values())
+
+    def apply(self, optimizer: Optimizer) -> None:
+        """Call again after loading a state, which brings its own groups."""
+        inner = getattr(optimizer, "optim", optimizer)  # A sharded optimizer holds the real one.
+        if type(inner) not in _FUSABLE:
+            return
+        self._fused[optimizer] = set()
+        for number, group in enumerate(optimizer.param_groups):
+            if _is_open(group) and all(map(_suits_kernel, group["params"])):
+                group["fused"] = True
+                self._fused[optimizer].add(number)
+                for parameter in group["params"]:
+                    if "step" in (state := inner.state.get(parameter, {})):
+                        state["step"] = state["step"].to(parameter.device, torch.float32)
+
+    def as_written(self, optimizer: Optimizer, state: dict[str, Any]) -> dict[str, Any]:
+        """An optimizer's saved state as the user's own settings would have left it."""
+        for number in self._fused.get(optimizer, ()) if state else ():
+            group = state["param_groups"][number]
+            group["fused"] = None
+            for index in group["params"]:
+                if index in state["state"]:
+                    state["state"][index] = {**state["state"][index], "step": state["state"][index]["step"].cpu()}
+        return state
+
+
+def _is_open(group: dict[str, Any]) -> bool:
+    tensors = any(isinstance(value, torch.Tensor) for value in (group["lr"], *group["betas"]))
+    chosen = group["fused"] is not None or group["foreach"] is not None
+    return not (tensors or chosen or group["capturable"] or group["differentiable"])
+
+
+def _suits_kernel(parameter: torch.Tensor) -> bool:
+    return (
+        type(parameter) is torch.nn.Parameter
+        and parameter.dtype in (torch.float32, torch.float64)
+        and parameter.device.type in ("cpu", "cuda")
+        and parameter.is_contiguous()
+    )

@@ -1,0 +1,28 @@
+"""Estimate an optimizer's state before it exists."""
+
+import copy
+import inspect
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+
+def state_bytes(optimizer: Optimizer) -> int | None:
+    """The bytes of the whole state, from one step on a small parameter. None for an optimizer that refuses that."""
+    inner: Any = getattr(optimizer, "optim", optimizer)
+    if not type(inner).__module__.startswith("torch.optim."):
+        return None
+    accepted = inspect.signature(type(inner)).parameters.keys() - {"params", "fused", "capturable", "foreach"}
+    total = 0.0
+    for group in optimizer.param_groups:
+        probe = torch.nn.Parameter(torch.ones(32, 32, device="cpu"))
+        probe.grad = torch.ones_like(probe)
+        try:
+            trial = type(inner)([probe], **copy.deepcopy({key: group[key] for key in accepted & group.keys()}))
+            trial.step()
+        except (TypeError, ValueError, RuntimeError):
+            return None
+        held = sum(value.numel() for value in trial.state[probe].values() if getattr(value, "ndim", 0))
+        total += held / probe.numel() * sum(parameter.nbytes for parameter in group["params"] if parameter.requires_grad)
+    return round(total)

@@ -1,0 +1,58 @@
+"""Replace a method on one object for the length of a run. No class is ever changed."""
+
+import operator
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+
+class Override:
+    """Stands in for a bound method. Copies and pickles of its owner get the plain method back."""
+
+    def __init__(self, owner: object, name: str, replacement: Callable[..., Any]) -> None:
+        self.__wrapped__ = getattr(owner, name)
+        self._replacement = replacement
+        self._owner, self._name = owner, name
+        self._shadows = name in vars(owner)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._replacement(self.__wrapped__, *args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self._shadows:
+            return operator.getitem, ([self.__wrapped__], 0)
+        return partial, (getattr(type(self._owner), self._name), self._owner)
+
+    def remove(self) -> None:
+        if self._shadows:
+            vars(self._owner)[self._name] = self.__wrapped__
+        else:
+            vars(self._owner).pop(self._name, None)
+
+
+class Patches(ExitStack):
+    """Overrides and other clean-up, undone in reverse order on ``close``."""
+
+    def wrap(self, owner: object, name: str, replacement: Callable[..., Any]) -> None:
+        """Make ``owner.name(...)`` call ``replacement(original, ...)``."""
+        override = vars(owner)[name] = Override(owner, name, replacement)
+        self.callback(override.remove)
+
+    def before(self, owner: object, name: str, action: Callable[[], object]) -> None:
+        def replacement(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            action()
+            return original(*args, **kwargs)
+
+        self.wrap(owner, name, replacement)
+
+    def after(self, owner: object, name: str, action: Callable[[], object]) -> None:
+        def replacement(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            result = original(*args, **kwargs)
+            action()
+            return result
+
+        self.wrap(owner, name, replacement)
+
+    def replace(self, owner: object, name: str, replacement: Callable[..., Any]) -> None:
+        self.wrap(owner, name, lambda _, *args, **kwargs: replacement(*args, **kwargs))

@@ -1,0 +1,98 @@
+"""The plan: everything that a strategy decided for a run, as data that can be printed."""
+
+from dataclasses import asdict, dataclass
+from itertools import groupby
+from typing import Any, Literal
+
+Verdict = Literal["sliced", "sharded", "undecided"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoaderPlan:
+    """What becomes of one loader. A size is None where the loader does not tell it in advance."""
+
+    name: str
+    verdict: Verdict
+    reason: str
+    samples: int | None
+    batches: int | None
+    global_batch: int | None
+    slices: tuple[int, ...]
+    micro_batches: int | None
+    num_workers: int | Literal["auto"]
+
+    def describe(self, processes: int) -> str:
+        if self.global_batch is None:
+            batch = "global batches of the loader's own sizes"
+        else:
+            batch = f"global batch {self.global_batch} = {describe_slices(self.slices)}"
+        if self.micro_batches:
+            batch += f" in {self.micro_batches} micro-batches"
+        if self.num_workers == "auto":
+            workers = "workers measured at start"
+        else:
+            workers = f"{self.num_workers} workers a process, {self.num_workers * processes} in all"
+        verdict = f"{self.verdict} ({self.reason})" if self.reason else self.verdict
+        return f"{self.name}: {verdict}, {batch}, {workers}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """``str(plan)`` is what rank 0 prints at the start, and ``plan.to_dict()`` is ready for JSON."""
+
+    strategy: str
+    accelerator: str
+    devices: int
+    nodes: int
+    processes: int
+    seed: int
+    loaders: tuple[LoaderPlan, ...]
+    global_batch: int | None
+    slices: tuple[int, ...]
+    micro_batch_size: int | Literal["auto"] | None
+    accumulate_grad_batches: int
+    steps_per_epoch: int | None
+    base_lr: tuple[float, ...]
+    lr_factor: float
+    effective_lr: tuple[float, ...]
+    lr_warmup_steps: int
+    global_batch_norm_layers: int
+    batch_norm_exchanges: int
+    fused_optimizer: bool
+    sharded_optimizer: bool
+    gradient_bytes: int
+    model_bytes: int
+    optimizer_bytes: int | None
+    warnings: tuple[str, ...]
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def describe_rate(self) -> str:
+        base = ", ".join(f"{rate:g}" for rate in self.base_lr)
+        if self.lr_factor == 1:
+            return f"lr {base} unchanged"
+        scaled = ", ".join(f"{rate:g}" for rate in self.effective_lr)
+        warm_up = f" after {self.lr_warmup_steps} warm-up steps" if self.lr_warmup_steps else ""
+        return f"lr {base} x {self.lr_factor:g} = {scaled}{warm_up}"
+
+    def __str__(self) -> str:
+        nodes = f" on {self.nodes} nodes" if self.nodes > 1 else ""
+        lines = [f"{self.strategy}: {self.devices} x {self.accelerator}{nodes}, seed {self.seed}"]
+        lines += [loader.describe(self.processes) for loader in self.loaders]
+        if self.base_lr:
+            steps = "" if self.steps_per_epoch is None else f", {self.steps_per_epoch} steps an epoch"
+            extras = ", fused optimizer" * self.fused_optimizer + ", sharded optimizer" * self.sharded_optimizer
+            lines.append(self.describe_rate() + steps + extras)
+        if self.batch_norm_exchanges:
+            lines.append(
+                f"BatchNorm over the global batch: {self.global_batch_norm_layers} layers, "
+                f"{self.batch_norm_exchanges} exchanges a step"
+            )
+        lines += [f"note: {warning}" for warning in self.warnings]
+        return "\n  ".join(lines)
+
+
+def describe_slices(slices: tuple[int, ...]) -> str:
+    """(16, 16, 16, 16) is "4 x 16", and (4, 3, 3) is "1 x 4 + 2 x 3"."""
+    return " + ".join(f"{len(list(run))} x {size}" for size, run in groupby(slices))

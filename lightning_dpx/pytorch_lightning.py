@@ -1,0 +1,31 @@
+"""The strategies for projects that import ``pytorch_lightning``."""
+
+from pytorch_lightning.plugins import TorchCheckpointIO
+from pytorch_lightning.strategies import DDPStrategy, ParallelStrategy, StrategyRegistry
+
+from lightning_dpx.strategies.atomic_io import AtomicWrites
+from lightning_dpx.strategies.ddp import DistributedRun
+from lightning_dpx.strategies.dp import ThreadedRun
+from lightning_dpx.strategies.registry import register
+
+
+__all__ = ["DPXDDPStrategy", "DPXDataParallelStrategy"]
+
+
+class AtomicCheckpointIO(AtomicWrites, TorchCheckpointIO):
+    """Writes beside the target, flushes and renames."""
+
+
+class DPXDDPStrategy(DistributedRun, DDPStrategy):
+    """One process a device, and the same run on any number of them. It takes ``DDPStrategy``'s arguments too."""
+
+    namespace, _atomic_io = "pytorch_lightning", AtomicCheckpointIO
+
+
+class DPXDataParallelStrategy(ThreadedRun, ParallelStrategy):
+    """One process with a thread a device, and the same run as ``DPXDDPStrategy``."""
+
+    namespace, _atomic_io = "pytorch_lightning", AtomicCheckpointIO
+
+
+register(StrategyRegistry, DPXDDPStrategy, DPXDataParallelStrategy)

@@ -1,0 +1,12 @@
+"""The strategies' names."""
+
+from typing import Any
+
+from lightning_dpx.strategies.ddp import NAMES
+
+
+def register(registry: Any, ddp: type, dp: type) -> None:
+    for start_method, name in NAMES.items():
+        description = f"The same run on any number of devices, in processes started by {start_method}"
+        registry.register(name, ddp, description=description, override=True, start_method=start_method)
+    registry.register("dpx_dp", dp, description="The same run on any number of devices, in threads", override=True)

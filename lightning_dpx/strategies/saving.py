@@ -1,0 +1,56 @@
+"""Rank-zero saving, with one outcome on all ranks."""
+
+import os
+from typing import TYPE_CHECKING, Any
+
+import fsspec
+
+from lightning_dpx.checkpoint.entry import Entry
+from lightning_dpx.checkpoint.files import root_cause
+from lightning_dpx.errors import CheckpointError, warn
+from lightning_dpx.sync.group import SAVING
+
+if TYPE_CHECKING:
+    from lightning_dpx.strategies.run import Run
+
+TERMINATION_FILE = "sigterm.ckpt"
+
+
+def save(run: "Run", checkpoint: dict[str, Any], path: Any, storage_options: Any) -> None:
+    group, guard = run.group, run.guard
+    group.exchange(SAVING)
+    resumable = "optimizer_states" in checkpoint and run.fit is not None
+    entry = run.fit.progress.entry(checkpoint, group) if resumable and run.fit else Entry(run.seed)
+    failure: Exception | None = None
+    if group.rank == 0:
+        guard.inspect(checkpoint.get("state_dict", {}))
+        entry.finite = not guard.bad_keys
+        entry.write(checkpoint)
+        try:
+            _write(run, checkpoint, os.fspath(path), storage_options)
+        except Exception as error:
+            failure = error
+    if cause := group.broadcast("the end of a checkpoint's write", failure and root_cause(failure)):
+        raise CheckpointError(
+            f"Could not write the checkpoint {path} ({cause}). Check the folder's permissions and free space."
+        ) from failure
+
+
+def _write(run: "Run", checkpoint: dict[str, Any], path: str, storage_options: Any) -> None:
+    if run.group.broken and {} in checkpoint.get("optimizer_states", ()):
+        warn(f"Not writing {path}: the optimizer is sharded, and its state went with the rank that failed.")
+        return
+    if run.guard.protects(path):
+        filesystem, stripped = fsspec.core.url_to_fs(path)
+        exists = filesystem.exists(stripped)
+        outcome = f"{path} is left as it is" if exists else f"{path} is marked, and older checkpoints are kept"
+        warn(f"The weights {sorted(run.guard.bad_keys)[:3]} are not finite at step {run.trainer.global_step}: {outcome}.")
+        if exists:
+            return
+    run.strategy.checkpoint_io.save_checkpoint(checkpoint, path, storage_options=storage_options)
+    run.guard.written(path)
+
+
+def termination_path(trainer: Any) -> str:
+    folder = getattr(trainer.checkpoint_callback, "dirpath", None) or trainer.default_root_dir
+    return os.path.join(folder, TERMINATION_FILE)

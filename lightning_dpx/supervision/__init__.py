@@ -1,0 +1,1 @@
+"""Signals, stalls and dead ranks: a job ends promptly, and its last line says why."""

@@ -1,0 +1,95 @@
+"""This process's connection to the other ranks, and what happens to it when one of them fails."""
+
+import atexit
+import itertools
+import os
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from lightning_dpx.errors import ConfigurationError, RankFailedError
+from lightning_dpx.supervision import children
+from lightning_dpx.supervision.watchdog import Watchdog
+from lightning_dpx.sync.processes import PeerLostError, ProcessGroup
+
+# Every rank counts alike, so the numbers name the same connection or run on all of them.
+_connections, _runs = itertools.count(), itertools.count()
+
+
+def connect(backend: str, rank: int, size: int, device: torch.device, timeout: timedelta) -> bool:
+    """Start torch's default process group from MASTER_ADDR and MASTER_PORT. False if there is one already."""
+    if dist.is_initialized():
+        if dist.get_world_size() != size:
+            raise ConfigurationError(
+                f"This Trainer is set up for {size} processes, and the process group that is already running has "
+                f"{dist.get_world_size()}. Each rank would get the wrong share of the data. Use one device count in a "
+                "script, or dpx_ddp_spawn, which starts new processes for each call."
+            )
+        return False
+    store: dist.Store = dist.HashStore()
+    if size > 1:
+        children.connecting.set()
+        store, _, _ = next(dist.rendezvous("env://", rank, size, timeout=timeout))
+        # torchrun's store outlives a restart, and the dead workers' addresses in it would be dialled again.
+        store = dist.PrefixStore(f"dpx/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_connections)}", store)
+    device_id = device if device.type == "cuda" else None
+    dist.init_process_group(backend, timeout=timeout, world_size=size, rank=rank, store=store, device_id=device_id)
+    children.connecting.clear()
+    atexit.register(_disconnect_cleanly)
+    return True
+
+
+def disconnect() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+def _disconnect_cleanly() -> None:
+    if not children.has_failed():  # After a failure, collectives may be open, and this would wait for them.
+        disconnect()
+
+
+def start_anew() -> None:
+    """Forget the last job of a sweep. The next job's ranks are new processes, which count from 0."""
+    global _connections, _runs
+    disconnect()
+    _connections, _runs = itertools.count(), itertools.count()
+
+
+@contextmanager
+def supervised(
+    group: ProcessGroup, stall_timeout: float, step: Callable[[], int | None], is_orderly: Callable[[BaseException], bool]
+) -> Iterator[None]:
+    """Make a failure on any rank a prompt error on all. ``is_orderly`` knows exits that all ranks take together."""
+    # A client of its own, because a store's client serves one call at a time.
+    store = dist.PrefixStore(f"dpx/run/{next(_runs)}", dist.distributed_c10d._get_default_store().clone())
+    watchdog = Watchdog(store, group.rank, group.size, stall_timeout, lambda: (group.exchanges, step()))
+    children.set_outcome(None)
+    try:
+        yield
+    except BaseException as error:
+        if is_orderly(error):
+            raise
+        if isinstance(error, PeerLostError) or _is_connection_error(error):
+            group.broken = True
+            cause = watchdog.find_cause(getattr(error, "last_words", None))
+            children.set_outcome(cause.splitlines()[-1])
+            raise RankFailedError(f"{getattr(error, 'doing', 'Another rank failed.')}\n{cause}") from None
+        at = "" if step() is None else f" at step {step()}"
+        message = " ".join(str(error).strip().splitlines()[-1:])  # A worker's error ends with the one it wraps.
+        summary = f"rank {group.rank} failed{at}: {type(error).__name__}: {message}"
+        children.set_outcome(summary)
+        watchdog.announce("".join(traceback.format_exception(error)) + summary)
+        group.abandon(summary, patience=2)
+        raise
+    finally:
+        watchdog.stop()
+
+
+def _is_connection_error(error: BaseException) -> bool:
+    """Whether a collective of Lightning's or the user's own has lost its peer."""
+    return isinstance(error, RuntimeError) and "gloo" in str(error) and "onnection" in str(error)

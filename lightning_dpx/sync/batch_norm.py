@@ -1,0 +1,101 @@
+"""BatchNorm with the statistics of the global batch, on any device and with uneven slices."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.overrides import TorchFunctionMode
+
+from lightning_dpx.patching import Patches
+from lightning_dpx.sync.gather import gather_stacked
+from lightning_dpx.sync.group import BATCH_NORM
+from lightning_dpx.sync.seat import Seat, current_seat
+
+
+def batch_norm_layers(module: nn.Module) -> dict[str, _BatchNorm]:
+    return {name: layer for name, layer in module.named_modules() if isinstance(layer, _BatchNorm)}
+
+
+def install_batch_norm(seat: Seat, patches: Patches, *, across_slices: bool) -> None:
+    """Reroute the layers' calls of ``F.batch_norm``. Layers keep their classes and keys, subclasses their forward."""
+    for name, layer in batch_norm_layers(seat.module).items():
+        if type(layer) is nn.SyncBatchNorm:  # Its own exchange would count stand-ins, and refuses the CPU.
+            patches.replace(layer, "forward", partial(_BatchNorm.forward, layer))
+        patches.wrap(layer, "forward", partial(_forward, seat, f"{BATCH_NORM} '{name}'", across_slices, layer))
+
+
+@torch.compiler.disable
+def _forward(
+    owner: Seat, tag: str, across_slices: bool, layer: _BatchNorm, forward: Callable[..., Any], *args: Any, **kwargs: Any
+) -> Any:
+    seat = current_seat() or owner  # Activation checkpointing runs the forward again, in autograd's thread.
+    uses_batch = layer.training or layer.running_mean is None
+    if not (seat.in_step and uses_batch and (across_slices or seat.standing_in)):
+        return forward(*args, **kwargs)
+    with _Reroute(partial(_global_batch_norm, seat, tag) if across_slices else _stand_in_batch_norm):
+        return forward(*args, **kwargs)
+
+
+class _Reroute(TorchFunctionMode):
+    def __init__(self, batch_norm: Callable[..., Tensor]) -> None:
+        super().__init__()
+        self._batch_norm = batch_norm
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        # F.batch_norm hands on its first three arguments by position, and the rest by name.
+        if func is F.batch_norm and kwargs["training"]:
+            return self._batch_norm(*args, kwargs["weight"], kwargs["bias"], kwargs["momentum"], kwargs["eps"])
+        return func(*args, **kwargs)
+
+
+def _stand_in_batch_norm(x: Tensor, *_: Any) -> Tensor:
+    """A stand-in's one row has no statistics, and its result counts for nothing."""
+    return x.clone()
+
+
+def _global_batch_norm(
+    seat: Seat,
+    tag: str,
+    x: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    momentum: float,
+    eps: float,
+) -> Tensor:
+    channels = x.shape[1]
+    dims, shape = [0, *range(2, x.ndim)], [1, channels] + [1] * (x.ndim - 2)
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    count = 0 if seat.standing_in else x.numel() // channels
+    if count:
+        mean = wide.mean(dims)
+        centred = wide - mean.view(shape)
+        squares = centred.square().sum(dims)
+    else:  # Zeros that are part of the graph, so that this seat joins the backward's exchange.
+        mean = squares = wide[:0].sum(dims)
+        centred = wide
+    stacked = gather_stacked(seat, tag, torch.cat([mean, squares, mean.new_full((1,), count)]))
+    means, all_squares, counts = stacked.split([channels, channels, 1], dim=1)
+    counts = counts.detach()
+    total = counts.sum()
+    if count <= 1 and not x.is_cuda and total == 1:
+        raise ValueError(f"Expected more than 1 value per channel when training, and {tag} got a global batch of 1.")
+    # Each slice's squares are about its own mean: moving them to the global one adds count x (distance)^2.
+    global_mean = (means * counts).sum(0) / total.clamp(min=1)
+    global_squares = (all_squares + counts * (means - global_mean).square()).sum(0)
+    with torch.no_grad():
+        if running_mean is not None and running_var is not None:
+            rate = momentum * (total > 1).to(running_mean.dtype)
+            running_mean.lerp_(global_mean.to(running_mean.dtype), rate)
+            running_var.lerp_((global_squares / (total - 1).clamp(min=1)).to(running_var.dtype), rate)
+    scale = torch.rsqrt(global_squares / total.clamp(min=1) + eps)
+    scale = scale if weight is None else scale * weight
+    shift = (mean - global_mean) * scale
+    shift = shift if bias is None else shift + bias
+    return torch.addcmul(shift.view(shape), centred, scale.view(shape)).to(x.dtype)

@@ -1,0 +1,160 @@
+"""The replicas of a DP run, and what becomes of their state."""
+
+import copy
+import types
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torchmetrics import Metric, MetricCollection
+
+from lightning_dpx.errors import ConfigurationError, Notes
+from lightning_dpx.patching import Override, Patches
+from lightning_dpx.sync.metrics import on_device
+
+_MODULE_FIELDS = frozenset(vars(nn.Module())) - {"training"}
+_OWN_FIELDS = frozenset({"_device", "_metric_attributes", "_current_fx_name"})
+_SCALARS = (bool, int, float, str, type(None))
+
+
+class Replica:
+    """A copy of a module on another device, kept from step to step.
+
+    Before a step it takes the original's weights, buffers and attributes. After it, metric updates and items appended
+    to list attributes are handed to the original, and any other change is dropped.
+    """
+
+    def __init__(self, original: nn.Module, device: torch.device, notes: Notes, patches: Patches) -> None:
+        self._device, self._notes = device, notes
+        self._twins: dict[int, Any] = {}
+        self._modules: list[tuple[nn.Module, nn.Module]] = []
+        self._metrics: list[Any] = []
+        self._updates: list[tuple[Any, tuple[Any, ...], dict[str, Any]]] = []
+        self._given: list[tuple[nn.Module, nn.Module, dict[str, Any], dict[str, int]]] = []
+        self._depth = 0
+        self._patches = patches
+        self.parameters: dict[nn.Parameter, nn.Parameter] = {}
+        self.module = self._copy(original)
+        self.refresh()
+
+    def _copy(self, original: nn.Module) -> nn.Module:
+        if id(original) in self._twins:
+            return self._twins[id(original)]
+        if isinstance(original, torch.jit.ScriptModule) or hasattr(original, "_orig_mod") or original._compiled_call_impl:
+            raise ConfigurationError(
+                f"dpx_dp cannot copy the compiled module {type(original).__name__} to other devices. Use dpx_ddp."
+            )
+        twin: nn.Module
+        if isinstance(original, Metric | MetricCollection):
+            twin = copy.deepcopy(original).to(self._device)
+            self._metrics.append(twin)
+            for method in ("forward", "update"):
+                self._patches.wrap(twin, method, partial(self._record, original))
+            self._twins.update({id(inner): copied for inner, copied in zip(original.modules(), twin.modules())})
+            return twin
+        # Field by field: deepcopy would fail on locks and open files, and copy whole datasets.
+        twin = self._twins[id(original)] = object.__new__(type(original))
+        vars(twin).update({name: vars(original)[name] for name in _MODULE_FIELDS if name in vars(original)})
+        vars(twin).update(_parameters={}, _buffers={}, _modules={})
+        vars(twin).update({name: self._device if name == "_device" else None for name in _OWN_FIELDS & vars(original).keys()})
+        self._modules.append((original, twin))
+        return twin
+
+    def _record(self, original: Any, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if not self._depth:  # forward() calls update() itself, once or twice.
+            self._updates.append((original, args, kwargs))
+        self._depth += 1
+        try:
+            return method(*args, **kwargs)
+        finally:
+            self._depth -= 1
+
+    def refresh(self) -> None:
+        refreshed: set[int] = set()
+        for original, twin in self._modules:  # The list grows as submodules are met.
+            for name, child in original._modules.items():
+                twin._modules[name] = None if child is None else self._copy(child)
+            for name, parameter in original._parameters.items():
+                twin._parameters[name] = None if parameter is None else self._parameter(parameter, refreshed)
+            for name, buffer in original._buffers.items():
+                twin._buffers[name] = None if buffer is None else buffer.detach().to(self._device, copy=True)
+        self._given = []
+        for original, twin in self._modules:
+            names = vars(original).keys() - _MODULE_FIELDS - _OWN_FIELDS
+            given = {name: self._translate(value) for name in names if not isinstance(value := vars(original)[name], Override)}
+            vars(twin).update(given)
+            if not type(original).__module__.startswith("torch.nn."):
+                lengths = {name: len(value) for name, value in given.items() if type(value) is list}
+                self._given.append((original, twin, given, lengths))
+        self.forget_updates()
+
+    def _parameter(self, parameter: nn.Parameter, refreshed: set[int]) -> nn.Parameter:
+        if parameter not in self.parameters:
+            with torch.inference_mode(False):
+                self.parameters[parameter] = self._twins[id(parameter)] = nn.Parameter(parameter.new_empty(0), False)
+        twin = self.parameters[parameter]
+        if id(parameter) not in refreshed:
+            refreshed.add(id(parameter))
+            with torch.inference_mode(False):
+                twin.data = parameter.data.to(self._device)  # On the same device, this shares the memory.
+            twin.requires_grad_(parameter.requires_grad)
+        return twin
+
+    def _translate(self, value: Any) -> Any:
+        """The replica's version of an attribute's value."""
+        if isinstance(value, _SCALARS):
+            return value
+        if id(value) in self._twins:
+            return self._twins[id(value)]
+        if isinstance(value, Tensor):
+            return value.detach().to(self._device, copy=True)
+        if isinstance(value, types.MethodType) and id(value.__self__) in self._twins:
+            return types.MethodType(value.__func__, self._twins[id(value.__self__)])
+        if type(value) in (list, tuple):
+            return type(value)(map(self._twins.get, map(id, value), value))
+        if type(value) is dict and any(id(item) in self._twins for item in value.values()):
+            return {key: self._twins.get(id(item), item) for key, item in value.items()}
+        return value
+
+    def forget_updates(self) -> None:
+        self._updates.clear()
+        for metric in self._metrics:
+            metric.reset()
+
+    def hand_back(self, device: torch.device, *, compare: bool) -> None:
+        """Call in the order of the devices, which is that of the samples."""
+        for metric, args, kwargs in self._updates:
+            metric.update(*on_device(args, device), **on_device(kwargs, device))
+        for original, twin, given, lengths in self._given:
+            for name, length in lengths.items():
+                if len(given[name]) > length and type(vars(original).get(name)) is list:
+                    vars(original)[name].extend(on_device(given[name][length:], device))
+            if compare:
+                self._say_what_is_dropped(original, twin, given)
+
+    def _say_what_is_dropped(self, original: nn.Module, twin: nn.Module, given: dict[str, Any]) -> None:
+        for name in vars(twin).keys() - _MODULE_FIELDS - _OWN_FIELDS:
+            value, kept = vars(twin)[name], vars(original).get(name)
+            if value is given.get(name) or isinstance(value, Override):
+                continue
+            if not (isinstance(value, _SCALARS) and isinstance(kept, _SCALARS) and value == kept):
+                self._notes.warn(
+                    f"attribute {name}",
+                    f"The step sets {type(original).__name__}.{name} on every replica. Only the first device's value "
+                    "is kept, and it has seen only its own slice. Use self.log, a torchmetrics metric or a list.",
+                )
+        for name, buffer in twin._buffers.items():
+            kept = original._buffers.get(name)
+            if buffer is not None and kept is not None and not torch.equal(buffer.to(kept.device), kept):
+                self._notes.warn(
+                    "buffers",
+                    f"The step changes the buffer {type(original).__name__}.{name} differently on each slice. The "
+                    "first device's is kept, so the run depends on the device count. Update it from gather_batch(...).",
+                )
+
+
+def parameter_copies(module: nn.Module, replicas: Sequence[Replica]) -> list[Sequence[nn.Parameter]]:
+    trained = (parameter for parameter in module.parameters() if parameter.requires_grad)
+    return [[parameter, *(replica.parameters[parameter] for replica in replicas)] for parameter in trained]

@@ -11,6 +11,8 @@ from lightning_dpx.errors import DPXError, DPXWarning
 from lightning_dpx.plan import Plan
 from lightning_dpx.strategies.bindings import DPXDataParallelStrategy, DPXDDPStrategy
 from lightning_dpx.sync.gather import gather_batch
+from lightning_dpx.verification import Verification, verify
+from lightning_dpx.workers import find_num_workers
 
 __all__ = [
     "DPXDDPStrategy",
@@ -18,9 +20,12 @@ __all__ = [
     "DPXError",
     "DPXWarning",
     "Plan",
+    "Verification",
     "export_weights",
+    "find_num_workers",
     "gather_batch",
     "latest_checkpoint",
     "load_weights",
     "pytorch_lightning",
+    "verify",
 ]

@@ -304,7 +304,8 @@ def test_compiled_module_matches_one_device():
     def model():
         return torch.compile(Quiet(nn.BatchNorm1d(6)), backend="aot_eager")
 
-    assert_matches_stock("ddp", 2, model=model, data=lambda: loader(14, 7))
+    data = lambda: loader(14, 7)  # noqa: E731
+    assert_same(fit("ddp", 2, model=model, data=data), fit("stock", 1, model=lambda: Quiet(nn.BatchNorm1d(6)), data=data))
 
 
 def test_buffers_set_from_a_slice_are_said(kind):

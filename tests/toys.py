@@ -124,7 +124,7 @@ def attempt(kind, devices, model=PlainSGD, data=loader, val=None, options=None, 
     def fit():
         fitted, module = trainer(kind, devices, options, callbacks=callbacks(), **settings), model()
         fitted.fit(module, data(), val and val(), ckpt_path=ckpt_path)
-        return report(fitted, module)
+        return report(fitted, fitted.lightning_module)
 
     return outcomes(fit, devices if kind == "ddp" else 1)
 

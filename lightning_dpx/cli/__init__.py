@@ -1,0 +1,1 @@
+"""The `dpx` command, and the schemas behind the Hydra configs."""

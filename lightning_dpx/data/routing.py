@@ -11,7 +11,7 @@ from lightning_dpx.data.loader_copy import fetches_in_batches
 from lightning_dpx.data.lockstep import agree_on_length
 from lightning_dpx.data.order import Order
 from lightning_dpx.data.stream import OpaqueFeed, StreamFeed
-from lightning_dpx.data.tuning import choose_workers
+from lightning_dpx.data.tuning import search_workers
 from lightning_dpx.errors import ConfigurationError
 from lightning_dpx.plan import LoaderPlan, Verdict
 
@@ -69,7 +69,7 @@ def _indexed_feed(loader: DataLoader, name: str, context: Context, opted_out: bo
         feed.reason = reason
         _check_same_data(feed)
     if context.options.num_workers == "auto":
-        feed.workers = choose_workers(feed) if context.tunes_workers else 0
+        feed.workers = search_workers(feed).workers if context.tunes_workers else 0
     elif context.options.num_workers is not None:
         feed.workers = context.options.num_workers
     return feed

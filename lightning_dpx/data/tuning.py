@@ -60,25 +60,21 @@ class _Measurement:
     batch_bytes: int
 
 
-def choose_workers(feed: IndexedFeed) -> int:
-    """The worker count for ``num_workers="auto"``, from the cache where this machine has seen the dataset."""
-    group = feed.context.group
-    cached = group.exchange("tuning workers", _read_cache().get(_cache_key(feed)))
-    if None not in cached:
-        return min(cached)
-    return search_workers(feed).workers
-
-
 def search_workers(
     feed: IndexedFeed,
     *,
     candidates: Sequence[int] = CANDIDATES,
     time_limit: float = TIME_LIMIT,
     step_time: float = SHORTEST_STEP,
-    on_trial: Callable[[Trial], object] = lambda trial: None,
+    use_cache: bool = True,
+    on_trial: Callable[[Trial], object] | None = None,
 ) -> Search:
     """Time ever more workers, on all ranks at once, and take the fewest within 5% of the best."""
     group, processes = feed.context.group, feed.context.local_processes
+    key = _cache_key(feed, candidates, step_time)
+    cached = group.exchange("tuning workers", _read_cache().get(key) if use_cache else None)
+    if None not in cached:
+        return Search(min(cached), (), "this machine has measured the dataset before")
     lengths = [length for length in group.exchange("tuning workers", feed.order.length()) if length is not None]
     if lengths and min(lengths) < _FEWEST_BATCHES:
         return Search(0, (), f"{min(lengths)} batches are too few to measure")
@@ -101,7 +97,8 @@ def search_workers(
         allowed = _most_workers(mine, workers, processes)
         rates, lates, limits = zip(*group.exchange("tuning workers", (mine.rate, late, allowed)))
         trials.append(Trial(workers, min(rates)))
-        on_trial(trials[-1])
+        if on_trial is not None:
+            on_trial(trials[-1])
         most = min(most, *limits, *lengths)
         if min(rates) * step_time >= 1:
             reason = "loading is no longer the bottleneck"
@@ -113,8 +110,7 @@ def search_workers(
             continue
         break
     search = Search(_fewest_near_best(trials), tuple(trials), reason)
-    if tuple(candidates) == CANDIDATES and step_time == SHORTEST_STEP:
-        _write_cache(_cache_key(feed), search.workers)
+    _write_cache(key, search.workers)
     return search
 
 
@@ -193,11 +189,11 @@ def _describe(thing: Any, depth: int = 3) -> Any:
     return [kind, {name: _describe(value, depth - 1) for name, value in settings.items()}]
 
 
-def _cache_key(feed: IndexedFeed) -> str:
+def _cache_key(feed: IndexedFeed, candidates: Sequence[int], step_time: float) -> str:
     loader: DataLoader = feed.loader
-    machine = [platform.node(), usable_cpus(), feed.context.local_processes, feed.context.layout.devices]
+    machine = [platform.node(), usable_cpus(), feed.context.local_processes, feed.context.layout.devices // len(feed.context.layout.own)]
     data = [_describe(loader.dataset), _describe(loader.collate_fn, 0), feed.samples, feed.global_batch]
-    return f"{type(loader.dataset).__name__}-{derive_seed(json.dumps([machine, data])):08x}"
+    return f"{type(loader.dataset).__name__}-{derive_seed(json.dumps([machine, data, candidates, step_time])):08x}"
 
 
 def _read_cache() -> dict[str, int]:

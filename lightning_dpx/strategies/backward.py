@@ -113,6 +113,7 @@ class Backward:
         if tallies[0].skipped:
             return None
         assert shares.loss is not None
+        run.last_loss = shares.loss
         loss = torch.full((), shares.loss, dtype=torch.float64 if run.is_double else torch.float32, device=run.crew.home.device)
         if not self._wanted:
             return loss

@@ -31,7 +31,7 @@ class Optimizers:
         self._fuse()
         self.steps = [run.trainer.global_step] * len(strategy.optimizers)
         groups = [group for optimizer in strategy.optimizers for group in optimizer.param_groups]
-        self.base_lr = tuple(float(group["lr"]) for group in groups if group.get("lr") is not None)
+        self.base_lr = tuple(float(group.get("initial_lr", group["lr"])) for group in groups if group.get("lr") is not None)
 
     def _fuse(self) -> None:
         for optimizer in self._run.strategy.optimizers if self._run.options.fuse_optimizer else ():

@@ -51,6 +51,7 @@ class Run:
         self.backward: Backward | None = None  # Of the closure under way, in automatic optimization.
         self.started = False  # The first batch has arrived, so waiting can be a stall.
         self.failed = False
+        self.last_loss = 0.0  # Of the latest global batch.
         self.nonfinite_losses = 0
         self.signals = 0  # Flags that this rank has raised.
         self.agreed = 0  # Flags that all ranks know of.
@@ -104,7 +105,7 @@ class Run:
             )
         self.crew.set_up(module, self.notes, self.patches, training=self.trains)
         self.metrics = Metrics(metric_holders(module, self.trainer.callbacks))
-        self.metrics.install(self.group, self.patches)
+        self.metrics.install(self.group, [seat.module for seat in self.crew.seats[1:]], self.patches)
         self.guard = FiniteGuard(module.state_dict() if self.trains and self.group.rank == 0 else {})
         if (scaler := getattr(self.strategy.precision_plugin, "scaler", None)) is not None and self.trains:
             scaler.scale(torch.zeros((), device=self.crew.home.device))  # It starts lazily, which threads would race.

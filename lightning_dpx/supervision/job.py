@@ -84,6 +84,7 @@ def supervised(
         summary = f"rank {group.rank} failed{at}: {type(error).__name__}: {message}"
         children.set_outcome(summary)
         watchdog.announce("".join(traceback.format_exception(error)) + summary)
+        error.add_note(summary)
         group.abandon(summary, patience=2)
         raise
     finally:

@@ -109,7 +109,7 @@ def _read(node: Any, rows: int, divisors: list[Any]) -> list[Term]:
         return _read_all(_inputs(node), rows, divisors)
     if name in ("Mul", "Div"):
         return _read_factor(node, rows, divisors)
-    if name in ("Mean", "Sum", "Nansum"):
+    if name in ("Mean", "Sum", "Nansum") and not node._input_metadata[0].shape:
         return _read_reduction(node, rows, divisors)
     return [Term("unknown", rows)]
 
@@ -135,9 +135,9 @@ def _read_reduction(node: Any, rows: int, divisors: list[Any]) -> list[Term]:
     # A stack of losses is a sum of terms, unless it holds one loss a row.
     if name in ("Stack", "Cat") and size != rows and all(_size(part) == 1 for part in _inputs(inner)):
         return _read_all(_inputs(inner), rows, divisors)
-    if size == 1 and not inner._input_metadata[0].shape:
+    if size == 1:  # The mean of a loss that is averaged already, or of a slice's only item.
         terms = _read(inner, rows, divisors)
-        if rows > 1 or all(term.source != "unknown" for term in terms):
+        if all(term.source != "unknown" for term in terms) or (rows > 1 and not inner._input_metadata[0].shape):
             return terms
     # Rows may have been reduced a step earlier, as in x.mean(0).sum().
     if name in ("Mean", "Sum") and _reduces_rows(inner):
@@ -158,9 +158,11 @@ def _reduces_rows(node: Any) -> bool:
     return ndim > 1 and any(dim in (0, 2**64 - ndim, -ndim) for dim in getattr(node, "_saved_dim", None) or ())
 
 
-def _is_count(divisor: Any) -> bool:
+def _is_count(divisor: Tensor) -> bool:
     """Whether a divisor is a tensor that the step computed, and not a Python number."""
-    return isinstance(divisor, Tensor) and divisor.numel() == 1
+    # A Python number is saved as a tensor too, but keeps its low priority in type promotion.
+    narrow = torch.empty((), dtype=torch.half if divisor.is_floating_point() else torch.int8, device="cpu")
+    return divisor.numel() == 1 and torch.result_type(narrow, divisor) == divisor.dtype
 
 
 def _summed(node: Any, rows: int, divisors: list[Any]) -> Term:

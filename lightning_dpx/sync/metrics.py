@@ -72,9 +72,12 @@ class Metrics:
                 elif isinstance(module, MetricCollection):
                     self._collections.append(module)
 
-    def install(self, group: Group, patches: Patches) -> None:
-        for name, metric in self.by_name.items():
+    def install(self, group: Group, replicas: Sequence[nn.Module], patches: Patches) -> None:
+        """``replicas`` are the module's copies in other threads."""
+        copies = [metric for replica in replicas for metric in replica.modules() if isinstance(metric, Metric)]
+        for metric in (*self.by_name.values(), *copies):
             patches.wrap(metric, "sync", partial(self._note_batch_state, metric))
+        for name, metric in self.by_name.items():
             standard = type(metric)._sync_dist is Metric._sync_dist and not (metric.dist_sync_fn or metric.process_group)
             if standard and group.size > 1 and metric._defaults:
                 patches.replace(metric, "_sync_dist", partial(self._sync, group, name, metric))

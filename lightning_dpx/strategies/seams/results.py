@@ -38,6 +38,8 @@ class Logs:
         for training, results in self._results.items():
             self._play[training] = results.log
             run.patches.wrap(results, "log", torch.compiler.disable(partial(self._hold, training)))
+        if run.module._compiler_ctx is not None:  # Dynamo fails on the signature check inside self.log.
+            run.patches.replace(run.module, "log", torch.compiler.disable(run.module.log))
         logging = trainer._logger_connector
         run.patches.after(logging, "epoch_end_reached", lambda: self.end_epoch("the end of an epoch's batches"))
         run.patches.before(logging, "on_epoch_end", lambda: self.end_epoch("the end of an epoch's hooks"))
@@ -112,7 +114,8 @@ class Logs:
             if key.metric is not None:
                 metric = (self._metrics if key.metric in self._metrics else run.metrics.by_name)[key.metric]
                 if key.on_step:
-                    metric._forward_cache = run.metrics.value_of(metric, states) if len(states) > 1 else value
+                    with run.strategy.precision_plugin.tensor_init_context():  # The default dtype of the step.
+                        metric._forward_cache = run.metrics.value_of(metric, states) if len(states) > 1 else value
                 value = metric
             self._log(key, value, batch_size)
 

@@ -73,7 +73,7 @@ class Resume:
             self._set_epoch(self.position.epoch)
         self._compare_loaders()
         for feed in run.loaders.training:
-            feed.replay(range(position.loaded_in_epoch, self.position.epoch))
+            feed.replay(range(position.loaded_in_epoch, self.position.epoch + self.position.exhausted))
 
     def _compare_loaders(self) -> None:
         for feed, saved in zip(self._run.loaders.training, self.entry.loaders):

@@ -87,6 +87,9 @@ def install(run: "Run") -> None:
     patches.after(epoch_loop, "on_advance_end", after_batch)
     patches.after(fit_loop, "on_advance_end", lambda: stop_if_asked(run))
 
+    for callback in trainer.checkpoint_callbacks:
+        if getattr(callback, "save_last", None) == "link":
+            patches.wrap(callback, "_link_checkpoint", partial(_link_unless_diverged, run))
     if trainer._val_check_time_interval is not None:  # Each rank has its own clock.
         patches.wrap(epoch_loop, "_should_check_val_fx", lambda due, fetcher: run.strategy.broadcast(due(fetcher)))
     if run.options.lr_scaling != "none":
@@ -109,6 +112,10 @@ def _make_closure(run: "Run", make: Callable[..., Any], kwargs: Any, optimizer: 
 
     closure._step_fn, closure._zero_grad_fn, closure._backward_fn = step, None, None
     return closure
+
+
+def _link_unless_diverged(run: "Run", link: Callable[..., None], *args: Any) -> None:
+    run.strategy.barrier() if run.guard.bad_keys else link(*args)  # Linking ends with a barrier too.
 
 
 def _show_scaled_rates(run: "Run") -> None:

@@ -1,0 +1,137 @@
+"""The ways to train a workload. All use AdamW, and all but the limit log three synced values a step."""
+
+import os
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import lightning.pytorch as pl
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from accelerate import Accelerator
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, DistributedSampler
+from workloads import Workload
+
+from lightning_dpx import DPXDataParallelStrategy, DPXDDPStrategy
+
+
+@dataclass
+class Race:
+    """One contender's run, in one of its processes."""
+
+    workload: Workload
+    accelerator: str
+    ranks: int
+    dataset_factor: int = 1
+
+    def __post_init__(self) -> None:
+        self.rank = int(os.environ["LOCAL_RANK"])
+        self.total = self.workload.warm_up + self.workload.steps + 1
+        self.times: dict[int, float] = {}
+        torch.manual_seed(0)
+        self.dataset = self.workload.dataset((self.total + 100) * self.workload.batch * self.dataset_factor)
+        self.model = self.workload.model()
+        self.device = torch.device("cpu") if self.accelerator == "cpu" else torch.device("cuda", self.rank)
+
+    def loader(self, *, sliced: bool, **options: Any) -> DataLoader:
+        size = self.workload.batch // self.ranks if sliced else self.workload.batch
+        workers, pinned = self.workload.peer_workers, self.accelerator != "cpu"
+        return DataLoader(self.dataset, size, num_workers=workers, pin_memory=pinned, **options or {"shuffle": True})
+
+    def tick(self, step: int) -> None:
+        if step in (self.workload.warm_up, self.total - 1):
+            if self.accelerator != "cpu":
+                torch.cuda.synchronize(self.device)
+            self.times.setdefault(step, time.perf_counter())
+
+    @property
+    def steps_per_second(self) -> float:
+        return self.workload.steps / (self.times[self.total - 1] - self.times[self.workload.warm_up])
+
+
+def measures(logits: Tensor, labels: Tensor) -> dict[str, Tensor]:
+    accuracy = (logits.argmax(1) == labels).float().mean()
+    return {"loss": F.cross_entropy(logits, labels), "accuracy": accuracy, "logit": logits.detach().mean()}
+
+
+class Module(pl.LightningModule):
+    def __init__(self, race: Race) -> None:
+        super().__init__()
+        self.model, self.tick = race.model, race.tick
+
+    def training_step(self, batch: list[Tensor], batch_idx: int) -> Tensor:
+        self.tick(batch_idx)
+        values = measures(self.model(batch[0]), batch[1])
+        self.log_dict(values, sync_dist=True)
+        return values["loss"]
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return torch.optim.AdamW(self.parameters())
+
+
+def _fit(race: Race, strategy: Any, loader: DataLoader) -> None:
+    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
+    trainer = pl.Trainer(strategy=strategy, accelerator=race.accelerator, devices=race.ranks, max_steps=race.total, **quiet)
+    trainer.fit(Module(race), loader)
+
+
+def stock(race: Race) -> None:
+    _fit(race, "ddp", race.loader(sliced=True))
+
+
+def dpx(strategy: type, race: Race, **options: Any) -> None:
+    _fit(race, strategy(num_workers=race.workload.dpx_workers, **options), race.loader(sliced=False))
+
+
+def _loop(
+    race: Race,
+    model: nn.Module,
+    optimizer: torch.optim.Optimizer,
+    batches: Iterable[list[Tensor]],
+    backward: Callable[[Tensor], None] = Tensor.backward,
+    reduce: Callable[[Tensor], object] = lambda value: None,
+) -> None:
+    for step, (inputs, labels) in zip(range(race.total), batches):
+        race.tick(step)
+        values = measures(model(inputs.to(race.device, non_blocking=True)), labels.to(race.device, non_blocking=True))
+        optimizer.zero_grad()
+        backward(values["loss"])
+        optimizer.step()
+        for value in values.values():
+            reduce(value.detach().clone())
+
+
+def hand_written(race: Race) -> None:
+    if race.accelerator != "cpu":
+        torch.cuda.set_device(race.device)
+    dist.init_process_group("gloo" if race.accelerator == "cpu" else "nccl")
+    model = nn.parallel.DistributedDataParallel(race.model.to(race.device))
+    batches = race.loader(sliced=True, sampler=DistributedSampler(race.dataset))
+    _loop(race, model, torch.optim.AdamW(model.parameters()), batches, reduce=dist.all_reduce)
+
+
+def accelerate(race: Race) -> None:
+    accelerator = Accelerator(cpu=race.accelerator == "cpu")
+    assert accelerator.num_processes == race.ranks
+    prepared = accelerator.prepare(race.model, torch.optim.AdamW(race.model.parameters()), race.loader(sliced=True))
+    _loop(race, *prepared, backward=accelerator.backward, reduce=partial(accelerator.reduce, reduction="mean"))
+
+
+def limit(race: Race) -> None:
+    model = race.model.to(race.device)
+    _loop(race, model, torch.optim.AdamW(model.parameters(), fused=True), race.loader(sliced=True))
+
+
+CONTENDERS: dict[str, Callable[[Race], None]] = {
+    "stock": stock,
+    "hand-written": hand_written,
+    "Accelerate": accelerate,
+    "dpx_ddp": partial(dpx, DPXDDPStrategy),
+    "dpx_ddp, per-device BatchNorm": partial(dpx, DPXDDPStrategy, batch_norm="per_device"),
+    "dpx_dp": partial(dpx, DPXDataParallelStrategy),
+    "limit": limit,
+}

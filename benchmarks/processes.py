@@ -1,0 +1,33 @@
+"""Fresh processes for each measurement."""
+
+import contextlib
+import io
+import logging
+import os
+import warnings
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import TypeVar
+
+from lightning_dpx.supervision.trial import on_processes
+
+T = TypeVar("T")
+
+
+def peak_megabytes() -> float:
+    line = next(line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith("VmHWM"))
+    return int(line.split()[1]) / 1024
+
+
+def _quietly(function: Callable[[], T], processes: int) -> T:
+    os.environ.update(RANK=os.environ["LOCAL_RANK"], WORLD_SIZE=str(processes), LOCAL_WORLD_SIZE=str(processes))
+    logging.disable(logging.WARNING)
+    warnings.simplefilter("ignore")
+    with contextlib.redirect_stdout(io.StringIO()):
+        return function()
+
+
+def measure(function: Callable[[], T], processes: int) -> list[T]:
+    """The result of each rank, which has one compute thread."""
+    return on_processes(partial(_quietly, function, processes), processes)

@@ -1,0 +1,100 @@
+"""Race dpx against its peers: python benchmarks/run.py [--accelerator cuda] [--chart docs/speed.png]
+
+Contenders take turns within each round, and each result is divided by stock Lightning DDP's of the same round.
+"""
+
+import argparse
+import os
+import statistics
+import tempfile
+from functools import partial
+
+import studies
+import torch
+from contenders import CONTENDERS
+from processes import measure
+from workloads import WORKLOADS
+
+Results = dict[str, list[tuple[float, float]]]  # Steps a second and peak megabytes of each round, by contender.
+STUDIES = ("tuner", "seeding", "dataset-size", "micro-batches", "sharding")
+
+
+def race(name: str, contenders: list[str], arguments: argparse.Namespace) -> Results:
+    contenders = [each for each in contenders if name == "jpeg" or "BatchNorm" not in each]
+    results: Results = {each: [] for each in contenders}
+    for number in range(arguments.rounds):
+        turn = number % len(contenders)
+        for each in contenders[turn:] + contenders[:turn]:
+            run = partial(studies.timed, CONTENDERS[each], WORKLOADS[name], arguments.accelerator, arguments.ranks)
+            rates, peaks = zip(*measure(run, 1 if each == "dpx_dp" else arguments.ranks))
+            results[each].append((min(rates), max(peaks)))
+    return results
+
+
+def ratios(results: Results, contender: str) -> list[float]:
+    return [own[0] / stock[0] for own, stock in zip(results[contender], results["stock"])]
+
+
+def print_table(name: str, results: Results) -> None:
+    print(f"\n| {name} | steps a second | times stock (range) | peak memory a process |\n|---|---|---|---|")
+    for contender, rounds in results.items():
+        rate, peak = map(statistics.median, zip(*rounds))
+        own = ratios(results, contender)
+        spread = f"{statistics.median(own):.2f} ({min(own):.2f} to {max(own):.2f})"
+        print(f"| {contender} | {rate:.1f} | {spread} | {peak:.0f} MB |", flush=True)
+
+
+def draw(everything: dict[str, Results], path: str, title: str) -> None:
+    import matplotlib.pyplot as plt
+
+    names = [name for name in CONTENDERS if name not in ("stock", "limit")]
+    figure, axes = plt.subplots(1, len(everything), figsize=(2.2 * len(everything) + 2, 2.8), sharey=True, squeeze=False)
+    for axis, (workload, results) in zip(axes[0], everything.items()):
+        for row, name in enumerate(names):
+            if name in results:
+                own = ratios(results, name)
+                middle, colour = statistics.median(own), "#2563eb" if name.startswith("dpx") else "#9ca3af"
+                axis.barh(row, middle, xerr=[[middle - min(own)], [max(own) - middle]], color=colour, ecolor="#111827")
+                axis.annotate(f"{middle:.2f}", (0, row), (3, 0), textcoords="offset points", va="center", color="white")
+        axis.axvline(1, color="#111827", linestyle=":")
+        axis.set(title=workload, yticks=range(len(names)), yticklabels=names, ylim=(len(names) - 0.5, -0.5))
+        axis.spines[["top", "right"]].set_visible(False)
+    figure.supxlabel(title, fontsize=10)
+    figure.tight_layout()
+    figure.savefig(path, dpi=110)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--accelerator", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--ranks", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--workloads", nargs="*", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
+    parser.add_argument("--studies", nargs="*", choices=STUDIES, default=STUDIES)
+    parser.add_argument("--chart", help="a PNG file to draw the ratios in")
+    arguments = parser.parse_args()
+    torch.set_num_threads(1)
+    everything = {}
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ["XDG_CACHE_HOME"] = cache  # The tuner starts without knowing this machine.
+        for name in arguments.workloads:
+            everything[name] = race(name, list(dict.fromkeys(["stock", *arguments.contenders])), arguments)
+            print_table(name, everything[name])
+        ranks, rounds = arguments.ranks, arguments.rounds
+        for name, study in zip(STUDIES, (
+            partial(studies.tuner, ranks, min(rounds, 3)),
+            partial(studies.seeding, rounds),
+            partial(studies.dataset_size, arguments.accelerator, ranks, rounds),
+            partial(studies.micro_batches, ranks),
+            partial(studies.sharding, ranks),
+        )):
+            if name in arguments.studies:
+                study()
+    if arguments.chart and everything:
+        where = f"{arguments.ranks} {arguments.accelerator.upper()} ranks"
+        draw(everything, arguments.chart, f"Speed as a multiple of stock Lightning DDP: median and range of {rounds} rounds, {where}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,103 @@
+"""Measurements beside the race: the worker tuner, per-sample seeding, dataset size, and memory."""
+
+import statistics
+import time
+from collections.abc import Callable
+from functools import partial
+from itertools import islice
+
+import torch
+import torch.distributed as dist
+from contenders import CONTENDERS, Race, dpx
+from processes import measure, peak_megabytes
+from torch.utils.data import DataLoader, Dataset
+from workloads import WORKLOADS, Jpegs, Transformer, Waiting, Workload, mlp, tokens, vectors
+
+from lightning_dpx import DPXDDPStrategy, find_num_workers
+from lightning_dpx.data.loader_copy import SeededDataset, Ticket
+from lightning_dpx.data.tuning import CANDIDATES
+
+
+def timed(contender: Callable[[Race], None], *arguments: object) -> tuple[float, float]:
+    race = Race(*arguments)
+    contender(race)
+    return race.steps_per_second, peak_megabytes()
+
+
+def _loading_rate(dataset: Dataset, batch: int, workers: int, ranks: int) -> float:
+    """With a plain DataLoader, so that the tuner is not judged by its own clock."""
+    dist.init_process_group("gloo")
+    batches = iter(DataLoader(dataset, batch // ranks, shuffle=True, num_workers=workers))
+    next(batches)
+    dist.barrier()
+    sum(1 for _ in islice(batches, 4 * workers))
+    began, done = time.perf_counter(), 0
+    while time.perf_counter() - began < 1:
+        done += sum(1 for _ in islice(batches, workers or 1))
+    return done / (time.perf_counter() - began)
+
+
+def tuner(ranks: int, rounds: int) -> None:
+    print("\n| dataset | tuner's count | its time | best count | tuner's speed / best |\n|---|---|---|---|---|")
+    for name, dataset in (("CPU-bound", Jpegs(10**6)), ("waiting", Waiting(10**6)), ("in memory", vectors(64)(10**6))):
+        began = time.perf_counter()
+        chosen = find_num_workers(dataset, batch_size=32, devices=ranks, cache=False)
+        seconds = time.perf_counter() - began
+        rates: dict[int, list[float]] = {workers: [] for workers in CANDIDATES}
+        for _ in range(rounds):
+            for workers, own in rates.items():
+                own.append(min(measure(partial(_loading_rate, dataset, 32, workers, ranks), ranks)))
+        medians = {workers: statistics.median(own) for workers, own in rates.items()}
+        best = max(medians, key=medians.get)
+        print(f"| {name} | {chosen} | {seconds:.1f} s | {best} | {medians[chosen] / medians[best]:.2f} |", flush=True)
+
+
+def seeding(rounds: int) -> None:
+    dataset, indices = Jpegs(256), list(range(256))
+    seeded = SeededDataset(dataset)
+    plain_times, seeded_times = [], []
+    for _ in range(5 * rounds):
+        for own, load in (
+            (plain_times, lambda: [dataset[index] for index in indices]),
+            (seeded_times, lambda: seeded.__getitems__(Ticket(indices, 0, 0))),
+        ):
+            began = time.perf_counter()
+            load()
+            own.append((time.perf_counter() - began) / len(indices) * 1e6)
+    plain, with_seeds = statistics.median(plain_times), statistics.median(seeded_times)
+    print(f"\nA JPEG sample takes {plain:.0f} us, and {with_seeds:.0f} us with its seed ({with_seeds / plain:.2f} times).")
+
+
+def dataset_size(accelerator: str, ranks: int, rounds: int) -> None:
+    workload = Workload(lambda: mlp(64, 64, 10), _Generated, 64, 30, 300)
+    results: dict[int, list[tuple[float, float]]] = {10: [], 100: []}
+    for _ in range(rounds):
+        for factor, own in results.items():
+            own.append(measure(partial(timed, CONTENDERS["dpx_ddp"], workload, accelerator, ranks, factor), ranks)[0])
+    speed = statistics.median(large[0] / small[0] for small, large in zip(*results.values()))
+    memory = [statistics.median(peak for _, peak in own) for own in results.values()]
+    print(f"\nTen times the dataset: {speed:.2f} times the speed, peak memory {memory[0]:.0f} and {memory[1]:.0f} MB.")
+
+
+class _Generated(Waiting):
+    """Holds no samples, so that any growth in memory is the strategy's."""
+
+    def __getitem__(self, index: int) -> tuple[torch.Tensor, int]:
+        return torch.full((64,), index / self.count), index % 10
+
+
+def micro_batches(ranks: int) -> None:
+    workload = Workload(Transformer, tokens, 512, 0, 1)
+    print("\n| micro_batch_size | peak memory a rank |\n|---|---|")
+    for size in (None, 128, 64, 16):
+        contender = partial(dpx, DPXDDPStrategy, micro_batch_size=size)
+        peak = max(peak for _, peak in measure(partial(timed, contender, workload, "cpu", ranks), ranks))
+        print(f"| {size or f'none ({workload.batch // ranks} a slice)'} | {peak:.0f} MB |", flush=True)
+
+
+def sharding(ranks: int) -> None:
+    peaks = []
+    for sharded in (False, True):
+        contender = partial(dpx, DPXDDPStrategy, shard_optimizer=sharded)
+        peaks.append(max(peak for _, peak in measure(partial(timed, contender, WORKLOADS["wide"], "cpu", ranks), ranks)))
+    print(f"\nPeak memory a rank on wide: {peaks[0]:.0f} MB, and {peaks[1]:.0f} MB with shard_optimizer.")

@@ -1,0 +1,3 @@
+_target_: lightning_dpx.demo.data
+namespace: ${strategy.namespace}
+batch_size: 64

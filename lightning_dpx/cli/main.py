@@ -1,0 +1,120 @@
+"""The ``dpx`` command."""
+
+import argparse
+import logging
+import sys
+import warnings
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import yaml
+from hydra.errors import HydraException, InstantiationException
+from omegaconf.errors import OmegaConfBaseException
+
+from lightning_dpx.checkpoint.weights import export_weights
+from lightning_dpx.cli import inspection
+from lightning_dpx.cli.composing import run_with_hydra
+from lightning_dpx.cli.train import train
+from lightning_dpx.errors import CheckpointError, ConfigurationError, DPXError, RankFailedError
+
+FAILED, BAD_INPUT = 1, 2
+_STATUSES = "exit status: 0 done, 1 the run failed or the runs differ, 2 bad input, 143 saved and stopped by SIGTERM"
+_GROUPS = """common overrides:
+  hardware=auto|cpu|gpu|gpu_x4|gpu_x8|slurm|torchrun   hardware.devices=N   hardware.num_nodes=N
+  strategy=ddp|ddp_spawn|dp                            strategy.OPTION=VALUE
+  model=NAME   data=NAME   seed=N   trainer.max_epochs=N   resume=FOLDER"""
+_NO_OUTPUT_FOLDER = ["hydra.run.dir=.", "hydra.output_subdir=null", "hydra/job_logging=none"]
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("dpx", description="The same Lightning run on any number of devices.", epilog=_STATUSES)
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, summary: str, example: str, *, composes: bool = True) -> argparse.ArgumentParser:
+        epilog = "\n\n".join([f"example:\n  dpx {name} {example}", *[_GROUPS] * composes, _STATUSES])
+        own = commands.add_parser(
+            name, help=summary, description=summary, epilog=epilog, formatter_class=argparse.RawDescriptionHelpFormatter
+        )
+        if composes:
+            own.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="Hydra overrides")
+            own.add_argument("--config-dir", "-cd", type=Path, help="a folder with your own hardware/, model/ or data/ files")
+            own.add_argument("--config-name", "-cn", help="a primary config in that folder, in place of the built-in one")
+            own.add_argument("--cfg", "-c", choices=["job", "hydra", "all"], help="show the composed config, and stop")
+            own.add_argument("--resolve", action="store_true", help="with --cfg, resolve interpolations")
+        return own
+
+    own = command("train", "train and test, and leave model.pt in the output folder", "hardware=cpu hardware.devices=2")
+    own.add_argument("--multirun", "-m", action="store_true", help="sweep over comma-separated values")
+    own = command("plan", "show what a run would do, without training or its hardware", "hardware=gpu_x8 hardware.num_nodes=4")
+    own.add_argument("--json", action="store_true", help="print JSON in place of the table")
+    own = command("verify", "run a few steps on one device and on several, and compare them", "--devices 3")
+    own.add_argument("--steps", type=int, default=3, help="optimizer steps to compare (default: 3)")
+    own.add_argument("--devices", type=int, help="CPU devices to try (default: the profile's, between 2 and 4)")
+    own = command("tune", "measure how many loader workers to use", "hardware=cpu hardware.devices=2")
+    own.add_argument("--time-limit", type=float, default=20, metavar="SECONDS", help="for the search (default: 20)")
+    own = command("export", "write a checkpoint's weights as a plain state_dict", "last.ckpt model.pt", composes=False)
+    own.add_argument("checkpoint", type=Path, metavar="CHECKPOINT", help="a .ckpt file")
+    own.add_argument("out", type=Path, metavar="OUT", help="a .pt or .safetensors file")
+    return parser
+
+
+def _export(checkpoint: Path, out: Path) -> None:
+    if out.exists() and checkpoint.exists() and out.samefile(checkpoint):
+        raise ConfigurationError(f"{out} is the checkpoint itself, whose optimizer state would be lost. Pick another name.")
+    try:
+        export_weights(checkpoint, out)
+    except CheckpointError as error:
+        raise ConfigurationError(str(error)) from error
+    print(f"Saved the weights to {out}")
+
+
+def _run(arguments: argparse.Namespace) -> None:
+    if arguments.command == "export":
+        _export(arguments.checkpoint, arguments.out)
+        return
+    flags = ["--multirun"] * getattr(arguments, "multirun", False) + ["--resolve"] * arguments.resolve
+    for flag, value in (("--config-name", arguments.config_name), ("--cfg", arguments.cfg)):
+        flags += [flag, value] if value else []
+    task: Any = train
+    if arguments.command == "plan":
+        task = partial(inspection.plan, as_json=arguments.json)
+    elif arguments.command == "verify":
+        task = partial(inspection.verify, steps=arguments.steps, devices=arguments.devices)
+    elif arguments.command == "tune":
+        task = partial(inspection.tune, time_limit=arguments.time_limit)
+    extra = [] if task is train else _NO_OUTPUT_FOLDER
+    run_with_hydra(task, flags, [*arguments.overrides, *extra], arguments.config_dir)
+
+
+def _short(error: BaseException) -> str:
+    """Hydra and OmegaConf wrap the cause, and add lines about their own state."""
+    cause = error.__cause__
+    if isinstance(error, InstantiationException) and isinstance(cause, DPXError):
+        return str(cause)
+    text = str(error).partition("Config search path:")[0]
+    if isinstance(cause, OmegaConfBaseException) and "To append" not in text:
+        text += f"\n{cause}"
+    lines = (line for line in text.splitlines() if line.strip())
+    return "\n".join(line for line in lines if not line.lstrip().startswith(("object_type=", "reference_type=", "See https")))
+
+
+def main() -> None:
+    parser = _parser()
+    arguments, rest = parser.parse_known_args()
+    if rest and (arguments.command == "export" or any(each.startswith("-") for each in rest)):
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    if rest:  # Overrides on both sides of a flag.
+        arguments.overrides += rest
+    for name in ("lightning", "pytorch_lightning"):  # The plan says what Lightning's start-up lines would.
+        for logger in (f"{name}.pytorch", f"{name}.fabric", name, "lightning_fabric"):
+            logging.getLogger(logger).setLevel(logging.WARNING)
+    warnings.filterwarnings("ignore", r".*isinstance\(treespec, LeafSpec\)")
+    try:
+        _run(arguments)
+    except (ConfigurationError, HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
+        print(f"dpx: {_short(error)}", file=sys.stderr)
+        sys.exit(BAD_INPUT)
+    except DPXError as error:
+        print(error if isinstance(error, RankFailedError) else f"dpx: {error}", file=sys.stderr)
+        sys.exit(FAILED)

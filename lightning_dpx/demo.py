@@ -1,0 +1,123 @@
+"""The job that ``dpx train`` runs by default: a small convolutional net on handwritten digits.
+
+The images are scikit-learn's copy of "Optical Recognition of Handwritten Digits" (E. Alpaydin and C. Kaynak, UCI
+Machine Learning Repository). The net has no dropout, and no bias in front of BatchNorm, whose gradient would be
+rounding noise.
+"""
+
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
+
+import lightning.pytorch
+import pytorch_lightning
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, TensorDataset, random_split
+from torchmetrics.classification import MulticlassAccuracy
+
+from lightning_dpx.errors import ConfigurationError
+
+if TYPE_CHECKING:
+    from lightning.pytorch import LightningDataModule as _DataModule
+    from lightning.pytorch import LightningModule as _Module
+else:
+    _DataModule = _Module = object
+
+
+def _block(inputs: int, outputs: int, stride: int) -> nn.Module:
+    return nn.Sequential(nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False), nn.BatchNorm2d(outputs), nn.GELU())
+
+
+class _Net(_Module):
+    def __init__(self, width: int = 32, lr: float = 0.1) -> None:
+        super().__init__()
+        self.lr = lr
+        self.features = nn.Sequential(_block(1, width, 1), _block(width, 2 * width, 2), nn.Flatten())
+        self.head = nn.Linear(2 * width * 16, 10)
+        self.accuracy = MulticlassAccuracy(10, average="micro")
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.head(self.features(images))
+
+    def training_step(self, batch: list[Tensor]) -> Tensor:
+        images, labels = batch
+        loss = F.cross_entropy(self(images), labels, label_smoothing=0.05)
+        self.log("train_loss", loss, prog_bar=True)
+        return loss
+
+    def _evaluate(self, batch: list[Tensor], stage: str) -> None:
+        images, labels = batch
+        logits = self(images)
+        self.accuracy.update(logits, labels)
+        self.log(f"{stage}_loss", F.cross_entropy(logits, labels))
+        self.log(f"{stage}_accuracy", self.accuracy, prog_bar=True)
+
+    def validation_step(self, batch: list[Tensor]) -> None:
+        self._evaluate(batch, "val")
+
+    def test_step(self, batch: list[Tensor]) -> None:
+        self._evaluate(batch, "test")
+
+    def configure_optimizers(self) -> Any:
+        optimizer = torch.optim.SGD(self.parameters(), lr=self.lr, momentum=0.9, weight_decay=5e-4)
+        steps = max(2, int(self.trainer.estimated_stepping_batches))
+
+        def up_and_down(step: int) -> float:
+            return max(0.0, min((step + 1) / (0.3 * steps), (steps - step) / (0.7 * steps)))
+
+        return [optimizer], [{"scheduler": torch.optim.lr_scheduler.LambdaLR(optimizer, up_and_down), "interval": "step"}]
+
+
+class _Digits(_DataModule):
+    def __init__(self, batch_size: int = 64) -> None:
+        super().__init__()
+        if find_spec("sklearn") is None:
+            raise ConfigurationError(
+                'The digits come with scikit-learn. Install the demo extra: pip install ".[demo]" in the '
+                "lightning-dpx checkout, or pip install scikit-learn."
+            )
+        if not isinstance(batch_size, int) or batch_size < 1:
+            raise ConfigurationError(f"batch_size={batch_size!r} is not valid. Pass a whole number of at least 1.")
+        self.batch_size = batch_size
+
+    def setup(self, stage: str) -> None:
+        from sklearn.datasets import load_digits
+
+        digits = load_digits()
+        images = torch.tensor(digits.images, dtype=torch.float32)[:, None] / 8 - 1
+        everything = TensorDataset(images, torch.tensor(digits.target))
+        self.train, self.val, self.test = random_split(everything, [1257, 180, 360], torch.Generator().manual_seed(0))
+
+    def train_dataloader(self) -> DataLoader:
+        return DataLoader(self.train, self.batch_size, shuffle=True)
+
+    def val_dataloader(self) -> DataLoader:
+        return DataLoader(self.val, self.batch_size)
+
+    def test_dataloader(self) -> DataLoader:
+        return DataLoader(self.test, self.batch_size)
+
+
+class DigitsNet(_Net, lightning.pytorch.LightningModule):
+    pass
+
+
+class Digits(_Digits, lightning.pytorch.LightningDataModule):
+    pass
+
+
+class _StandaloneNet(_Net, pytorch_lightning.LightningModule):  # type: ignore[misc]
+    pass
+
+
+class _StandaloneDigits(_Digits, pytorch_lightning.LightningDataModule):  # type: ignore[misc]
+    pass
+
+
+def model(namespace: str = "lightning.pytorch", **settings: Any) -> _Net:
+    return (_StandaloneNet if namespace == "pytorch_lightning" else DigitsNet)(**settings)
+
+
+def data(namespace: str = "lightning.pytorch", **settings: Any) -> _Digits:
+    return (_StandaloneDigits if namespace == "pytorch_lightning" else Digits)(**settings)

@@ -1,0 +1,45 @@
+"""Run a function on a few short-lived CPU processes, which leaves the caller's objects and generators untouched."""
+
+import copy
+import os
+import pickle
+import socket
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+import torch.multiprocessing as mp
+
+from lightning_dpx.errors import DPXError
+from lightning_dpx.supervision import children
+
+T = TypeVar("T")
+
+
+def on_processes(function: Callable[[], T], processes: int) -> list[T]:
+    """Each process finds itself a rank of a one-node job, as under Lightning's launcher."""
+    if dist.is_initialized():
+        raise DPXError("This starts processes of its own, so call it before a Trainer with dpx_ddp or ddp has run.")
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    # Forking takes any model as it is, even one defined in a notebook, but CUDA does not survive it.
+    forks = "fork" in mp.get_all_start_methods() and not torch.cuda.is_initialized()
+    with tempfile.TemporaryDirectory(prefix="dpx-") as folder:
+        arguments = (function, forks, port, os.getpid(), Path(folder))
+        mp.start_processes(_as_rank, arguments, processes, start_method="fork" if forks else "spawn")
+        return [pickle.loads((Path(folder) / str(rank)).read_bytes()) for rank in range(processes)]
+
+
+def _as_rank(rank: int, function: Callable[[], Any], forked: bool, port: int, parent: int, folder: Path) -> None:
+    for name in ("TORCHELASTIC_RUN_ID", "TORCHELASTIC_USE_AGENT_STORE", "SLURM_NTASKS", "GROUP_RANK"):
+        os.environ.pop(name, None)
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), NODE_RANK="0", LOCAL_RANK=str(rank))
+    os.environ.update({"OMP_NUM_THREADS": "1", children.PARENT_VARIABLE: str(parent)})
+    torch.set_num_threads(1)  # The parent's thread pool is not usable after a fork.
+    children.die_with_parent()
+    result = function() if forked else copy.deepcopy(function)()  # Spawning shares tensors' memory with the parent.
+    (folder / str(rank)).write_bytes(pickle.dumps(result))

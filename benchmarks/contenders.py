@@ -74,8 +74,15 @@ class Module(pl.LightningModule):
 
 
 def _fit(race: Race, strategy: Any, loader: DataLoader) -> None:
-    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
-    trainer = pl.Trainer(strategy=strategy, accelerator=race.accelerator, devices=race.ranks, max_steps=race.total, **quiet)
+    quiet = {
+        "logger": False,
+        "enable_checkpointing": False,
+        "enable_progress_bar": False,
+        "enable_model_summary": False,
+    }
+    trainer = pl.Trainer(
+        strategy=strategy, accelerator=race.accelerator, devices=race.ranks, max_steps=race.total, **quiet
+    )
     trainer.fit(Module(race), loader)
 
 

@@ -48,7 +48,9 @@ def draw(everything: dict[str, Results], path: str, title: str) -> None:
     import matplotlib.pyplot as plt
 
     names = [name for name in CONTENDERS if name not in ("stock", "limit")]
-    figure, axes = plt.subplots(1, len(everything), figsize=(2.2 * len(everything) + 2, 2.8), sharey=True, squeeze=False)
+    figure, axes = plt.subplots(
+        1, len(everything), figsize=(2.2 * len(everything) + 2, 2.8), sharey=True, squeeze=False
+    )
     for axis, (workload, results) in zip(axes[0], everything.items()):
         for row, name in enumerate(names):
             if name in results:
@@ -82,18 +84,25 @@ def main() -> None:
             everything[name] = race(name, list(dict.fromkeys(["stock", *arguments.contenders])), arguments)
             print_table(name, everything[name])
         ranks, rounds = arguments.ranks, arguments.rounds
-        for name, study in zip(STUDIES, (
-            partial(studies.tuner, ranks, min(rounds, 3)),
-            partial(studies.seeding, rounds),
-            partial(studies.dataset_size, arguments.accelerator, ranks, rounds),
-            partial(studies.micro_batches, ranks),
-            partial(studies.sharding, ranks),
-        )):
+        for name, study in zip(
+            STUDIES,
+            (
+                partial(studies.tuner, ranks, min(rounds, 3)),
+                partial(studies.seeding, rounds),
+                partial(studies.dataset_size, arguments.accelerator, ranks, rounds),
+                partial(studies.micro_batches, ranks),
+                partial(studies.sharding, ranks),
+            ),
+        ):
             if name in arguments.studies:
                 study()
     if arguments.chart and everything:
         where = f"{arguments.ranks} {arguments.accelerator.upper()} ranks"
-        draw(everything, arguments.chart, f"Speed as a multiple of stock Lightning DDP: median and range of {rounds} rounds, {where}")
+        draw(
+            everything,
+            arguments.chart,
+            f"Speed as a multiple of stock Lightning DDP: median and range of {rounds} rounds, {where}",
+        )
 
 
 if __name__ == "__main__":

@@ -65,7 +65,9 @@ def seeding(rounds: int) -> None:
             load()
             own.append((time.perf_counter() - began) / len(indices) * 1e6)
     plain, with_seeds = statistics.median(plain_times), statistics.median(seeded_times)
-    print(f"\nA JPEG sample takes {plain:.0f} us, and {with_seeds:.0f} us with its seed ({with_seeds / plain:.2f} times).")
+    print(
+        f"\nA JPEG sample takes {plain:.0f} us, and {with_seeds:.0f} us with its seed ({with_seeds / plain:.2f} times)."
+    )
 
 
 def dataset_size(accelerator: str, ranks: int, rounds: int) -> None:
@@ -99,5 +101,7 @@ def sharding(ranks: int) -> None:
     peaks = []
     for sharded in (False, True):
         contender = partial(dpx, DPXDDPStrategy, shard_optimizer=sharded)
-        peaks.append(max(peak for _, peak in measure(partial(timed, contender, WORKLOADS["wide"], "cpu", ranks), ranks)))
+        peaks.append(
+            max(peak for _, peak in measure(partial(timed, contender, WORKLOADS["wide"], "cpu", ranks), ranks))
+        )
     print(f"\nPeak memory a rank on wide: {peaks[0]:.0f} MB, and {peaks[1]:.0f} MB with shard_optimizer.")

@@ -66,7 +66,9 @@ class _Net(_Module):
         def up_and_down(step: int) -> float:
             return max(0.0, min((step + 1) / (0.3 * steps), (steps - step) / (0.7 * steps)))
 
-        return [optimizer], [{"scheduler": torch.optim.lr_scheduler.LambdaLR(optimizer, up_and_down), "interval": "step"}]
+        return [optimizer], [
+            {"scheduler": torch.optim.lr_scheduler.LambdaLR(optimizer, up_and_down), "interval": "step"}
+        ]
 
 
 class _Digits(_DataModule):

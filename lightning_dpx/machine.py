@@ -42,6 +42,17 @@ def usable_cpus() -> int:
     return max(1, cpus)
 
 
+def cpus_per_process(processes: int) -> int:
+    """A rank's share of the node. SLURM may have narrowed each task's affinity to its share already."""
+    if (
+        external_launch() is not None
+        and "TORCHELASTIC_RUN_ID" not in os.environ
+        and "SLURM_CPUS_PER_TASK" in os.environ
+    ):
+        return min(usable_cpus(), int(os.environ["SLURM_CPUS_PER_TASK"]))
+    return max(1, usable_cpus() // processes)
+
+
 def free_memory() -> int:
     """Bytes that new processes can take before the machine or the cgroup runs out."""
     free = psutil.virtual_memory().available

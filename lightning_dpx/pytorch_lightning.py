@@ -1,5 +1,8 @@
 """The strategies for projects that import ``pytorch_lightning``."""
 
+# The mixins are typed against lightning.pytorch, whose classes are these under other names.
+# mypy: disable-error-code="misc"
+
 from pytorch_lightning.plugins import TorchCheckpointIO
 from pytorch_lightning.strategies import DDPStrategy, ParallelStrategy, StrategyRegistry
 
@@ -7,7 +10,6 @@ from lightning_dpx.strategies.atomic_io import AtomicWrites
 from lightning_dpx.strategies.ddp import DistributedRun
 from lightning_dpx.strategies.dp import ThreadedRun
 from lightning_dpx.strategies.registry import register
-
 
 __all__ = ["DPXDDPStrategy", "DPXDataParallelStrategy"]
 

@@ -51,20 +51,30 @@ def find_num_workers(
             f"devices={devices}, time_limit={time_limit} and candidates={candidates} are not valid. Pass at least 1 "
             "device, a time above 0, and counts of 0 or more."
         )
-    settings = {"candidates": tuple(candidates), "time_limit": time_limit, "step_time": step_time}
+    settings: dict[str, Any] = {"candidates": tuple(candidates), "time_limit": time_limit, "step_time": step_time}
     return search(data, devices, devices, use_cache=cache, **settings).workers
 
 
 def search(
-    loader: Any, processes: int, world: int, *, times: int = 1, on_trial: Callable[[tuning.Trial], object] | None = None, **settings: Any
+    loader: Any,
+    processes: int,
+    world: int,
+    *,
+    times: int = 1,
+    on_trial: Callable[[tuning.Trial], object] | None = None,
+    **settings: Any,
 ) -> tuning.Search:
     """Search on ``processes`` ranks of a job of ``world``. ``on_trial`` is called in the first of them."""
     if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset):
-        return tuning.Search(getattr(loader, "num_workers", 0), (), "a stream keeps its own count, which shapes its batches")
+        return tuning.Search(
+            getattr(loader, "num_workers", 0), (), "a stream keeps its own count, which shapes its batches"
+        )
     return on_processes(partial(_search_as_rank, loader, processes, world, times, on_trial, settings), processes)[0]
 
 
-def _search_as_rank(loader: DataLoader, processes: int, world: int, times: int, on_trial: Any, settings: dict[str, Any]) -> tuning.Search:
+def _search_as_rank(
+    loader: DataLoader, processes: int, world: int, times: int, on_trial: Any, settings: dict[str, Any]
+) -> tuning.Search:
     rank, cpu, timeout = int(os.environ["LOCAL_RANK"]), torch.device("cpu"), timedelta(minutes=10)
     group: Group = SoloGroup()
     if processes > 1:

@@ -63,7 +63,8 @@ def outcomes(function, processes=1, *, environment=None, timeout=90):
         paths = [Path(folder) / str(rank) for rank in range(processes)]
         ranks = [
             multiprocessing.get_context("fork").Process(
-                target=_rank, args=(function, {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, **environment(rank)}, path)
+                target=_rank,
+                args=(function, {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, **environment(rank)}, path),
             )
             for rank, path in enumerate(paths)
         ]

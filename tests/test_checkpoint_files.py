@@ -13,7 +13,18 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins import AsyncCheckpointIO, TorchCheckpointIO
 from ranks import assert_all_fail, on_ranks, outcomes
 from torch import nn
-from toys import Net, PlainSGD, assert_close, assert_matches_stock, assert_same, attempt, fit, loader, trainer, with_loss
+from toys import (
+    Net,
+    PlainSGD,
+    assert_close,
+    assert_matches_stock,
+    assert_same,
+    attempt,
+    fit,
+    loader,
+    trainer,
+    with_loss,
+)
 
 from lightning_dpx import DPXError, DPXWarning, export_weights, latest_checkpoint, load_weights
 
@@ -180,7 +191,9 @@ def compiled_child(model):
     return model
 
 
-@pytest.mark.parametrize("wrap", [lambda m: m, nn.DataParallel, torch.compile, compiled_child, lambda m: torch.compile(nn.DataParallel(m))])
+@pytest.mark.parametrize(
+    "wrap", [lambda m: m, nn.DataParallel, torch.compile, compiled_child, lambda m: torch.compile(nn.DataParallel(m))]
+)
 def test_wrapped_weights_load_into_the_plain_model(wrap):
     source = Parent()
     expected = {key: value.clone() for key, value in source.state_dict().items()}
@@ -211,7 +224,9 @@ def test_export_from_a_checkpoint_with_objects_in_it_runs_none_of_them():
         def __reduce__(self):
             return exec, ("raise SystemExit",)
 
-    torch.save({"state_dict": {"w": torch.ones(1)}, "hyper_parameters": Namespace(a=Path("x"), b=Explosive())}, "a.ckpt")
+    torch.save(
+        {"state_dict": {"w": torch.ones(1)}, "hyper_parameters": Namespace(a=Path("x"), b=Explosive())}, "a.ckpt"
+    )
     export_weights("a.ckpt", "a.pt")
     assert torch.load("a.pt") == {"w": torch.ones(1)}
 

@@ -115,7 +115,8 @@ class Scored(PlainSGD):
         self.several.update(logits.softmax(1), batch[1])
         self.pearson.update(logits[:, 0], batch[0][:, 0])
         self.log_dict(self.several)
-        self.log("pearson", self.pearson)
+        if len(self.trainer.val_dataloaders.dataset) > 4:  # torchmetrics cannot join Pearson states of one sample each.
+            self.log("pearson", self.pearson)
 
 
 @pytest.mark.parametrize(("count", "batch_size"), [(23, 7), (3, 8)])
@@ -171,9 +172,19 @@ def test_loggers_and_lightnings_callbacks_see_the_one_device_run(kind, tmp_path)
 
         logger = pl.loggers.CSVLogger(folder, version=0)
         settings = {"logger": logger, "log_every_n_steps": 1, "enable_checkpointing": True, "max_epochs": 6}
-        fit(kind, devices, val=lambda: pl.utilities.CombinedLoader([loader(5, 4)], "sequential"), callbacks=callbacks, **settings)
+        fit(
+            kind,
+            devices,
+            val=lambda: pl.utilities.CombinedLoader([loader(5, 4)], "sequential"),
+            callbacks=callbacks,
+            **settings,
+        )
         lines = (folder / "lightning_logs/version_0/metrics.csv").read_text().splitlines()
-        return lines[0], [[float(cell or "nan") for cell in line.split(",")] for line in lines[1:]], os.listdir(folder / "best")
+        return (
+            lines[0],
+            [[float(cell or "nan") for cell in line.split(",")] for line in lines[1:]],
+            os.listdir(folder / "best"),
+        )
 
     header, values, files = table(kind, 2)
     stock_header, stock_values, stock_files = table("stock", 1)

@@ -140,7 +140,11 @@ def test_a_dataset_error_reaches_all_ranks_and_save_on_exception_resumes(tmp_pat
             return super().__getitem__(index)
 
     def setup(dataset):
-        return {"model": lambda: Net(nn.BatchNorm1d(6)), "data": lambda: DataLoader(dataset(20), 5), "accumulate_grad_batches": 2}
+        return {
+            "model": lambda: Net(nn.BatchNorm1d(6)),
+            "data": lambda: DataLoader(dataset(20), 5),
+            "accumulate_grad_batches": 2,
+        }
 
     saver = {"callbacks": lambda: [ModelCheckpoint(tmp_path, save_on_exception=True)], "enable_checkpointing": True}
     assert_all_fail(attempt("ddp", 2, **setup(Failing), **saver, options={"seed": 0}), "a bad sample", "rank 1")
@@ -203,7 +207,10 @@ def test_slurm_requeue_saves_between_steps_and_resumes(tmp_path, monkeypatch):
 
     def go():
         callbacks = at_step(2, 1, lambda: psutil.Process().send_signal(signal.SIGUSR1))()
-        fitted, model = trainer("ddp", 1, {"seed": 0}, num_nodes=2, callbacks=callbacks, default_root_dir=tmp_path), Net()
+        fitted, model = (
+            trainer("ddp", 1, {"seed": 0}, num_nodes=2, callbacks=callbacks, default_root_dir=tmp_path),
+            Net(),
+        )
         fitted.fit(model, loader())
         return report(fitted, model)
 

@@ -249,7 +249,9 @@ def test_workers_live_on_until_the_dataset_changes(turn):
             if self.current_epoch == 2:
                 turn(self.trainer.train_dataloader.dataset)
 
-    run = assert_matches_stock("ddp", 1, model=Turning, data=lambda: DataLoader(Knobs(), 8, num_workers=1), max_epochs=3)
+    run = assert_matches_stock(
+        "ddp", 1, model=Turning, data=lambda: DataLoader(Knobs(), 8, num_workers=1), max_epochs=3
+    )
     first, second, third = (step[0] for step in run["seen"])
     assert first == second != third
 
@@ -276,7 +278,12 @@ def test_a_distributed_sampler_is_not_sliced_again(nested):
     class Own(PlainSGD):
         def train_dataloader(self):
             sampler = DistributedSampler(range(16), shuffle=False)
-            return DataLoader(rows(16), **{"batch_sampler": BatchSampler(sampler, 4, False)} if nested else {"sampler": sampler, "batch_size": 4})
+            return DataLoader(
+                rows(16),
+                **{"batch_sampler": BatchSampler(sampler, 4, False)}
+                if nested
+                else {"sampler": sampler, "batch_size": 4},
+            )
 
     run = fit("ddp", 2, model=Own, data=lambda: None)
     assert run["by_rank"][1][:2] == [[1, 3, 5, 7], [9, 11, 13, 15]]
@@ -342,7 +349,9 @@ def test_per_device_batch_size(kind, stream):
     assert_same(run, fit("stock", 1, data=lambda: data(6)))
 
 
-@pytest.mark.parametrize("data", [lambda: set(map(tuple, loader(8))), lambda: DataLoader(list(loader()), batch_size=None)])
+@pytest.mark.parametrize(
+    "data", [lambda: set(map(tuple, loader(8))), lambda: DataLoader(list(loader()), batch_size=None)]
+)
 def test_finished_batches_are_refused_on_several_devices_only(kind, data):
     assert_all_fail(attempt(kind, 2, data=data), "cannot be split", "use_distributed_sampler=False")
     assert_matches_stock(kind, 1, data=data)

@@ -32,7 +32,9 @@ FOUND = {
     "class weights": lambda s, b: F.cross_entropy(s(b[0]), b[1], weight=CLASS_WEIGHTS),
     "label smoothing": lambda s, b: F.cross_entropy(s(b[0]), labels(b), label_smoothing=0.1),
     "soft labels": lambda s, b: F.cross_entropy(s(b[0]), b[0][:, :3].softmax(1)),
-    "pixels": lambda s, b: F.cross_entropy(s(b[0])[:, :, None, None].repeat(1, 1, 2, 2), labels(b)[:, None, None].repeat(1, 2, 2)),
+    "pixels": lambda s, b: F.cross_entropy(
+        s(b[0])[:, :, None, None].repeat(1, 1, 2, 2), labels(b)[:, None, None].repeat(1, 2, 2)
+    ),
     "selected mean": lambda s, b: each(s, b)[kept(b)].mean(),
     "selected mse": lambda s, b: F.mse_loss(s(b[0])[kept(b)], b[0][kept(b), :3]),
     "selected l1": lambda s, b: F.l1_loss(s(b[0])[kept(b)], b[0][kept(b), :3]),
@@ -47,7 +49,9 @@ FOUND = {
     "one loss a row": lambda s, b: torch.stack([s(x).square().mean() for x in b[0]]).mean(),
     "rows reduced first": lambda s, b: s(b[0]).square().mean(0).sum(),
     "proportional terms": lambda s, b: F.cross_entropy(s(b[0]), b[1]) + 0.1 * s(b[0]).square().mean(),
-    "weight penalty": lambda s, b: F.cross_entropy(s(b[0]), labels(b)) + 0.1 * sum(p.square().sum() for p in s.parameters()),
+    "weight penalty": lambda s, b: (
+        F.cross_entropy(s(b[0]), labels(b)) + 0.1 * sum(p.square().sum() for p in s.parameters())
+    ),
 }
 UNEVEN = {"data": lambda: loader(14, 7)}
 
@@ -110,7 +114,9 @@ def test_a_loss_that_cannot_be_weighed_gets_one_warning(loss, phrase):
 
 
 def test_a_negative_loss_weight_is_refused_on_all_ranks():
-    assert_all_fail(attempt("ddp", 2, options={"loss_weight": lambda batch: 3 - int(batch[2][0])}), "not negative", "-1")
+    assert_all_fail(
+        attempt("ddp", 2, options={"loss_weight": lambda batch: 3 - int(batch[2][0])}), "not negative", "-1"
+    )
 
 
 def contrastive(self, batch):
@@ -131,7 +137,9 @@ def test_local_rows_against_gathered_ones(kind):
 
 
 def test_gather_batch_is_refused_in_micro_batches():
-    assert_all_fail(attempt("ddp", 2, model=with_loss(contrastive), options={"micro_batch_size": 2}), "micro_batch_size")
+    assert_all_fail(
+        attempt("ddp", 2, model=with_loss(contrastive), options={"micro_batch_size": 2}), "micro_batch_size"
+    )
 
 
 def test_all_gather_of_uneven_slices_points_to_gather_batch(kind):
@@ -152,7 +160,9 @@ def test_a_branch_idle_on_some_steps_and_ranks(kind, accumulate):
             logits = logits + self.branch(batch[0]) * special[:, None]
         return F.cross_entropy(logits, batch[1])
 
-    assert_matches_stock(kind, 2, model=with_loss(routed, Net), data=lambda: loader(24, 6), accumulate_grad_batches=accumulate)
+    assert_matches_stock(
+        kind, 2, model=with_loss(routed, Net), data=lambda: loader(24, 6), accumulate_grad_batches=accumulate
+    )
 
 
 def test_a_slice_that_returns_none_counts_for_nothing(kind):
@@ -188,7 +198,9 @@ class GAN(Net):
         x = batch[0]
         losses = {
             "generator": lambda: F.softplus(-self.critic(self(x))).mean(),
-            "critic": lambda: F.softplus(self.critic(self(x).detach())).mean() + F.softplus(-self.critic(x[:, :3])).mean(),
+            "critic": lambda: (
+                F.softplus(self.critic(self(x).detach())).mean() + F.softplus(-self.critic(x[:, :3])).mean()
+            ),
         }
         for optimizer, (name, compute) in zip(self.optimizers(), losses.items()):
             if self.toggles:
@@ -242,7 +254,9 @@ def test_manual_optimization_is_refused_where_it_would_step_twice():
     assert_all_fail(attempt("ddp", 1, model=Manual, options={"micro_batch_size": 2}), "micro_batch_size=2")
 
 
-@pytest.mark.parametrize("hook", ["training_step", "on_train_batch_end", "on_train_epoch_start", "on_train_epoch_end", "on_validation_end"])
+@pytest.mark.parametrize(
+    "hook", ["training_step", "on_train_batch_end", "on_train_epoch_start", "on_train_epoch_end", "on_validation_end"]
+)
 def test_should_stop_on_one_rank_stops_all(hook):
     def stopping(self, *args):
         if os.environ.get("LOCAL_RANK", "1") == "1" and self.current_epoch == 1:

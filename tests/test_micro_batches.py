@@ -5,7 +5,18 @@ from test_losses import FOUND
 from torch import nn
 from torch.utils.data import DataLoader
 from torchmetrics import SumMetric
-from toys import Augmented, PlainSGD, Stream, assert_matches_stock, assert_same, attempt, fit, loader, trainer, with_loss
+from toys import (
+    Augmented,
+    PlainSGD,
+    Stream,
+    assert_matches_stock,
+    assert_same,
+    attempt,
+    fit,
+    loader,
+    trainer,
+    with_loss,
+)
 
 
 @pytest.mark.parametrize("devices", [1, 3])
@@ -18,7 +29,9 @@ def test_pieces_add_up_to_the_global_batch(kind, devices, name):
 def test_dropout_gives_the_same_weights_on_any_process_count():
     def run(devices):
         options = {"micro_batch_size": 3, "seed": 0}
-        return fit("ddp", devices, model=lambda: PlainSGD(nn.Dropout(0.5)), data=lambda: loader(23, 10), options=options)
+        return fit(
+            "ddp", devices, model=lambda: PlainSGD(nn.Dropout(0.5)), data=lambda: loader(23, 10), options=options
+        )
 
     one = run(1)
     assert_same(run(2), one)

@@ -1,6 +1,7 @@
 """A run saved anywhere and resumed on any device count ends as the unbroken run does."""
 
 import shutil
+from itertools import chain
 from pathlib import Path
 
 import lightning.pytorch as pl
@@ -51,7 +52,10 @@ class Everything(Net):
         schedulers = torch.optim.lr_scheduler
 
         def plateau(**config):
-            return {"scheduler": schedulers.ReduceLROnPlateau(optimizer, factor=0.9, patience=0, threshold=0.02), **config}
+            return {
+                "scheduler": schedulers.ReduceLROnPlateau(optimizer, factor=0.9, patience=0, threshold=0.02),
+                **config,
+            }
 
         return [optimizer], [
             {"scheduler": schedulers.ExponentialLR(optimizer, 0.97), "interval": "step"},
@@ -67,7 +71,11 @@ class SaveAt(pl.Callback):
     def __init__(self, folder, *hooks):
         self.count = 0
         for hook in hooks:
-            setattr(self, hook, lambda trainer, *_, hook=hook: self.save(trainer, Path(folder) / f"{self.count:03}-{hook}.ckpt"))
+            setattr(
+                self,
+                hook,
+                lambda trainer, *_, hook=hook: self.save(trainer, Path(folder) / f"{self.count:03}-{hook}.ckpt"),
+            )
 
     def save(self, trainer, path):
         self.count += 1
@@ -105,10 +113,16 @@ def assert_every_checkpoint_resumes(folder, setup, save, at_least):
     [
         ({"every_n_train_steps": 1}, {}),
         ({"every_n_train_steps": 1}, {"accumulate_grad_batches": 3, "val_check_interval": 2}),
-        ({"every_n_train_steps": 2}, {"max_epochs": -1, "max_steps": 9, "val_check_interval": 3, "check_val_every_n_epoch": None}),
+        (
+            {"every_n_train_steps": 2},
+            {"max_epochs": -1, "max_steps": 9, "val_check_interval": 3, "check_val_every_n_epoch": None},
+        ),
         ({"save_on_train_epoch_end": True}, {"max_epochs": 3}),
         ({"save_on_train_epoch_end": False}, {"val_check_interval": 2}),
-        ({"save_on_train_epoch_end": False}, {"val_check_interval": 1, "accumulate_grad_batches": 3, "limit_train_batches": 3, "max_epochs": 3}),
+        (
+            {"save_on_train_epoch_end": False},
+            {"val_check_interval": 1, "accumulate_grad_batches": 3, "limit_train_batches": 3, "max_epochs": 3},
+        ),
     ],
     ids=str,
 )
@@ -117,7 +131,13 @@ def test_every_moment_of_model_checkpoint(tmp_path, when, setting):
 
 
 def test_saves_from_the_users_own_hooks(tmp_path):
-    hooks = ("on_train_start", "on_train_epoch_start", "on_train_batch_start", "on_validation_batch_end", "on_train_epoch_end")
+    hooks = (
+        "on_train_start",
+        "on_train_epoch_start",
+        "on_train_batch_start",
+        "on_validation_batch_end",
+        "on_train_epoch_end",
+    )
     setup = {**FULL, "accumulate_grad_batches": 3}
     assert_every_checkpoint_resumes(tmp_path, setup, {"callbacks": lambda: [SaveAt(tmp_path, *hooks)]}, at_least=17)
 
@@ -180,7 +200,16 @@ class Reloading(PlainSGD):
         {"model": Reloading, "data": lambda: None, "reload_dataloaders_every_n_epochs": 2, "max_epochs": 4},
         {"data": Splitting},
     ],
-    ids=["stream", "private sampler", "batch sampler", "cycling", "cycling streams", "max_size", "reloaded", "random split"],
+    ids=[
+        "stream",
+        "private sampler",
+        "batch sampler",
+        "cycling",
+        "cycling streams",
+        "max_size",
+        "reloaded",
+        "random split",
+    ],
 )
 def test_every_kind_of_loader_resumes(tmp_path, setup):
     assert_every_checkpoint_resumes(tmp_path, setup, saving(tmp_path, every_n_train_steps=1), at_least=6)
@@ -196,6 +225,31 @@ def test_dropout_and_own_shards_carry_on_at_the_same_device_count(tmp_path):
     assert_same(fit("ddp", 2, **setup, ckpt_path=tmp_path / "epoch=1-step=5.ckpt"), unbroken)
 
 
+def test_float64_weights_are_not_rounded_by_a_float32_module(tmp_path):
+    setup = {"model": lambda: PlainSGD().float()}
+    unbroken = fit("ddp", 1, **setup, **saving(tmp_path))
+    assert_same(fit("ddp", 2, **setup, ckpt_path=tmp_path / "epoch=0-step=2.ckpt"), unbroken)
+
+
+def test_an_optimizer_that_accumulates_beside_one_that_steps(tmp_path):
+    class TwoSpeeds(PlainSGD):
+        def __init__(self):
+            super().__init__()
+            self.automatic_optimization = False
+
+        def training_step(self, batch, batch_idx):
+            self.manual_backward(self.loss(batch))
+            for optimizer in self.optimizers()[: 1 + batch_idx % 2]:
+                optimizer.step()
+                optimizer.zero_grad()
+
+        def configure_optimizers(self):
+            return [torch.optim.Adam(self.body[layer].parameters(), lr=0.01) for layer in (0, 3)]
+
+    unbroken = fit("ddp", 2, model=TwoSpeeds, **saving(tmp_path, every_n_train_steps=1))
+    assert_same(fit("ddp", 3, model=TwoSpeeds, ckpt_path=tmp_path / "epoch=0-step=1.ckpt"), unbroken)
+
+
 def test_skipped_samples_are_not_loaded(tmp_path):
     class Guarded(Augmented):
         def __getitem__(self, index):
@@ -203,13 +257,15 @@ def test_skipped_samples_are_not_loaded(tmp_path):
             return super().__getitem__(index)
 
     fit("ddp", 1, data=lambda: DataLoader(Augmented(16), 4), max_epochs=1, **saving(tmp_path, every_n_train_steps=3))
-    resumed = fit("ddp", 2, data=lambda: DataLoader(Guarded(16), 4), max_epochs=1, ckpt_path=tmp_path / "epoch=0-step=3.ckpt")
+    resumed = fit(
+        "ddp", 2, data=lambda: DataLoader(Guarded(16), 4), max_epochs=1, ckpt_path=tmp_path / "epoch=0-step=3.ckpt"
+    )
     assert global_batches(resumed) == [[12, 13, 14, 15]]
 
 
 def test_a_changed_global_batch_is_said_and_keeps_the_place(tmp_path):
     setup = {"data": lambda: loader(26, 2, shuffle=True), "options": {"batch_size_is": "per_device"}, "max_epochs": 1}
-    order = sum(global_batches(fit("ddp", 2, **setup, **saving(tmp_path, every_n_train_steps=2))), [])
+    order = list(chain(*global_batches(fit("ddp", 2, **setup, **saving(tmp_path, every_n_train_steps=2)))))
     resumed = fit("ddp", 3, **setup, ckpt_path=tmp_path / "epoch=0-step=2.ckpt")
     assert global_batches(resumed) == [order[8:14], order[14:20], order[20:]]
     assert "was 4 at the checkpoint and is 6 now" in resumed["warnings"][0]
@@ -262,7 +318,7 @@ def test_testing_a_checkpoint_uses_its_seed_for_the_split(tmp_path):
         return data.val.indices
 
     trained = fit("ddp", 1, data=Tested, options={"seed": 123}, max_epochs=1, **saving(tmp_path))
-    assert sorted(on_ranks(held_out)[0] + sum(trained["seen"], [])) == list(range(16))
+    assert sorted(chain(on_ranks(held_out)[0], *trained["seen"])) == list(range(16))
 
 
 @pytest.mark.parametrize(("before", "devices", "after"), [(True, 3, True), (True, 1, False), (False, 2, True)])

@@ -36,7 +36,12 @@ def test_batch_size_is_the_global_batch(kind, devices):
 
 
 @settings(max_examples=12)
-@given(count=st.integers(1, 20), batch_size=st.integers(1, 9), devices=st.integers(2, 4), kind=st.sampled_from(["ddp", "dp"]))
+@given(
+    count=st.integers(1, 20),
+    batch_size=st.integers(1, 9),
+    devices=st.integers(2, 4),
+    kind=st.sampled_from(["ddp", "dp"]),
+)
 def test_any_sizes_match_one_device(count, batch_size, devices, kind):
     data = lambda: loader(count, batch_size)  # noqa: E731
     assert_matches_stock(kind, devices, data=data, val=data)
@@ -221,19 +226,25 @@ def test_the_model_is_left_without_a_trace(kind):
         model = Net(nn.BatchNorm1d(6))
         before = [set(vars(module)) for module in model.modules()]
         trainer(kind, 2).fit(model, loader())
-        return [set(vars(module)) - names - {"_hparams"} for module, names in zip(model.modules(), before)], type(model.body[1])
+        return [set(vars(module)) - names - {"_hparams"} for module, names in zip(model.modules(), before)], type(
+            model.body[1]
+        )
 
     added, layer = on_ranks(leftovers, 2 if kind == "ddp" else 1)[0]
     assert not any(added)
     assert layer is nn.BatchNorm1d
 
 
-@pytest.mark.parametrize("option", [{"bucket_cap_mb": 1e-5}, {"ddp_comm_hook": allreduce_hook}, {"static_graph": True}], ids=list)
+@pytest.mark.parametrize(
+    "option", [{"bucket_cap_mb": 1e-5}, {"ddp_comm_hook": allreduce_hook}, {"static_graph": True}], ids=list
+)
 def test_ddp_arguments_keep_the_run(option):
     def everything(self, batch):
         return F.cross_entropy(self(batch[0]) + self.branch(batch[0]), batch[1])
 
-    assert_matches_stock("ddp", 3, option, model=with_loss(everything), data=lambda: loader(15, 7), accumulate_grad_batches=2)
+    assert_matches_stock(
+        "ddp", 3, option, model=with_loss(everything), data=lambda: loader(15, 7), accumulate_grad_batches=2
+    )
 
 
 def test_large_and_channels_last_gradients():
@@ -305,7 +316,9 @@ def test_compiled_module_matches_one_device():
         return torch.compile(Quiet(nn.BatchNorm1d(6)), backend="aot_eager")
 
     data = lambda: loader(14, 7)  # noqa: E731
-    assert_same(fit("ddp", 2, model=model, data=data), fit("stock", 1, model=lambda: Quiet(nn.BatchNorm1d(6)), data=data))
+    assert_same(
+        fit("ddp", 2, model=model, data=data), fit("stock", 1, model=lambda: Quiet(nn.BatchNorm1d(6)), data=data)
+    )
 
 
 def test_buffers_set_from_a_slice_are_said(kind):

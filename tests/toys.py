@@ -104,7 +104,9 @@ def with_loss(loss, base=PlainSGD):
 
 
 def trainer(kind="ddp", devices=1, options=None, **settings):
-    strategy = {"ddp": DPXDDPStrategy, "dp": DPXDataParallelStrategy}[kind](**options or {}) if kind != "stock" else "auto"
+    strategy = (
+        {"ddp": DPXDDPStrategy, "dp": DPXDataParallelStrategy}[kind](**options or {}) if kind != "stock" else "auto"
+    )
     return pl.Trainer(strategy=strategy, devices=devices, **{**QUIET, "max_epochs": 2, **settings})
 
 
@@ -118,7 +120,9 @@ def report(fitted, model):
     }
 
 
-def attempt(kind, devices, model=PlainSGD, data=loader, val=None, options=None, ckpt_path=None, callbacks=list, **settings):
+def attempt(
+    kind, devices, model=PlainSGD, data=loader, val=None, options=None, ckpt_path=None, callbacks=list, **settings
+):
     """Fit on each rank. `model`, `data`, `val` and `callbacks` are called there."""
 
     def fit():

@@ -80,7 +80,9 @@ def _stock_position(checkpoint: Mapping[str, Any]) -> Position | None:
     epochs, batches = loop["epoch_progress"]["current"], loop["epoch_loop.batch_progress"]
     done, exhausted = batches["current"]["processed"], batches["is_last_batch"]
     logged = loop["epoch_loop.state_dict"].get("_batches_that_stepped", 0)
-    position = Position(max(0, epochs["ready"] - 1), done, "settled", exhausted, (), batches["total"]["processed"], logged)
+    position = Position(
+        max(0, epochs["ready"] - 1), done, "settled", exhausted, (), batches["total"]["processed"], logged
+    )
     if epochs["started"] < epochs["ready"] or not done:
         return replace(position, batches=0, exhausted=False)
     if epochs["processed"] < epochs["started"]:

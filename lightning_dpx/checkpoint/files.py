@@ -78,7 +78,6 @@ def latest_checkpoint(folder: PathLike) -> str | None:
     passed over with a warning. Checkpoints that hold only weights, or weights that are not finite, do not count.
     """
     filesystem, root = fsspec.core.url_to_fs(os.fspath(folder))
-    # Links, such as last.ckpt can be, are not followed: their targets are found anyway.
     paths = [path for path in filesystem.find(root) if path.endswith(".ckpt")] if filesystem.exists(root) else []
     candidates = []
     for path in paths:

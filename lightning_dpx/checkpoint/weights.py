@@ -54,7 +54,7 @@ def _is_zip(path: PathLike) -> bool:
         return file.read(2) == b"PK"
 
 
-class _Unread(dict):  # type: ignore[type-arg]
+class _Unread(dict):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         pass
 

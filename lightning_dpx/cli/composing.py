@@ -61,7 +61,9 @@ def _clean_folder(folder: Path) -> Iterator[Path]:
         yield Path(name)
 
 
-def run_with_hydra(task: Callable[[DictConfig], None], flags: list[str], overrides: list[str], folder: Path | None) -> None:
+def run_with_hydra(
+    task: Callable[[DictConfig], None], flags: list[str], overrides: list[str], folder: Path | None
+) -> None:
     typed = sys.argv
 
     def job(config: DictConfig) -> None:

@@ -31,7 +31,9 @@ def _dry_run(config: DictConfig) -> tuple[Plan, Any]:
     with contextlib.redirect_stdout(sys.stderr), warnings.catch_warnings(action="ignore"):
         job = Job.of(config)
         where = {"accelerator": hardware.accelerator, "devices": hardware.devices, "nodes": hardware.num_nodes}
-        return plan_run(job.model, job.data, job.strategy.options, name=config.strategy.name, settings=job.settings, **where)
+        return plan_run(
+            job.model, job.data, job.strategy.options, name=config.strategy.name, settings=job.settings, **where
+        )
 
 
 def _size(count: int | None) -> str:
@@ -48,11 +50,18 @@ def plan(config: DictConfig, *, as_json: bool) -> None:
         pool = f"measured at start, in each of {made.processes} processes"
     else:
         pool = f"{first.num_workers} a process, {first.num_workers * made.processes} in all"
-    micro = f"{first.micro_batches} of up to {made.micro_batch_size}" if first and first.micro_batches else made.micro_batch_size
+    micro = (
+        f"{first.micro_batches} of up to {made.micro_batch_size}"
+        if first and first.micro_batches
+        else made.micro_batch_size
+    )
     rows = [
         ("strategy", made.strategy),
         ("devices", f"{made.devices} x {made.accelerator} on {made.nodes} node{'s' * (made.nodes > 1)}"),
-        *((f"{each.name} loader", f"{each.verdict}{f' ({each.reason})' if each.reason else ''}") for each in made.loaders),
+        *(
+            (f"{each.name} loader", f"{each.verdict}{f' ({each.reason})' if each.reason else ''}")
+            for each in made.loaders
+        ),
         ("global batch", made.global_batch or "of the loader's own sizes"),
         ("slices", describe_slices(made.slices) or "vary"),
         ("micro-batches", micro or "none"),
@@ -62,7 +71,10 @@ def plan(config: DictConfig, *, as_json: bool) -> None:
         ("BatchNorm exchanges", f"{made.batch_norm_exchanges} a step"),
         ("gradients", f"{_size(made.gradient_bytes)} a step"),
         ("model memory", f"{_size(made.model_bytes)} a device"),
-        ("optimizer memory", f"{_size(made.optimizer_bytes)} {'a device' if made.processes == made.devices else 'on the first device'}"),
+        (
+            "optimizer memory",
+            f"{_size(made.optimizer_bytes)} {'a device' if made.processes == made.devices else 'on the first device'}",
+        ),
         *(("warning", warning) for warning in made.warnings),
     ]
     for name, value in rows:
@@ -76,7 +88,13 @@ def verify(config: DictConfig, *, steps: int, devices: int | None) -> None:
     options = {name: getattr(job.strategy.options, name) for name in job.strategy.options.__dataclass_fields__}
     options["seed"] = config.seed if options["seed"] is None else options["seed"]
     result = verify_model(
-        job.model, job.data, devices=devices, steps=steps, strategy=config.strategy.name, trainer=job.settings, **options
+        job.model,
+        job.data,
+        devices=devices,
+        steps=steps,
+        strategy=config.strategy.name,
+        trainer=job.settings,
+        **options,
     )
     print(result)
     if not result:
@@ -90,7 +108,9 @@ class _Progress:
 
     def __call__(self, trial: Trial) -> None:
         if self._bar is None:
-            self._bar = tqdm(total=len(CANDIDATES), desc="Timing worker counts", unit="count", leave=False, mininterval=0)
+            self._bar = tqdm(
+                total=len(CANDIDATES), desc="Timing worker counts", unit="count", leave=False, mininterval=0
+            )
         self._bar.set_postfix(asdict(trial), refresh=False)
         self._bar.update()
 
@@ -102,13 +122,16 @@ def tune(config: DictConfig, *, time_limit: float) -> None:
     processes = made.processes // made.nodes
     own_size = getattr(loader, "batch_size", None)
     times = max(1, round(made.global_batch / own_size)) if made.global_batch and own_size else 1
-    found = workers.search(loader, processes, made.processes, times=times, on_trial=_Progress(), time_limit=time_limit, use_cache=False)
+    found = workers.search(
+        loader, processes, made.processes, times=times, on_trial=_Progress(), time_limit=time_limit, use_cache=False
+    )
     best = max((trial.batches_per_second for trial in found.trials), default=0)
     print("\r\033[K" * sys.stderr.isatty() or "\n" * bool(found.trials), end="", file=sys.stderr, flush=True)
     print("workers  batches/s")
     for trial in found.trials:
         bar = "#" * round(_BAR * trial.batches_per_second / (best or 1))
-        print(f"{trial.workers:>7}  {trial.batches_per_second:>9.1f}  {bar}{'  <- chosen' * (trial.workers == found.workers)}")
+        mark = "  <- chosen" if trial.workers == found.workers else ""
+        print(f"{trial.workers:>7}  {trial.batches_per_second:>9.1f}  {bar}{mark}")
     print(f"Stopped because {found.reason}.")
     print(f"{found.workers} workers a process, {found.workers * processes} on a node. The override:")
     print(f"hardware.num_workers={found.workers}")

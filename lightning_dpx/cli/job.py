@@ -36,11 +36,15 @@ class Job:
         known = inspect.signature(lightning.Trainer.__init__).parameters
         for name in config.trainer:
             if name not in known or name in _FROM_OTHER_GROUPS:
-                remedy = "Set it in hardware or strategy." if name in known else "Lightning's Trainer has no such argument."
+                remedy = (
+                    "Set it in hardware or strategy." if name in known else "Lightning's Trainer has no such argument."
+                )
                 raise ConfigurationError(f"trainer.{name!s} cannot be set. {remedy}")
         if config.seed is not None:
             if not isinstance(config.seed, int) or not 0 <= config.seed < 2**32:
-                raise ConfigurationError(f"seed={config.seed!r} is not valid. Pass a whole number below 2**32, or null.")
+                raise ConfigurationError(
+                    f"seed={config.seed!r} is not valid. Pass a whole number below 2**32, or null."
+                )
             lightning.seed_everything(config.seed, verbose=False)
         model = instantiate(config.model, _convert_="all")
         if (own := namespace_of(model)) != config.strategy.namespace:
@@ -57,9 +61,13 @@ def _check_profile(config: DictConfig) -> None:
         if hardware[name] < 1:
             raise ConfigurationError(f"hardware.{name}={hardware[name]} is not valid. Pass at least 1.")
     if hardware.backend not in (None, "gloo", "mpi", "ucc") + ("nccl",) * (hardware.accelerator != "cpu"):
-        raise ConfigurationError(f"hardware.backend={hardware.backend} does not run on {hardware.accelerator}. Pass gloo, or null.")
+        raise ConfigurationError(
+            f"hardware.backend={hardware.backend} does not run on {hardware.accelerator}. Pass gloo, or null."
+        )
     if config.strategy.name == "dpx_dp" and hardware.num_nodes > 1:
-        raise ConfigurationError(f"strategy=dp runs on one node, and hardware.num_nodes={hardware.num_nodes}. Pass strategy=ddp.")
+        raise ConfigurationError(
+            f"strategy=dp runs on one node, and hardware.num_nodes={hardware.num_nodes}. Pass strategy=ddp."
+        )
 
 
 def check_machine(config: DictConfig) -> None:
@@ -72,7 +80,9 @@ def check_machine(config: DictConfig) -> None:
         )
     if profile in ("slurm", "torchrun") and (launch is None or launch.launcher.lower() != profile):
         command = "srun" if profile == "slurm" else "torchrun"
-        raise ConfigurationError(f"hardware={profile} needs a job that {command} has started. Use it, or pass hardware=auto.")
+        raise ConfigurationError(
+            f"hardware={profile} needs a job that {command} has started. Use it, or pass hardware=auto."
+        )
     tasks = hardware.devices if config.strategy.name == "dpx_ddp" else 1
     if launch and (launch.tasks_per_node, launch.nodes) != (tasks, hardware.num_nodes):
         raise ConfigurationError(

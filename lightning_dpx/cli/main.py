@@ -28,7 +28,9 @@ _NO_OUTPUT_FOLDER = ["hydra.run.dir=.", "hydra.output_subdir=null", "hydra/job_l
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser("dpx", description="The same Lightning run on any number of devices.", epilog=_STATUSES)
+    parser = argparse.ArgumentParser(
+        "dpx", description="The same Lightning run on any number of devices.", epilog=_STATUSES
+    )
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def command(name: str, summary: str, example: str, *, composes: bool = True) -> argparse.ArgumentParser:
@@ -38,15 +40,21 @@ def _parser() -> argparse.ArgumentParser:
         )
         if composes:
             own.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="Hydra overrides")
-            own.add_argument("--config-dir", "-cd", type=Path, help="a folder with your own hardware/, model/ or data/ files")
-            own.add_argument("--config-name", "-cn", help="a primary config in that folder, in place of the built-in one")
+            own.add_argument(
+                "--config-dir", "-cd", type=Path, help="a folder with your own hardware/, model/ or data/ files"
+            )
+            own.add_argument(
+                "--config-name", "-cn", help="a primary config in that folder, in place of the built-in one"
+            )
             own.add_argument("--cfg", "-c", choices=["job", "hydra", "all"], help="show the composed config, and stop")
             own.add_argument("--resolve", action="store_true", help="with --cfg, resolve interpolations")
         return own
 
     own = command("train", "train and test, and leave model.pt in the output folder", "hardware=cpu hardware.devices=2")
     own.add_argument("--multirun", "-m", action="store_true", help="sweep over comma-separated values")
-    own = command("plan", "show what a run would do, without training or its hardware", "hardware=gpu_x8 hardware.num_nodes=4")
+    own = command(
+        "plan", "show what a run would do, without training or its hardware", "hardware=gpu_x8 hardware.num_nodes=4"
+    )
     own.add_argument("--json", action="store_true", help="print JSON in place of the table")
     own = command("verify", "run a few steps on one device and on several, and compare them", "--devices 3")
     own.add_argument("--steps", type=int, default=3, help="optimizer steps to compare (default: 3)")
@@ -61,7 +69,9 @@ def _parser() -> argparse.ArgumentParser:
 
 def _export(checkpoint: Path, out: Path) -> None:
     if out.exists() and checkpoint.exists() and out.samefile(checkpoint):
-        raise ConfigurationError(f"{out} is the checkpoint itself, whose optimizer state would be lost. Pick another name.")
+        raise ConfigurationError(
+            f"{out} is the checkpoint itself, whose optimizer state would be lost. Pick another name."
+        )
     try:
         export_weights(checkpoint, out)
     except CheckpointError as error:
@@ -96,7 +106,9 @@ def _short(error: BaseException) -> str:
     if isinstance(cause, OmegaConfBaseException) and "To append" not in text:
         text += f"\n{cause}"
     lines = (line for line in text.splitlines() if line.strip())
-    return "\n".join(line for line in lines if not line.lstrip().startswith(("object_type=", "reference_type=", "See https")))
+    return "\n".join(
+        line for line in lines if not line.lstrip().startswith(("object_type=", "reference_type=", "See https"))
+    )
 
 
 def main() -> None:

@@ -39,7 +39,9 @@ def _checkpoint(resume: Any, folder: Path) -> str | None:
         return latest_checkpoint(folder)
     found = str(resume) if Path(str(resume)).is_file() else latest_checkpoint(str(resume))
     if found is None:
-        raise ConfigurationError(f"resume={resume} has no checkpoint to go on from. Pass a run's folder or a .ckpt file.")
+        raise ConfigurationError(
+            f"resume={resume} has no checkpoint to go on from. Pass a run's folder or a .ckpt file."
+        )
     return found
 
 

@@ -79,7 +79,7 @@ class Feed(ABC):
 
     def __init__(self, loader: Any, name: str, context: Context) -> None:
         self.loader, self.name, self.context = loader, name, context
-        self.samples = length_of(getattr(loader, "dataset", None))
+        self.samples = length_of(self.dataset)
         self.workers: int = getattr(loader, "num_workers", 0)
         self.epoch: int | None = None
         self._next = Cursor()
@@ -87,6 +87,11 @@ class Feed(ABC):
     @property
     def trains(self) -> bool:
         return self.name.startswith("train")
+
+    @property
+    def dataset(self) -> Any:
+        """Lightning's batch-size finder asks for it."""
+        return getattr(self.loader, "dataset", None)
 
     @property
     def pins_memory(self) -> bool:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import DataLoader, StackDataset, Subset, TensorDataset
 
+from lightning_dpx.data.small_batches import collate_for_sending
 from lightning_dpx.seeding import derive_seed, seed_host
 
 
@@ -108,7 +109,9 @@ def copy_loader(loader: DataLoader, *, num_workers: int, **changes: Any) -> Data
         check_worker_number_rationality=lambda: None,  # Workers that wait on storage may outnumber the cores.
     )
     vars(clone).update(changes)
-    if not num_workers:
+    if num_workers:
+        clone.collate_fn = partial(collate_for_sending, clone.collate_fn)
+    else:
         vars(clone).update(prefetch_factor=None, persistent_workers=False, timeout=0)
         clone.multiprocessing_context = None
     return clone

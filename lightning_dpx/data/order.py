@@ -94,7 +94,7 @@ class Order:
         self._source: Any = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
         self._times = times
         self._regular = type(self._source) is BatchSampler
-        self._drop_last = self._regular and self._source.drop_last and not keep_last
+        self._drop_last = type(self._source) is BatchSampler and self._source.drop_last and not keep_last
         own_size = getattr(self._source, "batch_size", None)
         self.batch_size = own_size * times if isinstance(own_size, int) else None
         if self._regular and batch_size:

@@ -81,7 +81,10 @@ def _stream_feed(loader: Any, name: str, context: Context, opted_out: bool, decl
     if context.group.size == 1 or stream_is == "whole":
         verdict, reason = "sliced", "a whole stream"
     elif stream_is == "sharded" or opted_out:
-        verdict, reason = "sharded", 'stream_is="sharded"' if stream_is == "sharded" else "use_distributed_sampler=False"
+        verdict, reason = (
+            "sharded",
+            'stream_is="sharded"' if stream_is == "sharded" else "use_distributed_sampler=False",
+        )
     else:
         verdict, reason = "undecided", "its first items will tell whether it is sharded"
     if not isinstance(loader, DataLoader) or not loader.batch_size or type(loader).__iter__ is not DataLoader.__iter__:
@@ -94,7 +97,7 @@ def _check_same_data(feed: Feed) -> None:
     name, context = feed.name, feed.context
     if context.group.size == 1:
         return
-    mine = (feed.samples, feed.global_batch, length_of(feed), *dataset_checksums(getattr(feed.loader, "dataset", None)))
+    mine = (feed.samples, feed.global_batch, length_of(feed), *dataset_checksums(feed.dataset))
     samples, sizes, lengths, splits, contents = zip(*context.group.exchange(f"setting up the {name} loader", mine))
     for what, values in (("dataset's length", samples), ("batch size", sizes), ("number of batches", lengths)):
         if len(set(values)) > 1:
@@ -125,7 +128,7 @@ def _note_limits(feed: Feed) -> None:
         )
         return
     collate = getattr(loader, "collate_fn", default_collate)
-    if collate not in (default_collate, default_convert) or fetches_in_batches(getattr(loader, "dataset", None)):
+    if collate not in (default_collate, default_convert) or fetches_in_batches(feed.dataset):
         notes.add(
             "collation",
             "Each slice is collated on its own. If collate_fn or __getitems__ looks across samples (mixup, unmasked "

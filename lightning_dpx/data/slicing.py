@@ -4,12 +4,6 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 
-def slice_sizes(batch_size: int, devices: int) -> list[int]:
-    """Share a batch as evenly as possible: 10 on 3 devices is [4, 3, 3]."""
-    size, extra = divmod(batch_size, devices)
-    return [size + (device < extra) for device in range(devices)]
-
-
 class Span(NamedTuple):
     """Rows of a global batch that run in one forward.
 

@@ -2,9 +2,9 @@
 
 import contextlib
 import copy
-import pickle
 import json
 import os
+import pickle
 import platform
 import tempfile
 import time
@@ -24,7 +24,7 @@ from lightning_dpx.data.feed import Cursor
 from lightning_dpx.data.indexed import IndexedFeed
 from lightning_dpx.data.loader_copy import Ticket, stop_workers, ticket_loader
 from lightning_dpx.data.order import Order, is_index_list
-from lightning_dpx.machine import free_memory, free_shared_memory, usable_cpus
+from lightning_dpx.machine import cpus_per_process, free_memory, free_shared_memory, usable_cpus
 from lightning_dpx.seeding import derive_seed
 
 CANDIDATES = (0, 1, 2, 4, 8, 12, 16, 24, 32)
@@ -126,7 +126,7 @@ def _most_workers(measured: _Measurement, workers: int, processes: int) -> int:
         free_shared_memory() / 2 / processes / max(1, 2 * measured.batch_bytes),
     ]
     if not workers:
-        limits.append(max(2, 2 * usable_cpus() / processes / max(measured.cpu_share, 0.01)))
+        limits.append(max(2, 2 * cpus_per_process(processes) / max(measured.cpu_share, 0.01)))
     return int(min(limits))
 
 
@@ -191,7 +191,12 @@ def _describe(thing: Any, depth: int = 3) -> Any:
 
 def _cache_key(feed: IndexedFeed, candidates: Sequence[int], step_time: float) -> str:
     loader: DataLoader = feed.loader
-    machine = [platform.node(), usable_cpus(), feed.context.local_processes, feed.context.layout.devices // len(feed.context.layout.own)]
+    machine = [
+        platform.node(),
+        usable_cpus(),
+        feed.context.local_processes,
+        feed.context.layout.devices // len(feed.context.layout.own),
+    ]
     data = [_describe(loader.dataset), _describe(loader.collate_fn, 0), feed.samples, feed.global_batch]
     return f"{type(loader.dataset).__name__}-{derive_seed(json.dumps([machine, data, candidates, step_time])):08x}"
 

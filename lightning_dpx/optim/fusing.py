@@ -34,7 +34,15 @@ class Fusing:
                 self._fused[optimizer].add(number)
                 for parameter in group["params"]:
                     if "step" in (state := inner.state.get(parameter, {})):
+                        state.update({name: value.contiguous() for name, value in state.items()})
                         state["step"] = state["step"].to(parameter.device, torch.float32)
+
+    def align_gradients(self, optimizer: Optimizer) -> None:
+        """The kernel walks memory in order, and would silently misread a gradient that a hook left transposed."""
+        for number in self._fused.get(optimizer, ()):
+            for parameter in optimizer.param_groups[number]["params"]:
+                if parameter.grad is not None and parameter.grad.stride() != parameter.stride():
+                    parameter.grad = torch.empty_like(parameter).copy_(parameter.grad)
 
     def as_written(self, optimizer: Optimizer, state: dict[str, Any]) -> dict[str, Any]:
         """An optimizer's saved state as the user's own settings would have left it."""

@@ -24,5 +24,7 @@ def state_bytes(optimizer: Optimizer) -> int | None:
         except (TypeError, ValueError, RuntimeError):
             return None
         held = sum(value.numel() for value in trial.state[probe].values() if getattr(value, "ndim", 0))
-        total += held / probe.numel() * sum(parameter.nbytes for parameter in group["params"] if parameter.requires_grad)
+        total += (
+            held / probe.numel() * sum(parameter.nbytes for parameter in group["params"] if parameter.requires_grad)
+        )
     return round(total)

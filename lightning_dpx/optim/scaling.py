@@ -53,7 +53,9 @@ class ScaledRates:
 
     def reapply(self) -> None:
         """Scale rates that the user's code has set since ``applied`` began."""
-        self._active = [entry if entry[0]["lr"] is entry[2] else _scale(entry[0], self._factor) for entry in self._active]
+        self._active = [
+            entry if entry[0]["lr"] is entry[2] else _scale(entry[0], self._factor) for entry in self._active
+        ]
 
 
 def _scale(group: dict[str, Any], factor: float) -> tuple[dict[str, Any], Any, Any]:

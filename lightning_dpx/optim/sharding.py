@@ -59,7 +59,9 @@ def load_whole_state(sharded: Any, saved: dict[str, Any]) -> None:
     """Keep this rank's part. The optimizer's own ``load_state_dict`` would hold on to a second copy."""
     index_of = {parameter: index for index, parameter in enumerate(_parameters(sharded))}
     groups = []
-    for group, local, loaded in zip(sharded.param_groups, sharded.optim.param_groups, saved["param_groups"], strict=True):
+    for group, local, loaded in zip(
+        sharded.param_groups, sharded.optim.param_groups, saved["param_groups"], strict=True
+    ):
         group.update({key: value for key, value in loaded.items() if key != "params"})
         groups.append({**loaded, "params": [index_of[parameter] for parameter in local["params"]]})
     own = {index: saved["state"][index] for group in groups for index in group["params"] if index in saved["state"]}

@@ -76,7 +76,8 @@ class Backward:
             self._begun = True
             if self._zero_grad is not None:
                 self._zero_grad()
-            self._run.crew.gradients.begin(self._tally and self._tally.correction, sync=not self._run.accumulating)
+            correction = None if self._tally is None else self._tally.correction
+            self._run.crew.gradients.begin(correction, sync=not self._run.accumulating)
 
     def of_piece(self, seat: Seat, tally: Tally, loss: Tensor | None, *, is_last: bool, sent: bool) -> None:
         run, first_seat = self._run, seat is self._run.crew.seats[0]
@@ -114,10 +115,12 @@ class Backward:
             return None
         assert shares.loss is not None
         run.last_loss = shares.loss
-        loss = torch.full((), shares.loss, dtype=torch.float64 if run.is_double else torch.float32, device=run.crew.home.device)
+        loss = torch.full(
+            (), shares.loss, dtype=torch.float64 if run.is_double else torch.float32, device=run.crew.home.device
+        )
         if not self._wanted:
             return loss
-        run.progress.pending_gradients = True
+        run.progress.note_backward()
         if not self._announced:  # Hooks and the gradient scaler must see a backward on every rank.
             self._precision.pre_backward(loss / self._divisor, run.module)
         self._precision.post_backward(loss, run.module)
@@ -126,11 +129,16 @@ class Backward:
     def _report_nonfinite(self, shares: Shares) -> None:
         run = self._run
         ranks = ", ".join(map(str, shares.nonfinite_ranks))
-        message = f"The loss is {shares.loss} at step {run.trainer.global_step} (epoch {run.trainer.current_epoch}) on rank {ranks}."
+        step, epoch = run.trainer.global_step, run.trainer.current_epoch
+        message = f"The loss is {shares.loss} at step {step} (epoch {epoch}) on rank {ranks}."
         if run.options.on_nonfinite == "error":
             raise NonFiniteLossError(f'{message} Check that batch and the learning rate, or pass on_nonfinite="skip".')
         run.nonfinite_losses += 1
         count = run.nonfinite_losses
         if run.group.rank == 0 and (count <= _NONFINITE_WARNINGS or count & (count - 1) == 0):
-            action = "All ranks skip it." if run.options.on_nonfinite == "skip" else 'on_nonfinite="skip" would leave it out.'
+            action = (
+                "All ranks skip it."
+                if run.options.on_nonfinite == "skip"
+                else 'on_nonfinite="skip" would leave it out.'
+            )
             warn(f"{message} That makes {count} in this run. {action}")

@@ -160,7 +160,9 @@ class SameRun(_Strategy):
             self.run.crew.before_optimizer_step()
             return loss
 
-        return self.run.optimizers.step(optimizer, partial(super().optimizer_step, optimizer, completed, model, **kwargs))
+        return self.run.optimizers.step(
+            optimizer, partial(super().optimizer_step, optimizer, completed, model, **kwargs)
+        )
 
     # Collectives, which go through the run's group so that a rank out of step gets an error.
 
@@ -177,7 +179,7 @@ class SameRun(_Strategy):
         return False not in decisions if all else True in decisions
 
     def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
-        seat = current_seat() or (self._run and self._run.crew.home)
+        seat = current_seat() or (None if self._run is None else self._run.crew.home)
         if seat is None or not host.is_whole_world(group):
             return super().all_gather(tensor, group, sync_grads)
         return all_gather_even(seat, tensor, sync_grads=sync_grads)
@@ -201,6 +203,12 @@ class SameRun(_Strategy):
         if self._run is None or self._run.fit is None:
             return super().optimizer_state(optimizer)
         return self._run.fit.optimizers.state(optimizer, self.group)
+
+    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        assert self.lightning_module is not None
+        # Lightning converts the module only later, so float64 weights would be rounded to float32 on the way in.
+        self.precision_plugin.convert_module(self.lightning_module)
+        super().load_model_state_dict(checkpoint, strict)
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         self.run.optimizers.load(checkpoint)

@@ -21,11 +21,18 @@ class Batch:
     """Lightning handles one batch a step. Where a process has several pieces, Lightning gets the first of them or, if
     the user has hooks that look at it, all of them joined."""
 
-    def __init__(self, run: "Run", load: Load, place: tuple[int | str, ...], dataloader_idx: int, *, watched: bool) -> None:
+    def __init__(
+        self, run: "Run", load: Load, place: tuple[int | str, ...], dataloader_idx: int, *, watched: bool
+    ) -> None:
         self._run, self.load, self._dataloader_idx, self.watched = run, load, dataloader_idx, watched
         self.seed = derive_seed(run.seed, *place)
         if load.recut and load.micro_batch_size != run.crew.layout.micro_batch_size:  # Loaded before it was halved.
             load.pieces = load.recut()
+        if not self.is_whole and any(piece.batch is None for own in load.pieces for piece in own):
+            raise ConfigurationError(
+                "The loader gave None for a slice, and Lightning would skip the step on this device alone. Return a "
+                "batch that says it is empty, and return None from training_step for it."
+            )
         real = self.real_pieces()
         self.for_lightning, self._first_is_lightnings = load.pieces[0][0].batch, True
         if watched and len(real) > 1:
@@ -76,7 +83,9 @@ class Batch:
             first = self.load.pieces[0][0]
             self._on_device = [
                 [
-                    piece._replace(batch=lightnings) if piece is first and self._first_is_lightnings else self._transfer(piece, seat)
+                    piece._replace(batch=lightnings)
+                    if piece is first and self._first_is_lightnings
+                    else self._transfer(piece, seat)
                     for piece in own
                 ]
                 for own, seat in zip(self.load.pieces, self._run.crew.seats)
@@ -85,7 +94,9 @@ class Batch:
 
     def _transfer(self, piece: Piece, seat: Seat) -> Piece:
         self._seed_transfer(piece, seat)
-        return piece._replace(batch=transfer(self._run.trainer, seat.module, piece.batch, seat.device, self._dataloader_idx))
+        return piece._replace(
+            batch=transfer(self._run.trainer, seat.module, piece.batch, seat.device, self._dataloader_idx)
+        )
 
     def recut(self) -> None:
         assert self.load.recut is not None

@@ -26,7 +26,13 @@ else:
 
 NAMES = {"popen": "dpx_ddp", "spawn": "dpx_ddp_spawn", "fork": "dpx_ddp_notebook"}
 # Arguments of torch's DistributedDataParallel and Lightning's strategy that would make each rank's run its own.
-_UNSUPPORTED = ("process_group", "device_mesh", "mixed_precision", "delay_all_reduce_named_params", "model_averaging_period")
+_UNSUPPORTED = (
+    "process_group",
+    "device_mesh",
+    "mixed_precision",
+    "delay_all_reduce_named_params",
+    "model_averaging_period",
+)
 
 
 class DistributedRun(SameRun, _DDPStrategy):
@@ -35,7 +41,9 @@ class DistributedRun(SameRun, _DDPStrategy):
         reject_unknown(kwargs, [*lightnings, *inspect.signature(DistributedDataParallel).parameters])
         for name in _UNSUPPORTED:
             if kwargs.get(name) is not None:
-                raise ConfigurationError(f'{name}={kwargs[name]!r} cannot give the same run. Leave it out, or use "ddp".')
+                raise ConfigurationError(
+                    f'{name}={kwargs[name]!r} cannot give the same run. Leave it out, or use "ddp".'
+                )
         if kwargs.get("ddp_comm_hook") is not None and self.options.grad_compression:
             raise ConfigurationError("grad_compression and ddp_comm_hook both replace the gradient exchange. Pass one.")
 
@@ -54,7 +62,9 @@ class DistributedRun(SameRun, _DDPStrategy):
         if self.world_size > 1:
             os.environ["MASTER_ADDR"] = self.cluster_environment.main_address
             os.environ["MASTER_PORT"] = str(self.cluster_environment.main_port)
-        connected = job.connect(self._get_process_group_backend(), self.global_rank, self.world_size, self.root_device, timeout)
+        connected = job.connect(
+            self._get_process_group_backend(), self.global_rank, self.world_size, self.root_device, timeout
+        )
         name = NAMES.get(self._start_method, "dpx_ddp_spawn")
         if self.world_size == 1:
             try:

@@ -35,10 +35,13 @@ class ThreadedRun(SameRun):
 
     def run_here(self, trainer: Any, call: Callable[[], Any]) -> Any:
         launch = external_launch()
-        tasks = launch.tasks_per_node * launch.nodes if launch else dist.get_world_size() if dist.is_initialized() else 1
+        tasks = (
+            launch.tasks_per_node * launch.nodes if launch else dist.get_world_size() if dist.is_initialized() else 1
+        )
         if max(tasks, self.num_nodes) > 1:
             raise ConfigurationError(
-                f"dpx_dp runs in one process, and this job has {tasks} tasks on num_nodes={self.num_nodes}. Use dpx_ddp."
+                f"dpx_dp runs in one process, and this job has {tasks} tasks on num_nodes={self.num_nodes}. "
+                "Use dpx_ddp."
             )
         assert self.parallel_devices
         devices = self.parallel_devices

@@ -41,7 +41,15 @@ class _PlannedError(Exception):
 
 
 def plan_run(
-    model: Any, data: Any, options: Options, *, name: str, accelerator: str, devices: int, nodes: int, settings: dict[str, Any]
+    model: Any,
+    data: Any,
+    options: Options,
+    *,
+    name: str,
+    accelerator: str,
+    devices: int,
+    nodes: int,
+    settings: dict[str, Any],
 ) -> tuple[Plan, Any]:
     """The plan for ``devices`` on each of ``nodes``, and the training loader. ``settings`` are the Trainer's."""
     namespace, cpu = namespace_of(model), torch.device("cpu")

@@ -46,7 +46,9 @@ class Loaders:
             tunes_workers=self._tunes_workers,
         )
         name = f"{stage} {len(feeds)}" if feeds else stage
-        feeds.append(make_feed(loader, name, context, opted_out=self._opted_out, declared=self._declared(stage, loader)))
+        feeds.append(
+            make_feed(loader, name, context, opted_out=self._opted_out, declared=self._declared(stage, loader))
+        )
         return feeds[-1]
 
     def _declared(self, stage: str, loader: Any) -> int | None:

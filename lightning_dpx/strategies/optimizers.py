@@ -31,7 +31,16 @@ class Optimizers:
         self._fuse()
         self.steps = [run.trainer.global_step] * len(strategy.optimizers)
         groups = [group for optimizer in strategy.optimizers for group in optimizer.param_groups]
-        self.base_lr = tuple(float(group.get("initial_lr", group["lr"])) for group in groups if group.get("lr") is not None)
+        own = set(run.module.parameters())
+        if run.crew.layout.devices > 1 and any(p not in own for group in groups for p in group["params"]):
+            run.notes.warn(
+                "outside parameters",
+                "The optimizer has parameters that the LightningModule does not hold, so their gradients are not "
+                "combined over devices. Make the module that owns them an attribute of the LightningModule.",
+            )
+        self.base_lr = tuple(
+            float(group.get("initial_lr", group["lr"])) for group in groups if group.get("lr") is not None
+        )
 
     def _fuse(self) -> None:
         for optimizer in self._run.strategy.optimizers if self._run.options.fuse_optimizer else ():
@@ -61,7 +70,7 @@ class Optimizers:
         with self.scaled([optimizer]):
             result = step()
         self.steps[self._index(optimizer)] += 1
-        self._run.progress.pending_gradients = False
+        self._run.progress.note_step(optimizer)
         return result
 
     def state(self, optimizer: Optimizer, group: Group) -> dict[str, Any]:

@@ -46,7 +46,9 @@ def _note_limits(run: "Run") -> None:
     if several and options.batch_size_is == "per_device":
         notes.add("per device", 'With batch_size_is="per_device", the global batch grows with the device count.')
     if several and options.grad_compression:
-        notes.add("compression", f"Gradients are rounded to {options.grad_compression} for the exchange, which is lossy.")
+        notes.add(
+            "compression", f"Gradients are rounded to {options.grad_compression} for the exchange, which is lossy."
+        )
     if several and getattr(run.module, "_compiler_ctx", None) and options.loss_weight is None:
         notes.add(
             "unknown denominator",
@@ -57,14 +59,20 @@ def _note_limits(run: "Run") -> None:
 
 def make_plan(run: "Run") -> Plan:
     trainer, strategy, crew, module = run.trainer, run.strategy, run.crew, run.module
-    loaders = tuple(describe(feed) for stage in ("train", "val", "test", "predict") for feed in run.loaders.by_stage.get(stage, ()))
+    loaders = tuple(
+        describe(feed) for stage in ("train", "val", "test", "predict") for feed in run.loaders.by_stage.get(stage, ())
+    )
     training, devices = bool(run.loaders.training), crew.layout.devices
     optimizers = strategy.optimizers if training else []
     if training:
         _note_limits(run)
     accumulate, batches = trainer.accumulate_grad_batches, trainer.num_training_batches
     factor = run.optimizers.full_factor() if training else 1.0
-    layers = sum(layer.training for layer in batch_norm_layers(module).values()) if training and crew.global_batch_norm else 0
+    layers = (
+        sum(layer.training for layer in batch_norm_layers(module).values())
+        if training and crew.global_batch_norm
+        else 0
+    )
     trained = [parameter for parameter in module.parameters() if training and parameter.requires_grad]
     compressed = run.options.grad_compression is not None
     sharded = run.processes > 1 and (run.options.shard_optimizer or any(map(is_sharded, optimizers)))

@@ -44,7 +44,9 @@ def _write(run: "Run", checkpoint: dict[str, Any], path: str, storage_options: A
         filesystem, stripped = fsspec.core.url_to_fs(path)
         exists = filesystem.exists(stripped)
         outcome = f"{path} is left as it is" if exists else f"{path} is marked, and older checkpoints are kept"
-        warn(f"The weights {sorted(run.guard.bad_keys)[:3]} are not finite at step {run.trainer.global_step}: {outcome}.")
+        warn(
+            f"The weights {sorted(run.guard.bad_keys)[:3]} are not finite at step {run.trainer.global_step}: {outcome}."
+        )
         if exists:
             return
     run.strategy.checkpoint_io.save_checkpoint(checkpoint, path, storage_options=storage_options)

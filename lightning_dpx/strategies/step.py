@@ -84,9 +84,16 @@ class Stepper:
         self._looked_for_draws |= watch
         # Precision plugins set the default dtype, which threads share: keep it set until the last has finished.
         with run.strategy.precision_plugin.tensor_init_context() if len(pieces) > 1 else nullcontext():
-            results = crew.run(lambda index: self._work(crew.seats[index], pieces[index], hook, args[1:], backward, watch))
+            results = crew.run(
+                lambda index: self._work(crew.seats[index], pieces[index], hook, args[1:], backward, watch)
+            )
         tallies = [tally for tally, _ in results]
-        outputs = [output for (_, own), seat in zip(results, crew.seats) for output in own if seat is crew.seats[0] or not seat.standing_in]
+        outputs = [
+            output
+            for (_, own), seat in zip(results, crew.seats)
+            for output in own
+            if seat is crew.seats[0] or not seat.standing_in
+        ]
         return tallies, outputs
 
     def _work(
@@ -125,7 +132,9 @@ class Stepper:
         tally.shares()
         return tally, outputs
 
-    def _forward(self, seat: Seat, piece: Piece, hook: str, args: tuple[Any, ...], watch: bool) -> tuple[Any, list[Any]]:
+    def _forward(
+        self, seat: Seat, piece: Piece, hook: str, args: tuple[Any, ...], watch: bool
+    ) -> tuple[Any, list[Any]]:
         run = self._run
         seed = derive_seed(run.batch.seed, piece.start)
         seed_device(seed, seat.device)
@@ -158,9 +167,15 @@ class Stepper:
             return batch.join(outputs, "outputs") if batch.watched and len(outputs) > 1 else outputs[0]
         if loss is None:
             return None
-        extras = [{k: v for k, v in output.items() if k != "loss"} if isinstance(output, Mapping) else {} for output in outputs]
+        extras = [
+            {k: v for k, v in output.items() if k != "loss"} if isinstance(output, Mapping) else {}
+            for output in outputs
+        ]
         if batch.watched and len(extras) > 1:
-            return {**batch.join([{k: v for k, v in extra.items() if k != "loss_weight"} for extra in extras], "outputs"), "loss": loss}
+            return {
+                **batch.join([{k: v for k, v in extra.items() if k != "loss_weight"} for extra in extras], "outputs"),
+                "loss": loss,
+            }
         return {**extras[0], "loss": loss}
 
     def _check_same_batch(self, reports: list[Report]) -> None:
@@ -203,4 +218,8 @@ class Stepper:
 
 def _is_out_of_memory(error: BaseException) -> bool:
     text = str(error).lower()
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "out of memory" in text or "can't allocate memory" in text
+    return (
+        isinstance(error, torch.OutOfMemoryError | MemoryError)
+        or "out of memory" in text
+        or "can't allocate memory" in text
+    )

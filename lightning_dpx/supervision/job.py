@@ -7,6 +7,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -62,12 +63,16 @@ def start_anew() -> None:
 
 @contextmanager
 def supervised(
-    group: ProcessGroup, stall_timeout: float, step: Callable[[], int | None], is_orderly: Callable[[BaseException], bool]
+    group: ProcessGroup,
+    stall_timeout: float,
+    step: Callable[[], int | None],
+    is_orderly: Callable[[BaseException], bool],
 ) -> Iterator[None]:
     """Make a failure on any rank a prompt error on all. ``is_orderly`` knows exits that all ranks take together."""
     # A client of its own, because a store's client serves one call at a time.
-    store = dist.PrefixStore(f"dpx/run/{next(_runs)}", dist.distributed_c10d._get_default_store().clone())
-    watchdog = Watchdog(store, group.rank, group.size, stall_timeout, lambda: (group.exchanges, step()))
+    shared: Any = dist.distributed_c10d._get_default_store()
+    store = dist.PrefixStore(f"dpx/run/{next(_runs)}", shared.clone())
+    watchdog = Watchdog(store, group.rank, group.size, stall_timeout, lambda: (group.exchanges, step(), group.waiting))
     children.set_outcome(None)
     try:
         yield

@@ -21,18 +21,21 @@ GRACE = 5.0  # Seconds that the main thread gets to notice a failure and unwind 
 _STORE_LOST = "rank 0 died or left the job, and took the job's store with it"
 _TICK = 0.5
 _ROLL_CALL = 2.0
-_WAITING_FILES = (
-    os.path.join("torch", "distributed", ""),
-    os.path.join("torch", "cuda", ""),
-    os.path.join("lightning_dpx", "sync", "processes.py"),
-)
+# A rank that is in one of these waits in a collective of Lightning's or the user's, or for a GPU that does.
+_WAITING_FILES = (os.path.join("torch", "distributed", ""), os.path.join("torch", "cuda", ""))
 
 
 class Watchdog:
     def __init__(
-        self, store: Store, rank: int, size: int, stall_timeout: float, progress: Callable[[], tuple[int, int | None]]
+        self,
+        store: Store,
+        rank: int,
+        size: int,
+        stall_timeout: float,
+        progress: Callable[[], tuple[int, int | None, bool]],
     ) -> None:
-        """``progress`` gives a count that grows with every exchange, and the step: None during start-up."""
+        """``progress`` gives a count that grows with every exchange, the step (None at start-up), and whether the
+        rank waits in one."""
         self._store, self._rank, self._size = store, rank, size
         self._timeout, self._progress = stall_timeout, progress
         self._first_report = min(120.0, stall_timeout / 2)
@@ -64,7 +67,9 @@ class Watchdog:
             self._store.set("roll call", "")
             while not self._store.check(["fault"]):
                 if (cause := known or children.first_death()) or time.monotonic() > deadline:
-                    gone = [rank for rank in range(self._size) if not cause and not self._store.check([f"alive/{rank}"])]
+                    gone = [
+                        rank for rank in range(self._size) if not cause and not self._store.check([f"alive/{rank}"])
+                    ]
                     self.announce(cause or f"{_ranks(gone)} died or left the job without a word")
                 time.sleep(0.02)
             return self._store.get("fault").decode()
@@ -86,12 +91,12 @@ class Watchdog:
             children.end_job(cause, speak=self._rank == 0 or not children.is_child())
 
     def _look_for_stall(self) -> None:
-        now, (exchanges, step) = time.monotonic(), self._progress()
+        now, (exchanges, step, waiting) = time.monotonic(), self._progress()
         if exchanges != self._mark:
             self._mark, self._moved_at, self._waiting_since, self._reported = exchanges, now, None, False
             return
         frame = sys._current_frames()[self._main]
-        waiting = any(part in frame.f_code.co_filename for part in _WAITING_FILES)
+        waiting |= any(part in frame.f_code.co_filename for part in _WAITING_FILES)
         self._waiting_since = (self._waiting_since or now) if waiting else None
         if now - self._moved_at < self._first_report / 2:
             return

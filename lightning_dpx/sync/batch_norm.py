@@ -30,7 +30,13 @@ def install_batch_norm(seat: Seat, patches: Patches, *, across_slices: bool) -> 
 
 @torch.compiler.disable
 def _forward(
-    owner: Seat, tag: str, across_slices: bool, layer: _BatchNorm, forward: Callable[..., Any], *args: Any, **kwargs: Any
+    owner: Seat,
+    tag: str,
+    across_slices: bool,
+    layer: _BatchNorm,
+    forward: Callable[..., Any],
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
     seat = current_seat() or owner  # Activation checkpointing runs the forward again, in autograd's thread.
     uses_batch = layer.training or layer.running_mean is None

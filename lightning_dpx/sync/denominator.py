@@ -85,7 +85,7 @@ def _is_penalty(node: Any) -> bool:
             return False
         if len(node.next_functions) > len(_inputs(node)) and _size(node) > 1:
             operand = _plain_operand(node) if name in ("Mul", "Div") else None
-            if operand is None or getattr(operand, "ndim", 0):  # Data may have come in here.
+            if operand is None or operand.ndim:  # Data may have come in here.
                 return False
         todo += _inputs(node)
     return True
@@ -141,14 +141,16 @@ def _read_reduction(node: Any, rows: int, divisors: list[Any]) -> list[Term]:
             return terms
     # Rows may have been reduced a step earlier, as in x.mean(0).sum().
     if name in ("Mean", "Sum") and _reduces_rows(inner):
-        return [Term("size", math.prod(inner._saved_self_sym_sizes))] if name == "Mean" else [_summed(inner, rows, divisors)]
+        return (
+            [Term("size", math.prod(inner._saved_self_sym_sizes))]
+            if name == "Mean"
+            else [_summed(inner, rows, divisors)]
+        )
     if averages:
         counts = [divisor for divisor in divisors if _is_count(divisor)]  # As in (x * mask).mean() / mask.mean().
         return [Term("count", size * math.prod(counts))] if counts else [Term("size", size)]
-    if name in ("Mul", "Div") and not divisors and _size(inner) > 1:  # As in (x / n).sum().
-        operand = _plain_operand(inner)
-        if name == "Div" and operand is not None and not getattr(operand, "ndim", 0) and inner.next_functions[1][0] is None:
-            divisors = [operand]
+    if name == "Div" and not divisors and inner.next_functions[1][0] is None and not inner._saved_other.ndim:
+        divisors = [inner._saved_other]  # As in (x / n).sum().
     return [_summed(node, rows, divisors)]
 
 
@@ -174,7 +176,7 @@ def _summed(node: Any, rows: int, divisors: list[Any]) -> Term:
         number = abs(math.prod(map(float, divisors)))
         return Term("size" if number % rows == 0 else "number", number)
     # sum / count.clamp(min=1) shows a count of 1 for a slice with nothing in it, so look at the mask too.
-    return Term("count", math.prod(counts).abs() * _has_items(node))  # type: ignore[attr-defined]
+    return Term("count", abs(math.prod(counts)) * _has_items(node))
 
 
 def _has_items(node: Any) -> Any:

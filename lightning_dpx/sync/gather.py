@@ -103,4 +103,8 @@ def all_gather_even(seat: Seat, tensor: Tensor, *, sync_grads: bool) -> Tensor:
             f"all_gather needs one shape on every rank, and got {shapes}: slices can be uneven. "
             "Use lightning_dpx.gather_batch(tensor), which joins them along the first dimension."
         )
-    return gather_stacked(seat, "all_gather", tensor) if sync_grads else seat.group.all_gather("all_gather", tensor.detach())
+    return (
+        gather_stacked(seat, "all_gather", tensor)
+        if sync_grads
+        else seat.group.all_gather("all_gather", tensor.detach())
+    )

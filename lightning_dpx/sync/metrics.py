@@ -20,7 +20,10 @@ State = dict[str, Any]
 
 
 def _state(metric: Metric) -> State:
-    return {name: copy.copy(value) if isinstance(value := getattr(metric, name), list) else value for name in metric._defaults}
+    return {
+        name: copy.copy(value) if isinstance(value := getattr(metric, name), list) else value
+        for name in metric._defaults
+    }
 
 
 def _cloned(state: State) -> State:
@@ -39,7 +42,9 @@ def _load(metric: Metric, state: State) -> None:
 
 def _is_blank(metric: Metric, state: State) -> bool:
     return all(
-        not value if isinstance(value, list) else torch.equal(value.cpu(), metric._defaults[name].to("cpu", value.dtype))  # type: ignore[union-attr]
+        not value
+        if isinstance(value, list)
+        else torch.equal(value.cpu(), metric._defaults[name].to("cpu", value.dtype))  # type: ignore[union-attr]
         for name, value in state.items()
     )
 
@@ -78,7 +83,9 @@ class Metrics:
         for metric in (*self.by_name.values(), *copies):
             patches.wrap(metric, "sync", partial(self._note_batch_state, metric))
         for name, metric in self.by_name.items():
-            standard = type(metric)._sync_dist is Metric._sync_dist and not (metric.dist_sync_fn or metric.process_group)
+            standard = type(metric)._sync_dist is Metric._sync_dist and not (
+                metric.dist_sync_fn or metric.process_group
+            )
             if standard and group.size > 1 and metric._defaults:
                 patches.replace(metric, "_sync_dist", partial(self._sync, group, name, metric))
 
@@ -113,6 +120,7 @@ class Metrics:
         for name, states in saved.items():
             if (metric := self.by_name.get(name)) is None:
                 continue
+            metric.reset()  # A persistent state has come back with the weights, as rank 0 had it.
             own = on_device(states[group.rank :: group.size], metric.device)
             if len(states) > group.size and not _can_continue_joined(metric):
                 notes.warn(
@@ -123,7 +131,9 @@ class Metrics:
             elif own:
                 state = own[0] if len(own) == 1 else _join(metric, own)
                 lists = {key for key, default in metric._defaults.items() if isinstance(default, list)}
-                _load(metric, {k: [v] if k in lists and isinstance(v, Tensor) else v for k, v in _cloned(state).items()})
+                _load(
+                    metric, {k: [v] if k in lists and isinstance(v, Tensor) else v for k, v in _cloned(state).items()}
+                )
                 metric._update_count = max(1, metric._update_count)
 
 

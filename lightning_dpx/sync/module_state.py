@@ -23,7 +23,9 @@ def copy_from_first_rank(group: ProcessGroup, tensors: Iterable[Tensor]) -> None
     own = [tensor.detach() for tensor in tensors]
     shapes = group.broadcast(tag, [tensor.shape for tensor in own])
     if any(group.exchange(tag, shapes != [tensor.shape for tensor in own])):
-        raise ValueError("The ranks' models have parameters or buffers of different shapes. Build the same model on all.")
+        raise ValueError(
+            "The ranks' models have parameters or buffers of different shapes. Build the same model on all."
+        )
     if own:  # Buffers made during an evaluation may be inference tensors.
         with torch.inference_mode(any(tensor.is_inference() for tensor in own)):
             dist._broadcast_coalesced(group.tensors, own, 2**28, 0)  # type: ignore[arg-type]

@@ -47,7 +47,7 @@ class ProcessGroup(Group):
 
     def __init__(self, device: torch.device, timeout: timedelta) -> None:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
-        self.exchanges = 0
+        self.exchanges, self.waiting = 0, False  # For the watchdog.
         self._frame_bytes = max(1024, 2**14 // self.size)
         self._frames = dist.new_group(backend="gloo", timeout=timeout)
         self._bulk = dist.new_group(backend="gloo", timeout=timeout)
@@ -103,13 +103,15 @@ class ProcessGroup(Group):
         exchange.values = list(values)
 
     def wait(self, work: Any, tag: str) -> None:
-        """Wait for an asynchronous collective. The watchdog takes a rank in this function for one that waits."""
+        self.waiting = True
         try:
             work.wait()
         except RuntimeError as error:
             self.broken = True
             hint = f" If that rank never made this call: {remedy_for([tag])}" if tag == SAVING else ""
             raise PeerLostError(f"Rank {self.rank} lost another rank (in: {tag}).{hint}") from error
+        finally:
+            self.waiting = False
 
     def _announce(self, tag: str, tensor: Tensor) -> None:
         """Compare tags before a tensor collective. On a GPU the host runs ahead, and checks them in ``settle``."""

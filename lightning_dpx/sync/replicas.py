@@ -42,7 +42,11 @@ class Replica:
     def _copy(self, original: nn.Module) -> nn.Module:
         if id(original) in self._twins:
             return self._twins[id(original)]
-        if isinstance(original, torch.jit.ScriptModule) or hasattr(original, "_orig_mod") or original._compiled_call_impl:
+        if (
+            isinstance(original, torch.jit.ScriptModule)
+            or hasattr(original, "_orig_mod")
+            or original._compiled_call_impl
+        ):
             raise ConfigurationError(
                 f"dpx_dp cannot copy the compiled module {type(original).__name__} to other devices. Use dpx_ddp."
             )
@@ -58,7 +62,9 @@ class Replica:
         twin = self._twins[id(original)] = object.__new__(type(original))
         vars(twin).update({name: vars(original)[name] for name in _MODULE_FIELDS if name in vars(original)})
         vars(twin).update(_parameters={}, _buffers={}, _modules={})
-        vars(twin).update({name: self._device if name == "_device" else None for name in _OWN_FIELDS & vars(original).keys()})
+        vars(twin).update(
+            {name: self._device if name == "_device" else None for name in _OWN_FIELDS & vars(original).keys()}
+        )
         self._modules.append((original, twin))
         return twin
 
@@ -83,7 +89,11 @@ class Replica:
         self._given = []
         for original, twin in self._modules:
             names = vars(original).keys() - _MODULE_FIELDS - _OWN_FIELDS
-            given = {name: self._translate(value) for name in names if not isinstance(value := vars(original)[name], Override)}
+            given = {
+                name: self._translate(value)
+                for name in names
+                if not isinstance(value := vars(original)[name], Override)
+            }
             vars(twin).update(given)
             if not type(original).__module__.startswith("torch.nn."):
                 lengths = {name: len(value) for name, value in given.items() if type(value) is list}

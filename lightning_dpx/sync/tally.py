@@ -28,7 +28,9 @@ class Tally:
     mixed in the forward must the true share come first.
     """
 
-    def __init__(self, seat: Seat, size: int, weigh: Callable[[list[Report]], Shares], *, skips_nonfinite: bool) -> None:
+    def __init__(
+        self, seat: Seat, size: int, weigh: Callable[[list[Report]], Shares], *, skips_nonfinite: bool
+    ) -> None:
         self._seat, self._size, self._weigh, self._skips_nonfinite = seat, size, weigh, skips_nonfinite
         self._pieces: list[_Piece] = []
         self._scale_per_weight: float | None = None
@@ -68,7 +70,7 @@ class Tally:
         return self._shares
 
     def scale_of_last(self, *, is_last: bool) -> float:
-        """What to multiply the latest piece's loss by for its backward. Unless seats are coupled, 0 means no backward."""
+        """The factor for the latest piece's loss. Unless seats are coupled, 0 means that it needs no backward."""
         rows, loss, terms, _ = self._pieces[-1]
         if self._seat.coupled and not self._seat.micro_batched:
             self._exact = True

@@ -74,10 +74,12 @@ class Team:
         self._board.rounds, self._board.aborted = [], False
         for group in self.groups:
             group.round = 0
-        modes = torch.is_grad_enabled(), torch.is_inference_mode_enabled()  # Both are thread-local.
-        futures = [thread.submit(self._guarded, work, rank, *modes) for rank, thread in enumerate(self._threads, 1)]
+        grad, inference = torch.is_grad_enabled(), torch.is_inference_mode_enabled()  # Both are thread-local.
+        futures = [
+            thread.submit(self._guarded, work, rank, grad, inference) for rank, thread in enumerate(self._threads, 1)
+        ]
         try:
-            first = self._guarded(work, 0, *modes)
+            first = self._guarded(work, 0, grad, inference)
         except _AbortedError:
             errors = [error for future in futures if (error := future.exception())]
             raise next(error for error in errors if not isinstance(error, _AbortedError)) from None

@@ -78,7 +78,9 @@ def verify(
     many = trial.record()
     single = trial.precision != "64-true" or one.single_precision
     tolerance = _SINGLE_TOLERANCE if single else _DOUBLE_TOLERANCE
-    result = Verification(agrees=False, devices=devices, steps=len(one.steps), precision="float32" if single else "float64")
+    result = Verification(
+        agrees=False, devices=devices, steps=len(one.steps), precision="float32" if single else "float64"
+    )
     if many.error:
         return replace(result, step=len(many.steps), difference="the run fails", cause=many.error.rstrip("."))
     result = replace(result, gradient_distance=max(map(gradient_distance, one.steps, many.steps), default=0.0))
@@ -86,4 +88,10 @@ def verify(
         return replace(result, agrees=True)
     cause, fix = explain(trial, one, many, difference, tolerance)
     verb = "differs" if difference.what == "loss" else "differ"
-    return replace(result, step=difference.step, difference=f"the {difference.what} {verb} ({difference.detail})", cause=cause, fix=fix)
+    return replace(
+        result,
+        step=difference.step,
+        difference=f"the {difference.what} {verb} ({difference.detail})",
+        cause=cause,
+        fix=fix,
+    )

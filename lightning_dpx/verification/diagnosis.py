@@ -107,7 +107,10 @@ def _cause(trial: Trial, one: Recording, many: Recording, difference: Difference
         if first_difference(one, many, tolerance) is None:
             return "replica state"
     if batch_norm_layers(trial.model):  # Global statistics mix the slices' gradients.
-        one, many = trial.record(devices=1, freeze_batch_norm=True), trial.record(strategy="dpx_ddp", freeze_batch_norm=True)
+        one, many = (
+            trial.record(devices=1, freeze_batch_norm=True),
+            trial.record(strategy="dpx_ddp", freeze_batch_norm=True),
+        )
     reweighable = all(_is_reweighable(*pair, tolerance) for pair in zip(one.steps, many.steps))
     return "denominator" if reweighable else "compares samples"
 

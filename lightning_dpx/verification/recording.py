@@ -105,7 +105,10 @@ class _Recorder:
     def on_before_optimizer_step(self, trainer: Any, module: Any, optimizer: Any) -> None:
         for name, parameter in module.named_parameters():
             if parameter.grad is not None:
-                self._step.gradients[name], self._step.norms[name] = _sample(parameter.grad), parameter.grad.norm().item()
+                self._step.gradients[name], self._step.norms[name] = (
+                    _sample(parameter.grad),
+                    parameter.grad.norm().item(),
+                )
                 parameter.grad = None
         self.recording.steps.append(self._step)
         self._step = Step()
@@ -126,7 +129,9 @@ def _record_rank(trial: Trial) -> Recording:
                 "devices": trial.devices,
                 "precision": trial.precision,
                 "limit_val_batches": 0,
-                "callbacks": [host.find(namespace, "callbacks.LambdaCallback")(**hooks, on_train_batch_end=partial(_stop, trial))],
+                "callbacks": [
+                    host.find(namespace, "callbacks.LambdaCallback")(**hooks, on_train_batch_end=partial(_stop, trial))
+                ],
                 "max_epochs": trial.settings.get("max_epochs") or trial.steps,
             }
         )

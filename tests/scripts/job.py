@@ -15,6 +15,7 @@ from toys import QUIET, Augmented, Net
 import lightning_dpx
 
 STRATEGY, DEVICES, FAULT, RANK = [*sys.argv[1:], "", -1][:4]
+EPOCHS, NODES = int(os.environ.get("EPOCHS", 3)), int(os.environ.get("NODES", 1))
 
 
 def stuck_in_user_code():
@@ -23,6 +24,7 @@ def stuck_in_user_code():
 
 class Faulty(Net):
     def on_train_batch_start(self, *_):
+        time.sleep(float(os.environ.get("PAUSE", 0)))
         if self.global_step != 5 or self.global_rank != int(RANK) or Path("faulted").exists():
             return
         Path("faulted").touch()
@@ -39,7 +41,7 @@ class Faulty(Net):
 if __name__ == "__main__":
     pl.seed_everything(0)
     model = Faulty(nn.BatchNorm1d(6))
-    settings = {**QUIET, "enable_checkpointing": True, "max_epochs": 3, "num_nodes": int(os.environ.get("NODES", 1))}
+    settings = {**QUIET, "enable_checkpointing": True, "max_epochs": EPOCHS, "num_nodes": NODES}
     saver = pl.callbacks.ModelCheckpoint("saved", every_n_train_steps=2)
     timeout = os.environ.get("STALL_TIMEOUT")
     strategy = lightning_dpx.DPXDDPStrategy(stall_timeout=float(timeout)) if timeout else STRATEGY

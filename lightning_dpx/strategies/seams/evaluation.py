@@ -15,7 +15,13 @@ if TYPE_CHECKING:
 def install(run: "Run") -> None:
     trainer, patches = run.trainer, run.patches
     name = "test" if trainer.state.fn == "test" else "validation"
-    loop = trainer.fit_loop.epoch_loop.val_loop if run.trains else trainer.test_loop if name == "test" else trainer.validate_loop
+    loop = (
+        trainer.fit_loop.epoch_loop.val_loop
+        if run.trains
+        else trainer.test_loop
+        if name == "test"
+        else trainer.validate_loop
+    )
     watched = host.has_user_hook(trainer, (f"on_{name}_batch_start", f"on_{name}_batch_end"))
 
     def begin() -> None:
@@ -36,7 +42,14 @@ def install(run: "Run") -> None:
 
 
 def _step(
-    run: "Run", name: str, watched: bool, step: Callable[..., None], batch: Any, batch_idx: int, dataloader_idx: int, _: Any
+    run: "Run",
+    name: str,
+    watched: bool,
+    step: Callable[..., None],
+    batch: Any,
+    batch_idx: int,
+    dataloader_idx: int,
+    _: Any,
 ) -> None:
     load, _ = combine(batch, run.crew.layout.devices, run.notes)
     place = (name, run.trainer.global_step if run.trains else 0, dataloader_idx, batch_idx)

@@ -15,7 +15,7 @@ import torch
 from torch.multiprocessing.spawn import ProcessExitedException
 
 from lightning_dpx.errors import RankFailedError, warn
-from lightning_dpx.machine import usable_cpus
+from lightning_dpx.machine import cpus_per_process
 from lightning_dpx.strategies.seams import host
 from lightning_dpx.supervision import children, job, sweeps
 
@@ -45,7 +45,7 @@ def _leave_finished_sweep_job() -> None:
 def _share_cores(processes: int) -> None:
     """Like Lightning, but mindful of the cgroup's quota."""
     if "OMP_NUM_THREADS" not in os.environ and processes > 1:
-        os.environ["OMP_NUM_THREADS"] = str(max(1, usable_cpus() // processes))
+        os.environ["OMP_NUM_THREADS"] = str(cpus_per_process(processes))
         torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
 
 
@@ -80,8 +80,7 @@ class ScriptLauncher(Launcher):
             children.die_with_parent()
         elif strategy.num_processes > 1 and not environment.creates_processes_externally:
             self._start_children()
-        if type(environment).__name__ != "SLURMEnvironment":  # SLURM gives each task its own cores.
-            _share_cores(strategy.num_processes)
+        _share_cores(strategy.num_processes)
         return super()._launch(trainer, function, args, kwargs)
 
     def _start_children(self) -> None:
@@ -113,10 +112,13 @@ class SpawnLauncher(Launcher):
     def __init__(self, strategy: Any, start_method: str) -> None:
         super().__init__(strategy)
         self.is_interactive_compatible = start_method == "fork"
-        self._lightnings = host.find(strategy.namespace, "strategies.launchers._MultiProcessingLauncher")(strategy, start_method)
+        self._lightnings = host.find(strategy.namespace, "strategies.launchers._MultiProcessingLauncher")(
+            strategy, start_method
+        )
 
     def _launch(self, trainer: Any, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         strategy = self._strategy
+        strategy.precision_plugin.convert_module(strategy.lightning_module)  # So that weights come back unrounded.
         with tempfile.TemporaryDirectory(prefix="dpx-") as name, self._around_ranks():
             folder = Path(name)
             try:
@@ -132,9 +134,11 @@ class SpawnLauncher(Launcher):
 
     @contextmanager
     def _around_ranks(self) -> Iterator[None]:
-        environment = {name: os.environ.get(name) for name in ("MASTER_PORT", "OMP_NUM_THREADS", children.PARENT_VARIABLE)}
+        environment = {
+            name: os.environ.get(name) for name in ("MASTER_PORT", "OMP_NUM_THREADS", children.PARENT_VARIABLE)
+        }
         os.environ[children.PARENT_VARIABLE] = str(os.getpid())
-        os.environ.setdefault("OMP_NUM_THREADS", str(max(1, usable_cpus() // self._strategy.num_processes)))
+        os.environ.setdefault("OMP_NUM_THREADS", str(cpus_per_process(self._strategy.num_processes)))
         in_main = threading.current_thread() is threading.main_thread()
         handler = signal.signal(signal.SIGTERM, lambda signum, _: self._lightnings.kill(signum)) if in_main else None
         try:

@@ -38,7 +38,10 @@ def _start(run: "Run", start: Callable[..., Any], model: Any, ckpt_path: Any = N
     strategy, early = run.strategy, []
     if ckpt_path:
         # A file that prepare_data has yet to fetch is left to Lightning.
-        with contextlib.suppress(FileNotFoundError), host.find(strategy.namespace, "utilities.migration.pl_legacy_patch")():
+        with (
+            contextlib.suppress(FileNotFoundError),
+            host.find(strategy.namespace, "utilities.migration.pl_legacy_patch")(),
+        ):
             early.append(strategy.load_checkpoint(ckpt_path, weights_only=weights_only))
     steps = run.group.exchange("loading a checkpoint", early[0].get("global_step") if early else None)
     if len(set(steps)) > 1:
@@ -47,7 +50,9 @@ def _start(run: "Run", start: Callable[..., Any], model: Any, ckpt_path: Any = N
             "ckpt_path everywhere, on a file system that all nodes can read."
         )
     run.choose_seed(read_seed(early[0]) if early else None)
-    run.patches.wrap(strategy, "load_checkpoint", lambda load, *args, **kwargs: early.pop() if early else load(*args, **kwargs))
+    run.patches.wrap(
+        strategy, "load_checkpoint", lambda load, *args, **kwargs: early.pop() if early else load(*args, **kwargs)
+    )
     return start(model, ckpt_path=ckpt_path, weights_only=weights_only)
 
 

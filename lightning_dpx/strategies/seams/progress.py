@@ -39,6 +39,7 @@ class Progress:
         )
         self.loads: list[Load | None] = []  # Of the batch under way, for each loader.
         self.pending_gradients = False  # A backward has run since the last optimizer step.
+        self._unstepped: list[Any] = []  # The optimizers that have not used that backward yet.
         self.resume: Resume | None = None
         self._frozen: _Carried | None = None  # Set while the live values are not those of the position.
         self._last_whole: tuple[Position, _Carried | None, BufferSnapshot | None] | None = None
@@ -46,21 +47,29 @@ class Progress:
 
     def install(self) -> None:
         run, patches, trainer = self._run, self._run.patches, self._run.trainer
-        fit_loop, epoch_loop, val_loop = trainer.fit_loop, trainer.fit_loop.epoch_loop, trainer.fit_loop.epoch_loop.val_loop
+        fit_loop, epoch_loop, val_loop = (
+            trainer.fit_loop,
+            trainer.fit_loop.epoch_loop,
+            trainer.fit_loop.epoch_loop.val_loop,
+        )
         self._saves_on_failure = any(
             getattr(callback, "save_on_exception", False) or type(callback).__name__ == "OnExceptionCheckpoint"
             for callback in trainer.callbacks
         )
         patches.after(trainer._checkpoint_connector, "restore_loops", self._restored)
-        patches.before(fit_loop, "run", lambda: self.resume and self.resume.enter_fit())
-        patches.wrap(fit_loop, "on_advance_start", lambda start: self.resume.start_epoch(start) if self.resume else start())
+        patches.before(fit_loop, "run", lambda: self.resume.enter_fit() if self.resume else None)
+        patches.wrap(
+            fit_loop, "on_advance_start", lambda start: self.resume.start_epoch(start) if self.resume else start()
+        )
         patches.replace(epoch_loop, "on_run_start", self._enter_epoch)
         patches.after(epoch_loop.batch_progress, "increment_processed", self._stepped)
         patches.before(val_loop, "on_run_start", self._freeze)
         patches.after(val_loop, "_on_evaluation_epoch_end", self._validated)
         patches.after(epoch_loop, "on_advance_end", lambda: self._reach("settled"))
         patches.wrap(fit_loop, "on_advance_end", self._end_epoch)
-        patches.after(run.module, "on_train_epoch_end", lambda: self.position.exhausted and self._reach("ending"))
+        patches.after(
+            run.module, "on_train_epoch_end", lambda: self._reach("ending") if self.position.exhausted else None
+        )
 
     def _restored(self) -> None:
         if checkpoint := self._run.trainer._checkpoint_connector._loaded_checkpoint:
@@ -88,10 +97,21 @@ class Progress:
         )
         iter(fetcher)
 
+    def note_backward(self) -> None:
+        self.pending_gradients, self._unstepped = True, list(self._run.strategy.optimizers)
+
+    def note_step(self, optimizer: Any) -> None:
+        self.pending_gradients = False
+        self._unstepped = [other for other in self._unstepped if other is not optimizer]
+
     def before_batch(self) -> None:
         if not self.pending_gradients:
             exact = self._saves_on_failure
-            self._last_whole = self.position, self._carry() if exact else None, BufferSnapshot(self._run.module) if exact else None
+            self._last_whole = (
+                self.position,
+                self._carry() if exact else None,
+                BufferSnapshot(self._run.module) if exact else None,
+            )
 
     def _stepped(self) -> None:
         loop = self._run.trainer.fit_loop.epoch_loop
@@ -134,7 +154,11 @@ class Progress:
         spent = run.logs.metrics_to_be_reset(training=False)
         spent |= run.logs.metrics_to_be_reset(training=True) if ending else set()
         callback_metrics = dict(run.trainer._logger_connector._callback_metrics)
-        if self.position.phase == "stepped" and run.trainer.training and run.trainer._logger_connector._first_loop_iter is not None:
+        if (
+            self.position.phase == "stepped"
+            and run.trainer.training
+            and run.trainer._logger_connector._first_loop_iter is not None
+        ):
             callback_metrics = dict(run.trainer.callback_metrics)
         return _Carried([] if ending else run.logs.running(), callback_metrics, run.metrics.snapshot(), spent)
 
@@ -142,12 +166,12 @@ class Progress:
         """After a failure, a checkpoint holds the last whole optimizer step."""
         if self._last_whole is not None:
             self.position, self._frozen, buffers = self._last_whole
-            self.pending_gradients = False
+            self.pending_gradients, self._unstepped = False, []
             if buffers is not None:
                 buffers.restore()
 
     def entry(self, checkpoint: dict[str, Any], group: Group) -> Entry:
-        """The checkpoint's entry. Tensors, where the position needs any, go into ``checkpoint``. All ranks call this."""
+        """The checkpoint's entry. Any tensors that it needs go into ``checkpoint``. All ranks call this."""
         run = self._run
         if self.resume is not None:  # Saved again before it has been taken up.
             checkpoint.update({TENSORS_KEY: self.resume.tensors} if self.resume.tensors else {})
@@ -158,10 +182,13 @@ class Progress:
         ranks = [] if group.broken else group.exchange(SAVING, states)
         if names := sorted({name for own in ranks for name in own}):
             tensors["metrics"] = {name: [own[name] for own in ranks if name in own] for name in names}
-        if self.pending_gradients and not run.group.broken:
+        if self._unstepped and not run.group.broken:
             run.crew.gradients.complete()
-            gradients = ((name, parameter.grad) for name, parameter in run.module.named_parameters())
-            tensors["gradients"] = {name: grad.detach().to("cpu", copy=True) for name, grad in gradients if grad is not None}
+            waiting = {p for optimizer in self._unstepped for own in optimizer.param_groups for p in own["params"]}
+            named = [(name, p.grad) for name, p in run.module.named_parameters() if p in waiting and p.grad is not None]
+            tensors.update(
+                {"gradients": {name: grad.detach().to("cpu", copy=True) for name, grad in named}} if named else {}
+            )
         checkpoint.update({TENSORS_KEY: tensors} if tensors else {})
         return Entry(
             seed=run.seed,
@@ -173,7 +200,9 @@ class Progress:
                 [list(key), _number(total), _number(weight), total is not None and total.dtype == torch.float64]
                 for key, total, weight in carried.logs
             ],
-            callback_metrics={name: float(value) for name, value in carried.callback_metrics.items() if is_scalar(value)},
+            callback_metrics={
+                name: float(value) for name, value in carried.callback_metrics.items() if is_scalar(value)
+            },
             has_metrics=not (group.broken and states),
         )
 

@@ -33,7 +33,9 @@ class Logs:
     def install(self) -> None:
         run, trainer = self._run, self._run.trainer
         epoch_loop = trainer.fit_loop.epoch_loop
-        evaluation = epoch_loop.val_loop if run.trains else trainer.test_loop if trainer.testing else trainer.validate_loop
+        evaluation = (
+            epoch_loop.val_loop if run.trains else trainer.test_loop if trainer.testing else trainer.validate_loop
+        )
         self._results = {True: epoch_loop._results, False: evaluation._results}
         for training, results in self._results.items():
             self._play[training] = results.log
@@ -44,14 +46,18 @@ class Logs:
         run.patches.after(logging, "epoch_end_reached", lambda: self.end_epoch("the end of an epoch's batches"))
         run.patches.before(logging, "on_epoch_end", lambda: self.end_epoch("the end of an epoch's hooks"))
 
-    def _hold(self, training: bool, log: Callable[..., None], hook: str, name: str, value: Any, **settings: Any) -> None:
+    def _hold(
+        self, training: bool, log: Callable[..., None], hook: str, name: str, value: Any, **settings: Any
+    ) -> None:
         run, seat = self._run, current_seat()
         if settings["rank_zero_only"] or settings["sync_dist_group"] is not None:
             if seat is None or seat.module is run.module:  # Not from a replica.
                 log(hook, name, value, **settings)
             return
         reduce_fx = settings["reduce_fx"]
-        reduction = _REDUCTIONS.get(reduce_fx.lower() if isinstance(reduce_fx, str) else getattr(reduce_fx, "__name__", ""))
+        reduction = _REDUCTIONS.get(
+            reduce_fx.lower() if isinstance(reduce_fx, str) else getattr(reduce_fx, "__name__", "")
+        )
         if reduction is None:
             raise ConfigurationError(f"self.log({name!r}) has reduce_fx={reduce_fx!r}. Use mean, sum, min or max.")
         attribute = state = None
@@ -110,7 +116,9 @@ class Logs:
         for key, number, batch_size, double, states in values:
             value: Any = None
             if number is not None:
-                value = torch.full((), number, dtype=torch.float64 if double else torch.float32, device=run.crew.home.device)
+                value = torch.full(
+                    (), number, dtype=torch.float64 if double else torch.float32, device=run.crew.home.device
+                )
             if key.metric is not None:
                 metric = (self._metrics if key.metric in self._metrics else run.metrics.by_name)[key.metric]
                 if key.on_step:

@@ -60,7 +60,10 @@ class Resume:
         epoch_loop._batches_that_stepped = position.logged_steps
         run.optimizers.steps = list(self.entry.optimizer_steps) or [run.trainer.global_step] * len(run.optimizers.steps)
         device = run.crew.home.device
-        saved = {name: torch.tensor(value, dtype=torch.float64).to(device) for name, value in self.entry.callback_metrics.items()}
+        saved = {
+            name: torch.tensor(value, dtype=torch.float64).to(device)
+            for name, value in self.entry.callback_metrics.items()
+        }
         run.trainer._logger_connector._callback_metrics.update(saved)
 
         # train_dataloader() is called as of the epoch in which the unbroken run last called it.
@@ -132,13 +135,16 @@ class Resume:
         run.trainer._logger_connector._first_loop_iter = False  # Or the next self.log would reset the epoch's values.
         for name, gradient in self.tensors.get("gradients", {}).items():
             parameter = run.module.get_parameter(name)
-            parameter.grad, run.progress.pending_gradients = gradient.to(parameter), True
+            parameter.grad = gradient.to(parameter)
+            run.progress.note_backward()
         if not position.exhausted:
             iter(fetcher)
             fetcher.fetched += position.batches
             fetcher.done |= fetcher.length is not None and position.batches >= fetcher.length
             if hasattr(iterator := fetcher.combined_loader._iterator, "_consumed"):
-                iterator._consumed = [done or cursor.lap > 0 for done, cursor in zip(iterator._consumed, position.cursors)]
+                iterator._consumed = [
+                    done or cursor.lap > 0 for done, cursor in zip(iterator._consumed, position.cursors)
+                ]
         if position.phase != "settled":
             loop._skip_next_val = position.phase == "validated"
             loop.on_advance_end(fetcher)
@@ -148,7 +154,10 @@ class Resume:
         cursors = list(position.cursors)
         if len(cursors) != len(feeds):  # Only the number of batches is known.
             cycles = self._fit_loop._combined_loader._mode == "max_size_cycle"
-            cursors = [Cursor(*divmod(position.batches, (cycles and feed.length) or position.batches + 1), None) for feed in feeds]
+            cursors = [
+                Cursor(*divmod(position.batches, (cycles and feed.length) or position.batches + 1), None)
+                for feed in feeds
+            ]
         for number, (feed, saved) in enumerate(zip(feeds, self.entry.loaders)):
             if saved["global_batch"] != feed.global_batch and feed.verdict != "undecided":
                 cursors[number] = cursors[number]._replace(batches=feed.batches_before(cursors[number]))

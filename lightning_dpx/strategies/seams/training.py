@@ -79,6 +79,7 @@ def install(run: "Run") -> None:
     patches.wrap(logging, "on_batch_start", begin_batch)
     patches.before(logging, "on_batch_end", end_batch)
     patches.wrap(epoch_loop.automatic_optimization, "_make_closure", partial(_make_closure, run))
+    patches.wrap(run.strategy.precision_plugin, "_after_closure", partial(_before_update, run))
     # Monitoring callbacks come right after the module's hook, and read what it has logged.
     patches.after(run.module, "on_train_epoch_end", lambda: run.logs.end_epoch("on_train_epoch_end"))
     patches.before(fit_loop, "on_advance_end", lambda: run.seed_hooks("epoch end", trainer.current_epoch))
@@ -114,6 +115,13 @@ def _make_closure(run: "Run", make: Callable[..., Any], kwargs: Any, optimizer: 
     return closure
 
 
+def _before_update(run: "Run", hooks: Callable[..., None], module: Any, optimizer: Any) -> None:
+    """The last moment before the weights change, after the user's hooks and clipping."""
+    hooks(module, optimizer)
+    run.optimizers.rates.reapply()
+    run.optimizers.fusing.align_gradients(optimizer)
+
+
 def _link_unless_diverged(run: "Run", link: Callable[..., None], *args: Any) -> None:
     run.strategy.barrier() if run.guard.bad_keys else link(*args)  # Linking ends with a barrier too.
 
@@ -123,7 +131,6 @@ def _show_scaled_rates(run: "Run") -> None:
         with run.optimizers.scaled(run.strategy.optimizers):
             return read(*args)
 
-    run.patches.after(run.strategy.precision_plugin, "_after_closure", run.optimizers.rates.reapply)
     for callback in run.trainer.callbacks:
         if isinstance(callback, host.find(run.strategy.namespace, "callbacks.LearningRateMonitor")):
             run.patches.wrap(callback, "_extract_stats", scaled)

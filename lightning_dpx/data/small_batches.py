@@ -1,0 +1,50 @@
+"""Send small tensors from a worker inside its message.
+
+torch hands each tensor over as shared memory, at the cost of a socket connection and a handshake: far more than
+copying a few kilobytes of labels, masks or tokens.
+"""
+
+import io
+import pickle
+from collections.abc import Callable
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.data import get_worker_info
+
+_MOST_BYTES = 2**15  # A message above the pipe's 64 KiB makes the worker wait for the reader.
+
+
+def _rebuild(data: bytearray, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
+    return torch.frombuffer(data, dtype=dtype).view(shape).clone()
+
+
+class _Pickler(ForkingPickler):
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is not Tensor or value.layout != torch.strided or value.is_nested or value.is_quantized:
+            return NotImplemented
+        plain = (
+            value.is_cpu and value.is_contiguous() and not (value.requires_grad or value.is_conj() or value.is_neg())
+        )
+        if not (plain and 0 < value.nbytes <= _MOST_BYTES):
+            return NotImplemented
+        return _rebuild, (bytearray(value.reshape(-1).view(torch.uint8).numpy().data), value.dtype, tuple(value.shape))
+
+
+class _Parcel:
+    """Unpickles as the batch itself, so nothing in the main process ever sees it."""
+
+    def __init__(self, batch: Any) -> None:
+        file = io.BytesIO()
+        _Pickler(file).dump(batch)
+        self._data = file.getvalue()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickle.loads, (self._data,)
+
+
+def collate_for_sending(collate: Callable[[Any], Any], samples: Any) -> Any:
+    batch = collate(samples)
+    return batch if get_worker_info() is None else _Parcel(batch)

@@ -1,0 +1,40 @@
+"""The examples run as scripts, and show what they claim."""
+
+import re
+from pathlib import Path
+
+import pytest
+from ranks import ROOT, run_script
+
+EXAMPLES = ROOT / "examples"
+
+
+def result(output):
+    return float(re.search(r"result: (\S+)", output)[1])
+
+
+def test_same_run():
+    lines = run_script(EXAMPLES / "same_run.py").strip().splitlines()
+    stock, dpx = (float(line.split()[-1]) for line in lines[-2:])
+    assert stock > 1e-2
+    assert dpx < 1e-9
+
+
+@pytest.mark.parametrize("name", ["language_model.py", "gan.py"])
+def test_one_device_and_two_end_alike(name):
+    assert result(run_script(EXAMPLES / name, 2)) == pytest.approx(result(run_script(EXAMPLES / name, 1)), abs=1e-9)
+
+
+def test_notebook_dp():
+    output = run_script(EXAMPLES / "notebook_dp.py")
+    assert "The same run on 1 and 3 devices" in output
+    assert result(output) > 0.9
+
+
+def test_another_apps_sweep_gives_each_job_its_own_world_and_one_folder():
+    run_script(EXAMPLES / "hydra_app" / "train.py", "--multirun", "hardware.devices=2,1,3", "strategy=ddp,dp")
+    (sweep,) = Path("multirun").glob("*/*")
+    slopes = [[float(path.read_text()) for path in (sweep / str(job)).glob("slope-*")] for job in range(6)]
+    assert list(map(len, slopes)) == [2, 1, 1, 1, 3, 1]
+    assert [slope for job in slopes for slope in job] == pytest.approx([slopes[2][0]] * 9, abs=1e-9)
+    assert not Path("outputs").exists()

@@ -86,7 +86,7 @@ class Plan:
             lines.append(self.describe_rate() + steps + extras)
         if self.batch_norm_exchanges:
             lines.append(
-                f"BatchNorm over the global batch: {self.global_batch_norm_layers} layers, "
+                f"BatchNorm over the global batch: {self.global_batch_norm_layers} layer{'s' * (self.global_batch_norm_layers > 1)}, "
                 f"{self.batch_norm_exchanges} exchanges a step"
             )
         lines += [f"note: {warning}" for warning in self.warnings]

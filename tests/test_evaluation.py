@@ -267,6 +267,25 @@ def test_predictions_that_cannot_be_joined_are_kept_and_said():
     assert "one item for each slice" in first.warnings[0]
 
 
+@pytest.mark.parametrize("count", [5, 4])
+def test_predictions_with_rows_in_another_dimension(count):
+    class TimeFirst(PlainSGD):
+        def predict_step(self, batch):
+            return batch[2].expand(7, -1)
+
+    (batch,) = on_ranks(lambda: trainer("dp", 2).predict(TimeFirst(), loader(count, count)))[0]
+    assert batch.tolist() == [list(range(count))] * 7
+
+
+def test_draws_in_an_evaluation_step_are_said():
+    class Sampling(PlainSGD):
+        def validation_step(self, batch, batch_idx):
+            self.log("sample", torch.rand(()))
+
+    (warning,) = fit("ddp", 2, model=Sampling, val=loader)["warnings"]
+    assert "validation_step draws random numbers" in warning
+
+
 def test_attributes_under_dp():
     class Counting(PlainSGD):
         steps = rows = 0

@@ -152,6 +152,16 @@ def test_a_dataset_error_reaches_all_ranks_and_save_on_exception_resumes(tmp_pat
     assert_same(resumed, fit("ddp", 1, **setup(Augmented), options={"seed": 0}))
 
 
+def test_save_on_exception_in_spawned_ranks_saves_their_state_and_not_the_parents(tmp_path):
+    def go():
+        saver = ModelCheckpoint(tmp_path, save_on_exception=True, save_last=True)
+        callbacks = [saver, *at_step(3, 1, lambda: 1 / 0)()]
+        trainer("ddp", 2, {"start_method": "fork"}, callbacks=callbacks, enable_checkpointing=True).fit(Net(), loader())
+
+    assert_all_fail(outcomes(go), "rank 1 failed at step 3: ZeroDivisionError")
+    assert {torch.load(path)["global_step"] for path in tmp_path.glob("last*")} == {3}
+
+
 @pytest.mark.parametrize("rank", [0, 2])
 def test_a_killed_rank_that_is_nobodys_child_is_named(rank):
     results = attempt("ddp", 3, callbacks=at_step(1, rank, lambda: os.kill(os.getpid(), signal.SIGKILL)))

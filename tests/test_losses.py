@@ -47,6 +47,10 @@ FOUND = {
     "views and constants": lambda s, b: (0.5 * F.cross_entropy(s(b[0]), labels(b)).clone().view(1) / 3 + 1).mean(),
     "stack of terms": lambda s, b: torch.stack([F.cross_entropy(s(b[0]) * k, labels(b)) for k in range(1, 9)]).mean(),
     "one loss a row": lambda s, b: torch.stack([s(x).square().mean() for x in b[0]]).mean(),
+    "as many terms as rows": lambda s, b: torch.stack([F.cross_entropy(s(b[0]) * k, labels(b)) for k in (1, 2)]).mean(),
+    "a loop over rows": lambda s, b: sum(map(F.cross_entropy, s(b[0]), b[1])) / len(b[0]),
+    "a long loop over terms": lambda s, b: sum(F.cross_entropy(s(b[0]), labels(b)) for _ in range(1100)) / 1100,
+    "sum / item": lambda s, b: each(s, b)[kept(b)].sum() / max(1e-30, kept(b).sum().item()),
     "rows reduced first": lambda s, b: s(b[0]).square().mean(0).sum(),
     "proportional terms": lambda s, b: F.cross_entropy(s(b[0]), b[1]) + 0.1 * s(b[0]).square().mean(),
     "weight penalty": lambda s, b: (
@@ -104,7 +108,8 @@ def test_summed_loss(kind, micro):
     [
         (hidden, "denominator is unknown"),
         (lambda s, b: each(s, b).sum(), 'loss_weight="sum"'),
-        (lambda s, b: each(s, b).sum() / 101, "divided by 101"),
+        (lambda s, b: each(s, b).sum() / 12, "divided by 12"),
+        (lambda s, b: s(b[0]).square().sum() / torch.tensor(12.0), "divided by 12"),
         (lambda s, b: FOUND["ignored labels"](s, b) + s(b[0]).square().mean(), "different denominators"),
     ],
 )

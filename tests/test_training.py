@@ -1,5 +1,6 @@
 """Training gives the weights, metrics and schedule of stock Lightning on one device."""
 
+import itertools
 import os
 
 import lightning.pytorch as pl
@@ -124,11 +125,27 @@ def test_models_that_start_differently_take_rank_zeros_weights():
         {"val_check_interval": 2, "num_sanity_val_steps": 2},
         {"max_steps": 5, "check_val_every_n_epoch": None, "val_check_interval": 3},
         {"overfit_batches": 2},
+        {"fast_dev_run": 2},
+        {"limit_train_batches": 0},
+        {"val_check_interval": "00:01:00:00", "profiler": "simple", "detect_anomaly": True},
     ],
     ids=str,
 )
 def test_trainer_settings_mean_what_they_mean_on_one_device(kind, setting):
     assert_matches_stock(kind, 3, data=lambda: loader(17, 5), val=lambda: loader(7, 2), **setting)
+
+
+def test_an_epoch_cut_short_by_a_hook(kind):
+    class Short(PlainSGD):
+        def on_train_batch_start(self, batch, batch_idx):
+            return -1 if batch_idx == 2 else None
+
+    assert_matches_stock(kind, 2, model=Short, data=lambda: loader(17, 5), val=lambda: loader(0))
+
+
+def test_an_endless_sampler(kind):
+    data = lambda: DataLoader(Augmented(7).rows, batch_size=5, sampler=itertools.cycle(range(7)))  # noqa: E731
+    assert_same(fit(kind, 2, data=data, max_steps=4), fit("stock", 1, data=data, max_steps=4))
 
 
 def test_one_cycle_from_estimated_stepping_batches(kind):

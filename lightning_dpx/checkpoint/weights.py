@@ -85,11 +85,12 @@ def _is_first_rank() -> bool:
     return launch is None or launch.rank == 0
 
 
-def export_weights(source: nn.Module | Mapping[str, Tensor] | PathLike, path: PathLike) -> None:
-    """Write the weights of a model, ``state_dict`` or checkpoint file to ``path``, as .pt or .safetensors.
+def export_weights(source: Any, path: PathLike) -> None:
+    """Write the weights of a model, Trainer, ``state_dict`` or checkpoint file to ``path``, as .pt or .safetensors.
 
     Any rank may call it, and only rank 0 writes. It does not wait for other ranks.
     """
+    source = getattr(source, "lightning_module", source)
     if isinstance(source, nn.Module):
         state = {_plain_key(source, key): value for key, value in source.state_dict().items()}
     else:

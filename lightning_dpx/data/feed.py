@@ -54,6 +54,7 @@ class Context:
     local_processes: int = 1
     on_gpu: bool = False
     tunes_workers: bool = True
+    measured_workers: int | None = None  # The training loader's, which validation takes over.
 
 
 def as_pieces(spans: list[list[Span]], batches: list[Any]) -> list[list[Piece]]:

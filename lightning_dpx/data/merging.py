@@ -70,9 +70,21 @@ def _merge_arrays(parts: Sequence[Any], rows: Sequence[int]) -> Any:
     # squeeze() takes the batch dimension from a piece of one row.
     ndim = max(1, *(part.ndim for part in parts))
     parts = [part[None] if count == 1 and part.ndim == ndim - 1 else part for part, count in zip(parts, rows)]
-    if len({(part.ndim, part.shape[1:]) for part in parts}) > 1:
-        raise UnmergeableError(f"the pieces have the shapes {[tuple(part.shape) for part in parts]}")
-    return torch.cat(list(parts)) if isinstance(first, Tensor) else np.concatenate(parts)
+    shapes = [tuple(part.shape) for part in parts]
+    dim = _row_dimension(shapes, rows)
+    if len({(len(shape), shape[:dim], shape[dim + 1 :]) for shape in shapes}) > 1:
+        raise UnmergeableError(f"the pieces have the shapes {shapes}")
+    return torch.cat(list(parts), dim) if isinstance(first, Tensor) else np.concatenate(parts, dim)
+
+
+def _row_dimension(shapes: list[tuple[int, ...]], rows: Sequence[int]) -> int:
+    """The first dimension, unless it is fixed and another has each piece's size, as in (time, batch, features)."""
+    columns = list(zip(*shapes))
+    matches = [dim for dim, sizes in enumerate(columns) if sizes == tuple(rows)]
+    if not matches or len(set(columns[0])) > 1:
+        return 0
+    # With equal pieces, a multiple of their size is more likely flattened rows, as in (batch x tokens, classes).
+    return 0 if len(set(rows)) == 1 and rows[0] > 1 and columns[0][0] % rows[0] == 0 else matches[0]
 
 
 def _merge_sequences(parts: Sequence[Any], rows: Sequence[int]) -> Any:

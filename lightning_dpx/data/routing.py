@@ -69,7 +69,10 @@ def _indexed_feed(loader: DataLoader, name: str, context: Context, opted_out: bo
         feed.reason = reason
         _check_same_data(feed)
     if context.options.num_workers == "auto":
-        feed.workers = search_workers(feed).workers if context.tunes_workers else 0
+        if context.measured_workers is not None:
+            feed.workers = min(context.measured_workers, feed.length or context.measured_workers)
+        else:
+            feed.workers = search_workers(feed).workers if context.tunes_workers else 0
     elif context.options.num_workers is not None:
         feed.workers = context.options.num_workers
     return feed

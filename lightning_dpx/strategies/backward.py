@@ -43,7 +43,7 @@ def terms_of(run: "Run", loss: Tensor | None, piece: Piece, output: Any = None) 
     elif isinstance(output, Mapping) and "loss_weight" in output:
         weight = output["loss_weight"]
     elif run.batch.is_whole:  # The whole global batch has nothing to be weighed against.
-        return [Term("size", piece.rows)]
+        return [Term("rows", piece.rows)]
     else:
         return read_terms(loss, piece.rows) if loss.numel() == 1 else [Term("unknown", piece.rows)]
     if isinstance(weight, str) or not hasattr(weight, "__float__") or math.prod(getattr(weight, "shape", ())) != 1:

@@ -44,6 +44,7 @@ class Loaders:
             local_processes=run.crew.local_processes,
             on_gpu=run.crew.home.device.type == "cuda",
             tunes_workers=self._tunes_workers,
+            measured_workers=self.training[0].workers if stage != "train" and self.training else None,
         )
         name = f"{stage} {len(feeds)}" if feeds else stage
         feeds.append(

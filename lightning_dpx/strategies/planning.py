@@ -14,13 +14,13 @@ if TYPE_CHECKING:
     from lightning_dpx.strategies.run import Run
 
 
-def note_random_draws(run: "Run", *, late: bool = True) -> None:
+def note_random_draws(run: "Run", hook: str, *, late: bool = True) -> None:
     say = run.notes.warn if late else run.notes.add
-    what = "The step draws random numbers, as dropout does"
+    topic, what = f"draws in {hook}", f"{hook} draws random numbers, as dropout and sampling do"
     if len(run.crew.seats) > 1 and run.crew.home.device.type == "cpu":
-        say("draws", f"{what}. CPU threads share one generator, so the run cannot be repeated. dpx_ddp can repeat it.")
+        say(topic, f"{what}. CPU threads share one generator, so the run cannot be repeated. dpx_ddp can repeat it.")
     elif run.crew.layout.devices > 1 and not isinstance(run.options.micro_batch_size, int):
-        say("draws", f"{what}. The draws depend on the device count, unless you fix micro_batch_size.")
+        say(topic, f"{what}. The draws depend on the device count, unless you fix micro_batch_size.")
 
 
 def _has_dropout(module: nn.Module) -> bool:
@@ -35,7 +35,7 @@ def _has_dropout(module: nn.Module) -> bool:
 def _note_limits(run: "Run") -> None:
     options, notes, several = run.options, run.notes, run.crew.layout.devices > 1
     if _has_dropout(run.module):
-        note_random_draws(run, late=False)
+        note_random_draws(run, "training_step", late=False)
     if batch_norm_layers(run.module) and options.micro_batch_size is not None:
         notes.add(
             "batch norm",

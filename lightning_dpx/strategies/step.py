@@ -35,7 +35,7 @@ class Stepper:
         self._halves = run.options.micro_batch_size == "auto"
         self._losses: list[Tally] = []  # Of this step's manual backwards.
         self._piece: Piece | None = None
-        self._looked_for_draws = False
+        self._looked_for_draws: set[str] = set()
         self.outputs: list[Any] = []  # Of the last step's real pieces.
 
     def _tally(self, seat: Seat) -> Tally:
@@ -80,8 +80,8 @@ class Stepper:
         pieces = run.batch.on_device(args[0])
         if len(pieces) > 1:  # Threads share the host's generators, so these get one seed for the whole batch.
             seed_host(derive_seed(run.batch.seed, 0))
-        watch = hook == "training_step" and not self._looked_for_draws
-        self._looked_for_draws |= watch
+        watch = hook not in self._looked_for_draws
+        self._looked_for_draws.add(hook)
         # Precision plugins set the default dtype, which threads share: keep it set until the last has finished.
         with run.strategy.precision_plugin.tensor_init_context() if len(pieces) > 1 else nullcontext():
             results = crew.run(
@@ -145,7 +145,7 @@ class Stepper:
         output = call_step(run.strategy, seat.module, hook, piece.batch, *args)
         logs, seat.logs = seat.logs, None
         if watch and before != random_state(seat.device):
-            note_random_draws(run)
+            note_random_draws(run, hook)
         return output, logs
 
     def manual_backward(self, loss: Tensor, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:

@@ -5,6 +5,8 @@ Only the ratios of d between slices matter, and constant factors cancel.
 """
 
 import math
+import operator
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
@@ -22,6 +24,7 @@ _ELEMENTWISE_LOSSES = {
 }
 _ROW_LOSSES = {"MultiMarginLoss", "MultilabelMarginLoss"}
 _LABEL_LOSSES = {"NllLoss", "NllLoss2D"}
+_SELECTIONS = _LABEL_LOSSES | {"Index", "MaskedFill", "MaskedSelect", "Where"}
 # What a penalty on the weights is made of. It is the same on every slice, so any shares leave it as it is.
 _PENALTY_OPS = (
     _VIEWS
@@ -35,8 +38,8 @@ _MEAN, _SUM = 1, 2  # torch's codes for `reduction`.
 class Term(NamedTuple):
     """One averaged term of a loss.
 
-    ``source`` is "count" where the data decides the denominator (labels, a mask), "size" where a shape does, "number"
-    for a division by a Python number that may be a count or a constant, and "unknown" where nothing was found.
+    ``source`` is "count" where the data decides the denominator (labels, a mask), "size" where a shape does, "rows"
+    for one loss a sample, "number" for a divisor that may be a count or a constant, and "unknown" for the rest.
     """
 
     source: str
@@ -46,8 +49,8 @@ class Term(NamedTuple):
 def read_terms(loss: Tensor, rows: int) -> list[Term]:
     """The terms of ``loss``, the one that decides its weight first. Unknown ones are taken to be means over rows."""
     terms = _read(loss.grad_fn, rows, []) if loss.grad_fn is not None else []
-    order = ("count", "size", "number", "unknown")
-    return sorted(terms, key=lambda term: order.index(term.source)) or [Term("size", rows)]
+    order = ("count", "size", "number", "rows", "unknown")
+    return sorted(terms, key=lambda term: order.index(term.source)) or [Term("rows", rows)]
 
 
 def _name(node: Any) -> str:
@@ -58,8 +61,9 @@ def _inputs(node: Any) -> list[Any]:
     return [child for child, _ in node.next_functions if child is not None]
 
 
-def _size(node: Any) -> int:
-    return math.prod(node._input_metadata[0].shape)
+def _shape(node: Any) -> list[int]:
+    """Of the node's result in the forward."""
+    return list(node._input_metadata[0].shape)
 
 
 def _behind_views(node: Any) -> Any:
@@ -83,42 +87,75 @@ def _is_penalty(node: Any) -> bool:
         name = _name(node)
         if name not in _PENALTY_OPS:
             return False
-        if len(node.next_functions) > len(_inputs(node)) and _size(node) > 1:
+        if len(node.next_functions) > len(_inputs(node)) and math.prod(_shape(node)) > 1:
             operand = _plain_operand(node) if name in ("Mul", "Div") else None
-            if operand is None or operand.ndim:  # Data may have come in here.
+            if operand is None or getattr(operand, "ndim", 0) > 0:  # Data may have come in here.
                 return False
         todo += _inputs(node)
     return True
 
 
-def _read(node: Any, rows: int, divisors: list[Any]) -> list[Term]:
+def _read(node: Any, rows: int, divisors: list[Tensor]) -> list[Term]:
+    """``divisors`` are what the node is divided by on its way to the loss."""
     node = _behind_views(node)
     name = _name(node)
     if name in _LABEL_LOSSES | _ELEMENTWISE_LOSSES | _ROW_LOSSES:
-        if node._saved_reduction == _SUM:
-            return [_summed(node, rows, divisors)]
-        if node._saved_reduction != _MEAN:
-            return [Term("unknown", rows)]
-        if name in _LABEL_LOSSES:
-            return [Term("count", node._saved_total_weight)]
-        inputs = node._saved_self
-        return [Term("size", inputs.numel() if name in _ELEMENTWISE_LOSSES else len(inputs) if inputs.ndim > 1 else 1)]
+        return [_read_torch_loss(node, rows, divisors)]
+    if name in _SUMS_OF_TERMS:
+        parts = _addends(node)
+        if len(parts) == rows and _are_single_samples(parts, rows) and rows in _numbers(divisors):
+            return [Term("rows", rows)]
+        return _read_all(parts, rows, divisors)
     if _is_penalty(node):
         return []
-    if name in _SUMS_OF_TERMS:
-        return _read_all(_inputs(node), rows, divisors)
     if name in ("Mul", "Div"):
         return _read_factor(node, rows, divisors)
-    if name in ("Mean", "Sum", "Nansum") and not node._input_metadata[0].shape:
+    if name in ("Mean", "Sum", "Nansum") and not _shape(node):
         return _read_reduction(node, rows, divisors)
     return [Term("unknown", rows)]
 
 
-def _read_all(nodes: list[Any], rows: int, divisors: list[Any]) -> list[Term]:
+def _read_all(nodes: list[Any], rows: int, divisors: list[Tensor]) -> list[Term]:
     return [term for node in nodes for term in _read(node, rows, divisors)]
 
 
-def _read_factor(node: Any, rows: int, divisors: list[Any]) -> list[Term]:
+def _addends(node: Any) -> list[Any]:
+    """Without recursion: a loss that is added up in a loop can be thousands of nodes deep."""
+    found, todo = [], [node]
+    while todo:
+        if _name(node := todo.pop()) in _SUMS_OF_TERMS:
+            todo += reversed(_inputs(node))
+        else:
+            found.append(node)
+    return found
+
+
+def _are_single_samples(terms: list[Any], rows: int) -> bool:
+    """Whether as many terms as rows are one loss a row, and not that many losses over all rows."""
+    node, has_rows = terms[0], False
+    for _ in range(12):
+        has_rows |= rows > 1 and _shape(node)[:1] == [rows]
+        if _name(node) in ("Select", "Unbind") and node._saved_dim == 0:
+            return True
+        if _name(node) in ("Addmm", "Mm") or not _inputs(node):
+            break
+        node = _inputs(node)[0]
+    return not has_rows
+
+
+def _read_torch_loss(node: Any, rows: int, divisors: list[Tensor]) -> Term:
+    name = _name(node)
+    if node._saved_reduction == _SUM:
+        return _summed(node, tuple(node._saved_self.shape), rows, divisors)
+    if node._saved_reduction != _MEAN:
+        return Term("unknown", rows)
+    if name in _LABEL_LOSSES:
+        return Term("count", node._saved_total_weight)
+    inputs = node._saved_self
+    return Term("size", inputs.numel() if name in _ELEMENTWISE_LOSSES else math.prod(inputs.shape[:-1]))
+
+
+def _read_factor(node: Any, rows: int, divisors: list[Tensor]) -> list[Term]:
     operands = [child for child, _ in node.next_functions]
     varying = [child for child in operands if child is not None and not _is_penalty(child)]
     if len(varying) != 1 or (_name(node) == "Div" and varying[0] is not operands[0]):
@@ -128,30 +165,32 @@ def _read_factor(node: Any, rows: int, divisors: list[Any]) -> list[Term]:
     return _read(varying[0], rows, divisors)
 
 
-def _read_reduction(node: Any, rows: int, divisors: list[Any]) -> list[Term]:
+def _read_reduction(node: Any, rows: int, divisors: list[Tensor]) -> list[Term]:
     inner = _behind_views(_inputs(node)[0])
     name, size = _name(inner), math.prod(node._saved_self_sym_sizes)
     averages = _name(node) == "Mean"
-    # A stack of losses is a sum of terms, unless it holds one loss a row.
-    if name in ("Stack", "Cat") and size != rows and all(_size(part) == 1 for part in _inputs(inner)):
-        return _read_all(_inputs(inner), rows, divisors)
-    if size == 1:  # The mean of a loss that is averaged already, or of a slice's only item.
+    if name in ("Stack", "Cat") and all(math.prod(_shape(part)) == 1 for part in _inputs(inner)):
+        if size != rows or not _are_single_samples(_inputs(inner), rows):
+            return _read_all(_inputs(inner), rows, divisors)
+        if averages:
+            return [Term("rows", rows)]
+    elif size == 1:  # The mean of a loss that is averaged already, or of a slice's only item.
         terms = _read(inner, rows, divisors)
-        if all(term.source != "unknown" for term in terms) or (rows > 1 and not inner._input_metadata[0].shape):
+        if all(term.source != "unknown" for term in terms) or (rows > 1 and not _shape(inner)):
             return terms
-    # Rows may have been reduced a step earlier, as in x.mean(0).sum().
-    if name in ("Mean", "Sum") and _reduces_rows(inner):
-        return (
-            [Term("size", math.prod(inner._saved_self_sym_sizes))]
-            if name == "Mean"
-            else [_summed(inner, rows, divisors)]
-        )
+    if name in ("Mean", "Sum") and _reduces_rows(inner):  # As in x.mean(0).sum().
+        node, averages, size = inner, name == "Mean", math.prod(inner._saved_self_sym_sizes)
     if averages:
-        counts = [divisor for divisor in divisors if _is_count(divisor)]  # As in (x * mask).mean() / mask.mean().
-        return [Term("count", size * math.prod(counts))] if counts else [Term("size", size)]
-    if name == "Div" and not divisors and inner.next_functions[1][0] is None and not inner._saved_other.ndim:
+        counts = [divisor for divisor in divisors if not _is_number(divisor)]  # As in (x * mask).mean() / mask.mean().
+        return [Term("count", size * _product(counts))] if counts else [Term("size", size)]
+    if (
+        name == "Div"
+        and not divisors
+        and inner.next_functions[1][0] is None
+        and getattr(inner._saved_other, "ndim", 0) == 0
+    ):
         divisors = [inner._saved_other]  # As in (x / n).sum().
-    return [_summed(node, rows, divisors)]
+    return [_summed(node, node._saved_self_sym_sizes, rows, divisors)]
 
 
 def _reduces_rows(node: Any) -> bool:
@@ -160,28 +199,35 @@ def _reduces_rows(node: Any) -> bool:
     return ndim > 1 and any(dim in (0, 2**64 - ndim, -ndim) for dim in getattr(node, "_saved_dim", None) or ())
 
 
-def _is_count(divisor: Tensor) -> bool:
-    """Whether a divisor is a tensor that the step computed, and not a Python number."""
-    # A Python number is saved as a tensor too, but keeps its low priority in type promotion.
+def _is_number(divisor: Tensor | float) -> bool:
+    """A Python number may be saved as a tensor too, but keeps its low priority in type promotion."""
+    if not isinstance(divisor, Tensor):
+        return True
     narrow = torch.empty((), dtype=torch.half if divisor.is_floating_point() else torch.int8, device="cpu")
-    return divisor.numel() == 1 and torch.result_type(narrow, divisor) == divisor.dtype
+    return torch.result_type(narrow, divisor) != divisor.dtype
 
 
-def _summed(node: Any, rows: int, divisors: list[Any]) -> Term:
-    """The term of a sum, whose denominator is whatever divides it further up."""
+def _numbers(divisors: list[Tensor]) -> list[float]:
+    return [float(divisor) for divisor in divisors if _is_number(divisor)]
+
+
+def _product(divisors: list[Tensor]) -> Any:
+    return abs(math.prod(divisor.detach().reshape(()).double() for divisor in divisors))
+
+
+def _summed(node: Any, shape: tuple[int, ...], rows: int, divisors: list[Tensor]) -> Term:
+    """The term of a sum over ``shape``, whose denominator is whatever divides it further up."""
     if not divisors:
         return Term("unknown", rows)
-    counts = [divisor.detach().reshape(()).double() for divisor in divisors if _is_count(divisor)]
+    counts = [divisor for divisor in divisors if not _is_number(divisor)]
     if not counts:
-        number = abs(math.prod(map(float, divisors)))
-        return Term("size" if number % rows == 0 else "number", number)
-    # sum / count.clamp(min=1) shows a count of 1 for a slice with nothing in it, so look at the mask too.
-    return Term("count", abs(math.prod(counts)) * _has_items(node))
-
-
-def _has_items(node: Any) -> Any:
-    if 0 in getattr(node, "_saved_self_sym_sizes", ()):
-        return 0
+        numbers, sizes = _numbers(divisors), {rows, *accumulate(shape, operator.mul)}
+        return Term("size" if sizes & {*numbers, math.prod(numbers)} else "number", abs(math.prod(numbers)))
     inner = _behind_views(_inputs(node)[0])
-    mask = _plain_operand(inner) if _name(node) == "Sum" and _name(inner) == "Mul" else None
-    return torch.any(mask) if isinstance(mask, Tensor) and mask.ndim else 1
+    mask = _plain_operand(inner) if _name(inner) == "Mul" else None
+    if (
+        isinstance(mask, Tensor) and mask.ndim
+    ):  # count.clamp(min=1) shows 1 for a slice with nothing in it, so ask the mask.
+        return Term("count", _product(counts) * mask.any())
+    selects = _name(node) in _LABEL_LOSSES or _name(inner) in _SELECTIONS
+    return Term("count" if selects else "number", _product(counts) * (0 not in shape))

@@ -147,22 +147,26 @@ class Replica:
     def _say_what_is_dropped(self, original: nn.Module, twin: nn.Module, given: dict[str, Any]) -> None:
         for name in vars(twin).keys() - _MODULE_FIELDS - _OWN_FIELDS:
             value, kept = vars(twin)[name], vars(original).get(name)
-            if value is given.get(name) or isinstance(value, Override):
-                continue
-            if not (isinstance(value, _SCALARS) and isinstance(kept, _SCALARS) and value == kept):
+            if value is not given.get(name) and _differs(value, kept):
                 self._notes.warn(
                     f"attribute {name}",
                     f"The step sets {type(original).__name__}.{name} on every replica. Only the first device's value "
                     "is kept, and it has seen only its own slice. Use self.log, a torchmetrics metric or a list.",
                 )
         for name, buffer in twin._buffers.items():
-            kept = original._buffers.get(name)
-            if buffer is not None and kept is not None and not torch.equal(buffer.to(kept.device), kept):
+            if _differs(buffer, original._buffers.get(name)):
                 self._notes.warn(
                     "buffers",
                     f"The step changes the buffer {type(original).__name__}.{name} differently on each slice. The "
                     "first device's is kept, so the run depends on the device count. Update it from gather_batch(...).",
                 )
+
+
+def _differs(value: Any, kept: Any) -> bool:
+    """Whether a replica's number or tensor is not the original's. Other objects are mostly caches."""
+    if isinstance(value, Tensor):
+        return not (isinstance(kept, Tensor) and torch.equal(value.to(kept.device), kept))
+    return isinstance(value, _SCALARS) and not (isinstance(kept, _SCALARS) and value == kept)
 
 
 def parameter_copies(module: nn.Module, replicas: Sequence[Replica]) -> list[Sequence[nn.Parameter]]:

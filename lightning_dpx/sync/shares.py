@@ -53,18 +53,21 @@ class Weigher:
 
     def _check(self, pieces: list[PieceReport], comparable: bool, step: int) -> None:
         sources = {source for piece in pieces for source, _ in piece.terms}
-        numbers = {value for piece in pieces for source, value in piece.terms if source == "number"}
-        self._numbers_vary |= len(numbers) > 1
+        doubtful = [
+            value for piece in pieces for source, value in piece.terms if source == "number" and value != piece.rows
+        ]
+        # A divisor that has differed between slices is a count.
+        self._numbers_vary |= bool(doubtful) and len({tuple(value for _, value in piece.terms) for piece in pieces}) > 1
         if "unknown" in sources:
             self._notes.warn(
                 "unknown denominator",
                 f"The loss's denominator is unknown at step {step}, so slices are weighted by their samples. That is "
                 f"exact for a mean over samples, and otherwise depends on the device count. {_REMEDY}",
             )
-        elif numbers and not self._numbers_vary:
+        elif doubtful and not self._numbers_vary:
             self._notes.warn(
                 "unknown denominator",
-                f"The loss is a sum divided by {numbers.pop():g} on every slice at step {step}, which is taken for a "
+                f"The loss is a sum divided by {doubtful[0]:g} on every slice at step {step}, which is taken for a "
                 f"count. If it is a constant, the denominator is unknown and the gradient too small. {_REMEDY}",
             )
         if not _proportional(pieces, comparable):

@@ -92,7 +92,7 @@ def _cause(trial: Trial, one: Recording, many: Recording, difference: Difference
     if difference.what == "samples":
         size, other = ours.sizes[0], theirs.sizes[0]
         return "batch divided twice" if other < size else "batch grows" if other > size else "samples"
-    if "draws" in many.notes:
+    if "draws in training_step" in many.notes:
         return "dropout"
     if "batch norm" in many.notes and not isinstance(trial.options.get("micro_batch_size"), int):
         return "batch norm"

@@ -85,10 +85,8 @@ class Plan:
             extras = ", fused optimizer" * self.fused_optimizer + ", sharded optimizer" * self.sharded_optimizer
             lines.append(self.describe_rate() + steps + extras)
         if self.batch_norm_exchanges:
-            lines.append(
-                f"BatchNorm over the global batch: {self.global_batch_norm_layers} layer{'s' * (self.global_batch_norm_layers > 1)}, "
-                f"{self.batch_norm_exchanges} exchanges a step"
-            )
+            layers = f"{self.global_batch_norm_layers} layer{'s' * (self.global_batch_norm_layers > 1)}"
+            lines.append(f"BatchNorm over the global batch: {layers}, {self.batch_norm_exchanges} exchanges a step")
         lines += [f"note: {warning}" for warning in self.warnings]
         return "\n  ".join(lines)
 

@@ -25,6 +25,8 @@ else:
     _DDPStrategy = object
 
 NAMES = {"popen": "dpx_ddp", "spawn": "dpx_ddp_spawn", "fork": "dpx_ddp_notebook"}
+# Below torch's 25: a large gradient then leaves, and its memory is free again, before the next one is made.
+_BUCKET_MEGABYTES = 10
 # Arguments of torch's DistributedDataParallel and Lightning's strategy that would make each rank's run its own.
 _UNSUPPORTED = (
     "process_group",
@@ -99,7 +101,7 @@ class DistributedRun(SameRun, _DDPStrategy):
             self.root_device,
             group,
             local_processes=self.num_processes,
-            bucket_bytes=int((self._ddp_kwargs.get("bucket_cap_mb") or 25) * 2**20),
+            bucket_bytes=int((self._ddp_kwargs.get("bucket_cap_mb") or _BUCKET_MEGABYTES) * 2**20),
             hook=hook and partial(hook, self._ddp_comm_state),
             shares_buffers=self._ddp_kwargs.get("broadcast_buffers") is not False,
         )

@@ -7,6 +7,7 @@ import argparse
 import os
 import statistics
 import tempfile
+from collections.abc import Callable
 from functools import partial
 
 import studies
@@ -16,7 +17,14 @@ from processes import measure
 from workloads import WORKLOADS
 
 Results = dict[str, list[tuple[float, float]]]  # Steps a second and peak megabytes of each round, by contender.
-STUDIES = ("tuner", "seeding", "dataset-size", "micro-batches", "sharding")
+STUDIES: dict[str, Callable[[argparse.Namespace], None]] = {
+    "tuner": lambda given: studies.tuner(given.ranks, min(given.rounds, 3)),
+    "seeding": lambda given: studies.seeding(given.rounds),
+    "dataset-size": lambda given: studies.dataset_size(given.accelerator, given.ranks, given.rounds),
+    "watchdog": lambda given: studies.watchdog(given.ranks),
+    "micro-batches": lambda given: studies.micro_batches(given.ranks),
+    "sharding": lambda given: studies.sharding(given.ranks),
+}
 
 
 def race(name: str, contenders: list[str], arguments: argparse.Namespace) -> Results:
@@ -73,7 +81,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--workloads", nargs="*", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
-    parser.add_argument("--studies", nargs="*", choices=STUDIES, default=STUDIES)
+    parser.add_argument("--studies", nargs="*", choices=STUDIES, default=list(STUDIES))
     parser.add_argument("--chart", help="a PNG file to draw the ratios in")
     arguments = parser.parse_args()
     torch.set_num_threads(1)
@@ -83,25 +91,14 @@ def main() -> None:
         for name in arguments.workloads:
             everything[name] = race(name, list(dict.fromkeys(["stock", *arguments.contenders])), arguments)
             print_table(name, everything[name])
-        ranks, rounds = arguments.ranks, arguments.rounds
-        for name, study in zip(
-            STUDIES,
-            (
-                partial(studies.tuner, ranks, min(rounds, 3)),
-                partial(studies.seeding, rounds),
-                partial(studies.dataset_size, arguments.accelerator, ranks, rounds),
-                partial(studies.micro_batches, ranks),
-                partial(studies.sharding, ranks),
-            ),
-        ):
-            if name in arguments.studies:
-                study()
+        for name in arguments.studies:
+            STUDIES[name](arguments)
     if arguments.chart and everything:
         where = f"{arguments.ranks} {arguments.accelerator.upper()} ranks"
         draw(
             everything,
             arguments.chart,
-            f"Speed as a multiple of stock Lightning DDP: median and range of {rounds} rounds, {where}",
+            f"Speed as a multiple of stock Lightning DDP: median and range of {arguments.rounds} rounds, {where}",
         )
 
 

@@ -1,6 +1,7 @@
 """Measurements beside the race: the worker tuner, per-sample seeding, dataset size, and memory."""
 
 import statistics
+import threading
 import time
 from collections.abc import Callable
 from functools import partial
@@ -86,6 +87,27 @@ class _Generated(Waiting):
 
     def __getitem__(self, index: int) -> tuple[torch.Tensor, int]:
         return torch.full((64,), index / self.count), index % 10
+
+
+def _watchdog_share(ranks: int) -> float:
+    race = Race(Workload(lambda: mlp(64, 64, 10), vectors(64), 64, 30, 2000), "cpu", ranks)
+    tick, used = race.tick, {}
+
+    def tick_and_read_the_threads_clock(step: int) -> None:
+        tick(step)
+        if step in race.times:
+            (watchdog,) = (thread for thread in threading.enumerate() if thread.name == "dpx-watchdog")
+            used[step] = time.clock_gettime(time.pthread_getcpuclockid(watchdog.ident))
+
+    race.tick = tick_and_read_the_threads_clock
+    CONTENDERS["dpx_ddp"](race)
+    return (max(used.values()) - min(used.values())) / (max(race.times.values()) - min(race.times.values()))
+
+
+def watchdog(ranks: int) -> None:
+    print(
+        f"\nThe watchdog's CPU time is {max(measure(partial(_watchdog_share, ranks), ranks)):.2%} of the steps' time."
+    )
 
 
 def micro_batches(ranks: int) -> None:

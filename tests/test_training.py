@@ -313,8 +313,8 @@ def test_mixed_precision_is_the_same_up_to_its_rounding(kind, precision):
         def go():
             plugin = pl.plugins.MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=256))
             how = {"precision": None, "plugins": [plugin]} if precision == "scaled" else {"precision": precision}
-            model = with_loss(lambda self, b: F.cross_entropy(self(b[0].float()), b[1]))().float()
-            trainer(kind, devices, gradient_clip_val=0.5, **how).fit(model, loader(15, 7))
+            model = with_loss(lambda self, b: F.cross_entropy(self(b[0].float()), b[1]))(nn.BatchNorm1d(6)).float()
+            trainer(kind, devices, gradient_clip_val=0.5, **how).fit(model, loader(16, 7))
             return model.state_dict()
 
         return on_ranks(go, devices if kind == "ddp" else 1)[0]

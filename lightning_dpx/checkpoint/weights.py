@@ -46,6 +46,10 @@ def _read_state(path: PathLike) -> Mapping[str, Any]:
     state = loaded.get("state_dict", loaded) if isinstance(loaded, Mapping) else None
     if not isinstance(state, Mapping) or not all(isinstance(key, str) for key in state):
         raise CheckpointError(f"{path} holds a {type(loaded).__name__}. Pass a state_dict or a Lightning checkpoint.")
+    if unread := [key for key, value in state.items() if isinstance(value, _Unread)]:
+        raise CheckpointError(
+            f"{path} holds objects that only its own code can rebuild, in {unread[:3]}. Use torch.load."
+        )
     return state
 
 

@@ -1,7 +1,7 @@
 """Run the user's step over the pieces of a global batch, and agree on the outcome in one exchange."""
 
 import gc
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from functools import partial, reduce
 from operator import or_
@@ -49,7 +49,7 @@ class Stepper:
         skips = hook == "training_step" and run.options.on_nonfinite == "skip"
         buffers = BufferSnapshot(run.module) if skips or self._halves else None
         while True:
-            undo = self._checkpoint_state() if self._halves else None
+            undo = self._prepare_undo() if self._halves else None
             tallies, outputs = self._attempt(hook, args, backward)
             reports = tallies[0].shares().reports
             flags = reduce(or_, (report.flags for report in reports))
@@ -87,14 +87,8 @@ class Stepper:
             results = crew.run(
                 lambda index: self._work(crew.seats[index], pieces[index], hook, args[1:], backward, watch)
             )
-        tallies = [tally for tally, _ in results]
-        outputs = [
-            output
-            for (_, own), seat in zip(results, crew.seats)
-            for output in own
-            if seat is crew.seats[0] or not seat.standing_in
-        ]
-        return tallies, outputs
+        real = [own for (_, own), seat in zip(results, crew.seats) if not seat.standing_in] or [results[0][1]]
+        return [tally for tally, _ in results], [output for own in real for output in own]
 
     def _work(
         self, seat: Seat, pieces: list[Piece], hook: str, args: tuple[Any, ...], backward: Backward | None, watch: bool
@@ -167,15 +161,10 @@ class Stepper:
             return batch.join(outputs, "outputs") if batch.watched and len(outputs) > 1 else outputs[0]
         if loss is None:
             return None
-        extras = [
-            {k: v for k, v in output.items() if k != "loss"} if isinstance(output, Mapping) else {}
-            for output in outputs
-        ]
+        extras = [dict(output) if isinstance(output, Mapping) else {} for output in outputs]
         if batch.watched and len(extras) > 1:
-            return {
-                **batch.join([{k: v for k, v in extra.items() if k != "loss_weight"} for extra in extras], "outputs"),
-                "loss": loss,
-            }
+            own = ("loss", "loss_weight")
+            extras = [batch.join([{k: v for k, v in extra.items() if k not in own} for extra in extras], "outputs")]
         return {**extras[0], "loss": loss}
 
     def _check_same_batch(self, reports: list[Report]) -> None:
@@ -187,7 +176,7 @@ class Stepper:
                 "generator as an attribute or draw from the global ones, which the strategy seeds."
             )
 
-    def _checkpoint_state(self) -> Any:
+    def _prepare_undo(self) -> Callable[[], None]:
         """A function that takes back the metric updates and list items of an attempt."""
         metrics = self._run.metrics.snapshot()
         lists = [(value, len(value)) for value in vars(self._run.module).values() if type(value) is list]

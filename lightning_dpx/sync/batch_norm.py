@@ -64,6 +64,24 @@ def _stand_in_batch_norm(x: Tensor, *_: Any) -> Tensor:
     return x.clone()
 
 
+class _Moments(torch.autograd.Function):
+    """Each channel's mean, and its sum of squares about that mean, keeping nothing for the backward but ``x``."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> tuple[Tensor, Tensor]:
+        mean, variance = torch.batch_norm_update_stats(x, None, None, 0.0)
+        ctx.save_for_backward(x, mean)
+        return mean, variance * (x.numel() // len(mean))
+
+    @staticmethod
+    def backward(ctx: Any, by_mean: Tensor, by_squares: Tensor) -> Tensor:
+        x, mean = ctx.saved_tensors
+        shape = [1, -1] + [1] * (x.ndim - 2)
+        # by_mean / count + 2 by_squares (x - mean)
+        offset = by_mean / (x.numel() // len(mean)) - 2 * by_squares * mean
+        return (x * (2 * by_squares).view(shape)).add_(offset.view(shape))
+
+
 def _global_batch_norm(
     seat: Seat,
     tag: str,
@@ -75,17 +93,14 @@ def _global_batch_norm(
     momentum: float,
     eps: float,
 ) -> Tensor:
-    channels = x.shape[1]
-    dims, shape = [0, *range(2, x.ndim)], [1, channels] + [1] * (x.ndim - 2)
-    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    channels, dtype = x.shape[1], x.dtype
+    # The gradients through the statistics and through the output largely cancel, which 16 bits cannot carry.
+    x = x.to(torch.promote_types(dtype, torch.float32))
     count = 0 if seat.standing_in else x.numel() // channels
     if count:
-        mean = wide.mean(dims)
-        centred = wide - mean.view(shape)
-        squares = centred.square().sum(dims)
+        mean, squares = _Moments.apply(x)
     else:  # Zeros that are part of the graph, so that this seat joins the backward's exchange.
-        mean = squares = wide[:0].sum(dims)
-        centred = wide
+        mean = squares = x[:0].sum([0, *range(2, x.ndim)])
     stacked = gather_stacked(seat, tag, torch.cat([mean, squares, mean.new_full((1,), count)]))
     means, all_squares, counts = stacked.split([channels, channels, 1], dim=1)
     counts = counts.detach()
@@ -102,6 +117,9 @@ def _global_batch_norm(
             running_var.lerp_((global_squares / (total - 1).clamp(min=1)).to(running_var.dtype), rate)
     scale = torch.rsqrt(global_squares / total.clamp(min=1) + eps)
     scale = scale if weight is None else scale * weight
-    shift = (mean - global_mean) * scale
+    # torch's evaluation kernel computes (x - centre) / sqrt(0.5 + 0.5) * scale + shift in one pass. It has no gradient
+    # for the centre, so that reaches the mean through the shift.
+    centre = global_mean.detach()
+    shift = (centre - global_mean) * scale
     shift = shift if bias is None else shift + bias
-    return torch.addcmul(shift.view(shape), centred, scale.view(shape)).to(x.dtype)
+    return F.batch_norm(x, centre, torch.full_like(centre, 0.5), scale, shift, False, 0.0, 0.5).to(dtype)

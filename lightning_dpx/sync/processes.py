@@ -119,6 +119,9 @@ class ProcessGroup(Group):
         if tensor.device.type == "cpu":
             self.settle()
 
+    def _carrier(self, tensor: Tensor) -> Any:
+        return self._bulk if tensor.device.type == "cpu" else self.tensors
+
     def all_gather(self, tag: str, tensor: Tensor) -> Tensor:
         if self.broken:
             return torch.stack([tensor] * self.size)
@@ -128,7 +131,7 @@ class ProcessGroup(Group):
             return _as_tensor(b"".join(parts)).view(tensor.dtype).view(self.size, *tensor.shape)
         self._announce(tag, tensor)
         stacked = tensor.new_empty(self.size, *tensor.shape)
-        self.wait(dist.all_gather(list(stacked.unbind()), tensor, self.tensors, async_op=True), tag)
+        self.wait(dist.all_gather(list(stacked.unbind()), tensor, self._carrier(tensor), async_op=True), tag)
         return stacked
 
     def reduce_scatter(self, tag: str, stacked: Tensor) -> Tensor:
@@ -137,7 +140,7 @@ class ProcessGroup(Group):
         self._announce(tag, stacked)
         stacked = stacked.contiguous()
         rows = torch.empty_like(stacked)
-        self.wait(dist.all_to_all_single(rows, stacked, group=self.tensors, async_op=True), tag)
+        self.wait(dist.all_to_all_single(rows, stacked, group=self._carrier(stacked), async_op=True), tag)
         return rows.sum(0)
 
     def gather_to_first(self, tag: str, value: Any) -> list[Any]:

@@ -47,11 +47,7 @@ class Progress:
 
     def install(self) -> None:
         run, patches, trainer = self._run, self._run.patches, self._run.trainer
-        fit_loop, epoch_loop, val_loop = (
-            trainer.fit_loop,
-            trainer.fit_loop.epoch_loop,
-            trainer.fit_loop.epoch_loop.val_loop,
-        )
+        fit_loop, epoch_loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
         self._saves_on_failure = any(
             getattr(callback, "save_on_exception", False) or type(callback).__name__ == "OnExceptionCheckpoint"
             for callback in trainer.callbacks
@@ -63,8 +59,8 @@ class Progress:
         )
         patches.replace(epoch_loop, "on_run_start", self._enter_epoch)
         patches.after(epoch_loop.batch_progress, "increment_processed", self._stepped)
-        patches.before(val_loop, "on_run_start", self._freeze)
-        patches.after(val_loop, "_on_evaluation_epoch_end", self._validated)
+        patches.before(epoch_loop.val_loop, "on_run_start", self._freeze)
+        patches.after(epoch_loop.val_loop, "_on_evaluation_epoch_end", self._validated)
         patches.after(epoch_loop, "on_advance_end", lambda: self._reach("settled"))
         patches.wrap(fit_loop, "on_advance_end", self._end_epoch)
         patches.after(
@@ -170,6 +166,15 @@ class Progress:
             if buffers is not None:
                 buffers.restore()
 
+    def _unused_gradients(self) -> dict[str, torch.Tensor]:
+        run = self._run
+        if not self._unstepped or run.group.broken:
+            return {}
+        run.crew.gradients.complete()
+        waiting = {p for optimizer in self._unstepped for own in optimizer.param_groups for p in own["params"]}
+        gradients = {name: p.grad for name, p in run.module.named_parameters() if p in waiting and p.grad is not None}
+        return {name: gradient.detach().to("cpu", copy=True) for name, gradient in gradients.items()}
+
     def entry(self, checkpoint: dict[str, Any], group: Group) -> Entry:
         """The checkpoint's entry. Any tensors that it needs go into ``checkpoint``. All ranks call this."""
         run = self._run
@@ -182,13 +187,8 @@ class Progress:
         ranks = [] if group.broken else group.exchange(SAVING, states)
         if names := sorted({name for own in ranks for name in own}):
             tensors["metrics"] = {name: [own[name] for own in ranks if name in own] for name in names}
-        if self._unstepped and not run.group.broken:
-            run.crew.gradients.complete()
-            waiting = {p for optimizer in self._unstepped for own in optimizer.param_groups for p in own["params"]}
-            named = [(name, p.grad) for name, p in run.module.named_parameters() if p in waiting and p.grad is not None]
-            tensors.update(
-                {"gradients": {name: grad.detach().to("cpu", copy=True) for name, grad in named}} if named else {}
-            )
+        if gradients := self._unused_gradients():
+            tensors["gradients"] = gradients
         checkpoint.update({TENSORS_KEY: tensors} if tensors else {})
         return Entry(
             seed=run.seed,

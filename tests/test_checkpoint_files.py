@@ -11,7 +11,7 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins import AsyncCheckpointIO, TorchCheckpointIO
-from ranks import assert_all_fail, on_ranks, outcomes
+from ranks import assert_all_fail, on_ranks, outcomes, succeeded
 from torch import nn
 from toys import (
     Net,
@@ -101,6 +101,25 @@ def test_saving_on_rank_zero_alone_is_explained(hook):
 
     results = fit_then(save, callbacks=[pl.callbacks.LambdaCallback(**{hook: save} if hook else {})])
     assert_all_fail(results[:1], "must be called on every rank", "is_global_zero")
+
+
+def test_saving_on_rank_zero_alone_before_the_next_call_is_explained():
+    def save_then_test(fitted):
+        if fitted.is_global_zero:
+            fitted.save_checkpoint("model.ckpt")
+        fitted.test(Net(), loader())
+
+    assert_all_fail(fit_then(save_then_test)[:1], "must be called on every rank")
+
+
+def test_rank_zero_can_go_on_alone_once_the_process_group_is_destroyed():
+    def alone(fitted):
+        torch.distributed.destroy_process_group()
+        if fitted.is_global_zero:
+            fitted.save_checkpoint("model.ckpt")
+            return trainer("ddp", 1).test(Net(), loader(), ckpt_path="model.ckpt", verbose=False)[0].keys() == {"val"}
+
+    assert [result.value for result in succeeded(fit_then(alone))] == [True, None]
 
 
 def test_remote_urls():

@@ -216,6 +216,27 @@ def test_learning_rate_finder(kind):
     assert_close(suggest(kind, 2), suggest("stock", 1))
 
 
+def test_batch_size_finder_under_dp():
+    class Sized(PlainSGD):
+        batch_size = 2
+
+        def train_dataloader(self):
+            return loader(20, self.batch_size)
+
+        val_dataloader = train_dataloader
+
+    def find(kind, devices):
+        def go():
+            model, tuned = Sized(), trainer(kind, devices)
+            size = pl.tuner.Tuner(tuned).scale_batch_size(model)
+            tuned.fit(model)
+            return size, dict(model.state_dict())
+
+        return on_ranks(go)[0]
+
+    assert_close(find("dp", 2), find("stock", 1))
+
+
 @dataclass
 class Prediction:
     row: torch.Tensor

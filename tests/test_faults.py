@@ -179,6 +179,18 @@ def test_ranks_can_go_on_after_an_error_that_all_caught():
     assert_same(succeeded(outcomes(go, 2))[1].value, fit("stock", 1, model=Net))
 
 
+def test_many_trainers_in_one_script_do_not_pile_up_connections():
+    def go():
+        counts = []
+        for _ in range(6):
+            trainer("ddp", 2, max_epochs=1).fit(Net(), loader())
+            counts.append(psutil.Process().num_fds())
+        return counts
+
+    counts = succeeded(outcomes(go, 2))[0].value
+    assert counts[-1] - counts[2] <= 2
+
+
 def test_an_error_in_a_replica_comes_with_its_traceback():
     def fails_on_the_second_slice(self, batch):
         loss = Net.loss(self, batch)

@@ -75,9 +75,7 @@ class DistributedRun(SameRun, _DDPStrategy):
             finally:
                 if connected:  # It was there only for user code that asks torch.distributed for its rank.
                     job.disconnect()
-        if isinstance(self.group, ProcessGroup):
-            self.group.close()
-        group = ProcessGroup(self.root_device, timeout)
+        group = job.new_group(self, self.root_device, timeout)
         run = self._begin_run(trainer, self._crew(group), name)
         if self._ddp_comm_hook is not None:
             run.notes.add("hook", "ddp_comm_hook exchanges the gradients. If it is lossy, the run is not the same.")

@@ -1,6 +1,8 @@
 """Rank-zero saving, with one outcome on all ranks."""
 
 import os
+import sys
+import threading
 from typing import TYPE_CHECKING, Any
 
 import fsspec
@@ -8,17 +10,18 @@ import fsspec
 from lightning_dpx.checkpoint.entry import Entry
 from lightning_dpx.checkpoint.files import root_cause
 from lightning_dpx.errors import CheckpointError, warn
-from lightning_dpx.sync.group import SAVING
+from lightning_dpx.sync.group import SAVING, Group, remedy_for
 
 if TYPE_CHECKING:
     from lightning_dpx.strategies.run import Run
 
 TERMINATION_FILE = "sigterm.ckpt"
+_PATIENCE = 20.0
 
 
 def save(run: "Run", checkpoint: dict[str, Any], path: Any, storage_options: Any) -> None:
     group, guard = run.group, run.guard
-    group.exchange(SAVING)
+    _meet(group)
     resumable = "optimizer_states" in checkpoint and run.fit is not None
     entry = run.fit.progress.entry(checkpoint, group) if resumable and run.fit else Entry(run.seed)
     failure: Exception | None = None
@@ -34,6 +37,18 @@ def save(run: "Run", checkpoint: dict[str, Any], path: Any, storage_options: Any
         raise CheckpointError(
             f"Could not write the checkpoint {path} ({cause}). Check the folder's permissions and free space."
         ) from failure
+
+
+def _meet(group: Group) -> None:
+    """Ranks that wait in a collective of the user's own never answer, and no watchdog runs between Trainer calls."""
+    message = f"dpx: rank 0 is waiting for the other ranks to save. {remedy_for([SAVING])}"
+    reminder = threading.Timer(_PATIENCE, print, [message], {"file": sys.stderr, "flush": True})
+    if group.rank == 0 and group.size > 1:
+        reminder.start()
+    try:
+        group.exchange(SAVING)
+    finally:
+        reminder.cancel()
 
 
 def _write(run: "Run", checkpoint: dict[str, Any], path: str, storage_options: Any) -> None:

@@ -1,9 +1,11 @@
 """This process's connection to the other ranks, and what happens to it when one of them fails."""
 
 import atexit
+import gc
 import itertools
 import os
 import traceback
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -19,6 +21,7 @@ from lightning_dpx.sync.processes import PeerLostError, ProcessGroup
 
 # Every rank counts alike, so the numbers name the same connection or run on all of them.
 _connections, _runs = itertools.count(), itertools.count()
+_groups: list[tuple["weakref.ref[Any]", ProcessGroup]] = []  # Each strategy's, which serves it between its calls too.
 
 
 def connect(backend: str, rank: int, size: int, device: torch.device, timeout: timedelta) -> bool:
@@ -42,6 +45,20 @@ def connect(backend: str, rank: int, size: int, device: torch.device, timeout: t
     children.connecting.clear()
     atexit.register(_disconnect_cleanly)
     return True
+
+
+def new_group(owner: object, device: torch.device, timeout: timedelta) -> ProcessGroup:
+    """A fresh group for one Trainer call, since a failed call may have left collectives open in the last."""
+    if _groups:
+        _groups[-1][1].exchange("the start of the next Trainer call")  # A rank that is elsewhere gets an error.
+    if any(other() is not owner for other, _ in _groups):
+        gc.collect()  # So that all ranks find the same strategies gone.
+    for other, group in list(_groups):
+        if other() is None or other() is owner:
+            group.close()
+    _groups[:] = [(other, group) for other, group in _groups if not group.broken]
+    _groups.append((weakref.ref(owner), ProcessGroup(device, timeout)))
+    return _groups[-1][1]
 
 
 def disconnect() -> None:

@@ -4,6 +4,7 @@ import contextlib
 import pickle
 import struct
 import time
+import weakref
 from collections import deque
 from collections.abc import Callable
 from datetime import timedelta
@@ -48,6 +49,7 @@ class ProcessGroup(Group):
     def __init__(self, device: torch.device, timeout: timedelta) -> None:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self.exchanges, self.waiting = 0, False  # For the watchdog.
+        self._world = weakref.ref(dist.group.WORLD)
         self._frame_bytes = max(1024, 2**14 // self.size)
         self._frames = dist.new_group(backend="gloo", timeout=timeout)
         self._bulk = dist.new_group(backend="gloo", timeout=timeout)
@@ -57,7 +59,8 @@ class ProcessGroup(Group):
         self._open: deque[_Exchange] = deque()
 
     def start(self, tag: str, value: Any = None) -> Callable[[], list[Any]]:
-        if self.broken:  # Lets hooks that run after a failure, such as save_on_exception, finish on their own.
+        self.broken |= self._world() is None or self._world() is not dist.group.WORLD  # The user has destroyed it.
+        if self.broken:  # Lets code that runs after the others have gone, such as save_on_exception, finish alone.
             return lambda: [value] * self.size
         self.settle()
         exchange = self._post(tag, value)

@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader
 from toys import Augmented, Net, assert_close, assert_same, attempt, fit, loader, report, trainer, with_loss
 
 from lightning_dpx import latest_checkpoint
+from lightning_dpx.supervision.watchdog import Watchdog
 
 JOB = ROOT / "tests" / "scripts" / "job.py"
 
@@ -166,6 +167,17 @@ def test_save_on_exception_in_spawned_ranks_saves_their_state_and_not_the_parent
 def test_a_killed_rank_that_is_nobodys_child_is_named(rank):
     results = attempt("ddp", 3, callbacks=at_step(1, rank, lambda: os.kill(os.getpid(), signal.SIGKILL)))
     assert_all_fail(results[:rank] + results[rank + 1 :], f"rank {rank} died")
+
+
+def test_a_rank_that_notices_late_still_names_the_killed_rank(monkeypatch):
+    def late(self, known):
+        time.sleep(3.5 if os.environ["LOCAL_RANK"] == "1" else 0)
+        return find_cause(self, known)
+
+    find_cause = Watchdog.find_cause
+    monkeypatch.setattr(Watchdog, "find_cause", late)
+    results = attempt("ddp", 3, callbacks=at_step(1, 2, lambda: os.kill(os.getpid(), signal.SIGKILL)))
+    assert_all_fail(results[:2], "rank 2 died")
 
 
 def test_ranks_can_go_on_after_an_error_that_all_caught():

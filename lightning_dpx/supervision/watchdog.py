@@ -46,18 +46,34 @@ class Watchdog:
         self._moved_at = time.monotonic()
         self._waiting_since: float | None = None
         self._reported = False
+        self._cause: str | None = None  # Kept here, since the store may end before this rank asks for it.
         self._thread = threading.Thread(target=self._watch, name="dpx-watchdog", daemon=True)
         self._thread.start()
 
     def stop(self) -> None:
         self._stopped.set()
         self._thread.join(1)
+        if self._rank == 0 and self._cause is not None:
+            self._keep_store_until_heard()
+
+    def _keep_store_until_heard(self) -> None:
+        """The store ends with rank 0, and a rank that had not yet read the cause would blame rank 0."""
+        deadline, receipts = time.monotonic() + _ROLL_CALL, [f"heard/{rank}" for rank in range(self._size)]
+        with contextlib.suppress(RuntimeError):
+            while not self._store.check(receipts) and time.monotonic() < deadline:
+                time.sleep(0.02)
+
+    def _hear(self) -> str:
+        self._cause = self._store.get("fault").decode()
+        self._store.set(f"heard/{self._rank}", "")
+        return self._cause
 
     def announce(self, cause: str) -> None:
         """Tell the other ranks why the job is ending, unless one of them was first."""
         with contextlib.suppress(RuntimeError):
             self._store.set(f"alive/{self._rank}", "")
             self._store.compare_set("fault", "", cause)
+            self._hear()
 
     def find_cause(self, known: str | None) -> str:
         """After this rank lost another: what that rank said, or how it died, or at least which one it is."""
@@ -72,9 +88,9 @@ class Watchdog:
                     ]
                     self.announce(cause or f"{_ranks(gone)} died or left the job without a word")
                 time.sleep(0.02)
-            return self._store.get("fault").decode()
+            return self._hear()
         except RuntimeError:
-            return known or _STORE_LOST
+            return self._cause or known or _STORE_LOST
 
     def _watch(self) -> None:
         cause = None
@@ -84,9 +100,9 @@ class Watchdog:
                     self._store.set(f"alive/{self._rank}", "")
                 self._look_for_stall()
                 if self._store.check(["fault"]):
-                    cause = self._store.get("fault").decode()
+                    cause = self._hear()
             except RuntimeError:
-                cause = _STORE_LOST
+                cause = self._cause or _STORE_LOST
         if cause is not None and not self._stopped.wait(1.5 if cause.startswith("stall") else GRACE):
             children.end_job(cause, speak=self._rank == 0 or not children.is_child())
 

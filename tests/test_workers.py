@@ -41,10 +41,11 @@ def test_the_search_stops_once_loading_is_no_bottleneck(monkeypatch):
     [
         ({"cpus": 2, "cpu_share": 1.0}, 4),
         ({"cpus": 2, "cpu_share": 0.02}, 32),
+        ({"cpus": 1, "cpu_share": 0.07}, 32),
         ({"memory": 48 * 2**20}, 8),
         ({"shared": 16 * 2**20}, 4),
     ],
-    ids=["computing", "waiting", "memory", "shared memory"],
+    ids=["computing", "waiting", "waiting, with dear wake-ups", "memory", "shared memory"],
 )
 def test_the_machine_limits_the_count(monkeypatch, limit, workers):
     assert choice(monkeypatch, linear, **limit) == workers

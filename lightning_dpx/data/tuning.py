@@ -126,7 +126,9 @@ def _most_workers(measured: _Measurement, workers: int, processes: int) -> int:
         free_shared_memory() / 2 / processes / max(1, 2 * measured.batch_bytes),
     ]
     if not workers:
-        limits.append(max(2, 2 * cpus_per_process(processes) / max(measured.cpu_share, 0.01)))
+        # Waking an idle core counts as computing, so the share of a dataset that waits reads high and gets more slack.
+        share = min(max(measured.cpu_share, 0.01), 1)
+        limits.append(max(2, (4 - 2 * share) * cpus_per_process(processes) / share))
     return int(min(limits))
 
 

@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, Dataset
 from workloads import WORKLOADS, Jpegs, Transformer, Waiting, Workload, mlp, tokens, vectors
 
 from lightning_dpx import DPXDDPStrategy, find_num_workers
-from lightning_dpx.data.loader_copy import SeededDataset, Ticket
+from lightning_dpx.data.loader_copy import SeededDataset, Ticket, ticket_loader
 from lightning_dpx.data.tuning import CANDIDATES
 
 
@@ -26,9 +26,11 @@ def timed(contender: Callable[[Race], None], *arguments: object) -> tuple[float,
 
 
 def _loading_rate(dataset: Dataset, batch: int, workers: int, ranks: int) -> float:
-    """With a plain DataLoader, so that the tuner is not judged by its own clock."""
+    """Through the loader that the strategies run, but not by the tuner's clock."""
     dist.init_process_group("gloo")
-    batches = iter(DataLoader(dataset, batch // ranks, shuffle=True, num_workers=workers))
+    loader = DataLoader(dataset, batch // ranks, shuffle=True)
+    tickets = (Ticket(indices, 0, 0) for indices in loader.batch_sampler)
+    batches = iter(ticket_loader(loader, tickets, num_workers=workers))
     next(batches)
     dist.barrier()
     sum(1 for _ in islice(batches, 4 * workers))

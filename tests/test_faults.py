@@ -16,7 +16,8 @@ from torch.utils.data import DataLoader
 from toys import Augmented, Net, assert_close, assert_same, attempt, fit, loader, report, trainer, with_loss
 
 from lightning_dpx import latest_checkpoint
-from lightning_dpx.supervision.watchdog import Watchdog
+from lightning_dpx.strategies.loaders import Loaders
+from lightning_dpx.supervision.watchdog import GRACE, Watchdog
 
 JOB = ROOT / "tests" / "scripts" / "job.py"
 
@@ -178,6 +179,15 @@ def test_a_rank_that_notices_late_still_names_the_killed_rank(monkeypatch):
     monkeypatch.setattr(Watchdog, "find_cause", late)
     results = attempt("ddp", 3, callbacks=at_step(1, 2, lambda: os.kill(os.getpid(), signal.SIGKILL)))
     assert_all_fail(results[:2], "rank 2 died")
+
+
+def test_a_rank_may_still_be_stopping_its_workers_long_after_rank_0_has_left(monkeypatch, capfd):
+    def slowly(self, *only):
+        time.sleep(GRACE + 2 if os.environ["LOCAL_RANK"] == "1" and not only else 0)
+
+    monkeypatch.setattr(Loaders, "close", slowly)
+    succeeded(attempt("ddp", 2))
+    assert "TCPStore" not in capfd.readouterr().err
 
 
 def test_ranks_can_go_on_after_an_error_that_all_caught():

@@ -47,25 +47,33 @@ class Watchdog:
         self._waiting_since: float | None = None
         self._reported = False
         self._cause: str | None = None  # Kept here, since the store may end before this rank asks for it.
+        self._released = False  # This rank has told rank 0 that it can do without the store.
         self._thread = threading.Thread(target=self._watch, name="dpx-watchdog", daemon=True)
         self._thread.start()
 
     def stop(self) -> None:
         self._stopped.set()
         self._thread.join(1)
-        if self._rank == 0 and self._cause is not None:
-            self._keep_store_until_heard()
-
-    def _keep_store_until_heard(self) -> None:
-        """The store ends with rank 0, and a rank that had not yet read the cause would blame rank 0."""
-        deadline, receipts = time.monotonic() + _ROLL_CALL, [f"heard/{rank}" for rank in range(self._size)]
         with contextlib.suppress(RuntimeError):
-            while not self._store.check(receipts) and time.monotonic() < deadline:
-                time.sleep(0.02)
+            self._release_store()
+            if self._rank == 0:
+                self._keep_store_until_released()
+
+    def _keep_store_until_released(self) -> None:
+        """The store ends with rank 0, and a rank that did not know why would take rank 0 for dead."""
+        self._store.set("rank 0 is leaving", "")
+        deadline, receipts = time.monotonic() + _ROLL_CALL, [f"released/{rank}" for rank in range(self._size)]
+        while not self._store.check(receipts) and time.monotonic() < deadline:
+            time.sleep(0.02)
+
+    def _release_store(self) -> None:
+        if not self._released:
+            self._released = True
+            self._store.set(f"released/{self._rank}", "")
 
     def _hear(self) -> str:
         self._cause = self._store.get("fault").decode()
-        self._store.set(f"heard/{self._rank}", "")
+        self._release_store()
         return self._cause
 
     def announce(self, cause: str) -> None:
@@ -90,33 +98,42 @@ class Watchdog:
                 time.sleep(0.02)
             return self._hear()
         except RuntimeError:
+            self._released = True
             return self._cause or known or _STORE_LOST
 
     def _watch(self) -> None:
         cause = None
         while cause is None and not self._stopped.wait(self._tick):
+            if self._released and self._cause is None and not self._waits():
+                continue  # Rank 0 has finished, which is a fault only if this rank waits for it.
             try:
+                leaving = self._store.check(["rank 0 is leaving"])  # Read first: a fault is set before it.
                 if self._store.check(["roll call"]):
                     self._store.set(f"alive/{self._rank}", "")
                 self._look_for_stall()
                 if self._store.check(["fault"]):
                     cause = self._hear()
+                elif leaving:
+                    self._release_store()
             except RuntimeError:
                 cause = self._cause or _STORE_LOST
         if cause is not None and not self._stopped.wait(1.5 if cause.startswith("stall") else GRACE):
             children.end_job(cause, speak=self._rank == 0 or not children.is_child())
 
+    def _waits(self) -> bool:
+        file = sys._current_frames()[self._main].f_code.co_filename
+        return self._progress()[2] or any(part in file for part in _WAITING_FILES)
+
     def _look_for_stall(self) -> None:
-        now, (exchanges, step, waiting) = time.monotonic(), self._progress()
+        now, (exchanges, step, _) = time.monotonic(), self._progress()
         if exchanges != self._mark:
             self._mark, self._moved_at, self._waiting_since, self._reported = exchanges, now, None, False
             return
-        frame = sys._current_frames()[self._main]
-        waiting |= any(part in frame.f_code.co_filename for part in _WAITING_FILES)
+        waiting = self._waits()
         self._waiting_since = (self._waiting_since or now) if waiting else None
         if now - self._moved_at < self._first_report / 2:
             return
-        stack = "".join(traceback.format_stack(frame, limit=12))
+        stack = "".join(traceback.format_stack(sys._current_frames()[self._main], limit=12))
         status = {"exchanges": exchanges, "step": step, "waiting": waiting, "stack": stack}
         self._store.set(f"status/{self._rank}", json.dumps(status))
         waited = now - self._waiting_since if self._waiting_since else 0

@@ -4,6 +4,7 @@ import statistics
 import threading
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 
@@ -12,7 +13,7 @@ import torch.distributed as dist
 from contenders import CONTENDERS, Race, dpx
 from processes import measure, peak_megabytes
 from torch.utils.data import DataLoader, Dataset
-from workloads import WORKLOADS, Jpegs, Transformer, Waiting, Workload, mlp, tokens, vectors
+from workloads import WORKLOADS, Jpegs, Transformer, Waiting, Workload, tokens, vectors
 
 from lightning_dpx import DPXDDPStrategy, find_num_workers
 from lightning_dpx.data.loader_copy import SeededDataset, Ticket, ticket_loader
@@ -74,7 +75,7 @@ def seeding(rounds: int) -> None:
 
 
 def dataset_size(accelerator: str, ranks: int, rounds: int) -> None:
-    workload = Workload(lambda: mlp(64, 64, 10), _Generated, 64, 30, 300)
+    workload = replace(WORKLOADS["small"], dataset=_Generated)
     results: dict[int, list[tuple[float, float]]] = {10: [], 100: []}
     for _ in range(rounds):
         for factor, own in results.items():
@@ -92,7 +93,7 @@ class _Generated(Waiting):
 
 
 def _watchdog_share(ranks: int) -> float:
-    race = Race(Workload(lambda: mlp(64, 64, 10), vectors(64), 64, 30, 2000), "cpu", ranks)
+    race = Race(replace(WORKLOADS["small"], steps=2000), "cpu", ranks)
     tick, used = race.tick, {}
 
     def tick_and_read_the_threads_clock(step: int) -> None:

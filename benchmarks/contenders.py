@@ -18,6 +18,8 @@ from workloads import Workload
 
 from lightning_dpx import DPXDataParallelStrategy, DPXDDPStrategy
 
+QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
+
 
 @dataclass
 class Race:
@@ -74,14 +76,8 @@ class Module(pl.LightningModule):
 
 
 def _fit(race: Race, strategy: Any, loader: DataLoader) -> None:
-    quiet = {
-        "logger": False,
-        "enable_checkpointing": False,
-        "enable_progress_bar": False,
-        "enable_model_summary": False,
-    }
     trainer = pl.Trainer(
-        strategy=strategy, accelerator=race.accelerator, devices=race.ranks, max_steps=race.total, **quiet
+        strategy=strategy, accelerator=race.accelerator, devices=race.ranks, max_steps=race.total, **QUIET
     )
     trainer.fit(Module(race), loader)
 

@@ -18,6 +18,7 @@ from workloads import WORKLOADS
 
 Results = dict[str, list[tuple[float, float]]]  # Steps a second and peak megabytes of each round, by contender.
 STUDIES: dict[str, Callable[[argparse.Namespace], None]] = {
+    "prediction": lambda given: studies.prediction(given.accelerator, given.ranks, given.rounds),
     "tuner": lambda given: studies.tuner(given.ranks, min(given.rounds, 3)),
     "seeding": lambda given: studies.seeding(given.rounds),
     "dataset-size": lambda given: studies.dataset_size(given.accelerator, given.ranks, given.rounds),

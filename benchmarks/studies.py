@@ -1,4 +1,4 @@
-"""Measurements beside the race: the worker tuner, per-sample seeding, dataset size, and memory."""
+"""Measurements beside the race: prediction, the worker tuner, per-sample seeding, dataset size, and memory."""
 
 import statistics
 import threading
@@ -8,10 +8,12 @@ from dataclasses import replace
 from functools import partial
 from itertools import islice
 
+import lightning.pytorch as pl
 import torch
 import torch.distributed as dist
-from contenders import CONTENDERS, Race, dpx
+from contenders import CONTENDERS, QUIET, Race, dpx
 from processes import measure, peak_megabytes
+from torch import nn
 from torch.utils.data import DataLoader, Dataset
 from workloads import WORKLOADS, Jpegs, Transformer, Waiting, Workload, tokens, vectors
 
@@ -54,6 +56,51 @@ def tuner(ranks: int, rounds: int) -> None:
         medians = {workers: statistics.median(own) for workers, own in rates.items()}
         best = max(medians, key=medians.get)
         print(f"| {name} | {chosen} | {seconds:.1f} s | {best} | {medians[chosen] / medians[best]:.2f} |", flush=True)
+
+
+class _Predicting(pl.LightningModule):
+    def __init__(self) -> None:
+        super().__init__()
+        self.model = nn.Sequential(*(nn.Conv2d(128, 128, 3, padding=1) for _ in range(24)), nn.AdaptiveAvgPool2d(1))
+
+    def on_predict_start(self) -> None:
+        self(torch.zeros(1, 128, 32, 32, device=self.device))
+        self.trainer.strategy.barrier()
+        self.began = time.perf_counter()
+
+    def forward(self, image: torch.Tensor) -> torch.Tensor:
+        return self.model(image)
+
+    def on_predict_end(self) -> None:
+        self.seconds = time.perf_counter() - self.began
+
+
+def _prediction_seconds(accelerator: str, strategy: str, ranks: int, count: int) -> float:
+    model, images = _Predicting(), DataLoader(torch.randn(count, 128, 32, 32), batch_size=1)
+    trainer = pl.Trainer(accelerator=accelerator, strategy=strategy, devices=ranks, **QUIET)
+    assert len(trainer.predict(model, images)) == len(images)
+    return model.seconds
+
+
+def prediction(accelerator: str, ranks: int, rounds: int) -> None:
+    """Whole images, one at a time, through a model that only computes."""
+    count = 24 * ranks
+    # The strategy, its devices, the images that it gets, and the processes.
+    contenders = {
+        "dpx_ddp on one rank": ("dpx_ddp", 1, count, 1),
+        "stock Lightning on one device": ("auto", 1, count, 1),
+        "separate processes with a share each": ("auto", 1, count // ranks, ranks),
+        "all": ("dpx_ddp", ranks, count, ranks),
+    }
+    seconds: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(rounds):
+        for name, (*arguments, processes) in contenders.items():
+            seconds[name].append(max(measure(partial(_prediction_seconds, accelerator, *arguments), processes)))
+    print(f"\nPredicting with batch_size=1 on {ranks} ranks:")
+    ours = seconds.pop("all")
+    for peer, theirs in seconds.items():
+        gains = [other / own for other, own in zip(theirs, ours)]
+        print(f"{statistics.median(gains):.2f} ({min(gains):.2f} to {max(gains):.2f}) times as fast as {peer}")
 
 
 def seeding(rounds: int) -> None:

@@ -1,24 +1,35 @@
 """Lightning strategies that give the same run on any number of devices.
 
-Importing the package registers ``dpx_ddp``, ``dpx_ddp_spawn``, ``dpx_ddp_notebook`` and ``dpx_dp`` with both
-``lightning.pytorch`` and ``pytorch_lightning``, and changes nothing else.
+Importing the package registers ``dpx_ddp``, ``dpx_ddp_spawn``, ``dpx_ddp_notebook`` and ``dpx_dp`` with
+``lightning.pytorch`` and ``pytorch_lightning``. It imports neither: each takes over Lightning's logger when it is
+imported, so the names are registered once the program has imported its own.
 """
 
-from lightning_dpx import pytorch_lightning
+from functools import partial
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
 from lightning_dpx.checkpoint.files import latest_checkpoint
 from lightning_dpx.checkpoint.weights import export_weights, load_weights
-from lightning_dpx.errors import DPXError, DPXWarning
+from lightning_dpx.errors import DPXError, DPXWarning, IdleDevicesWarning
+from lightning_dpx.import_hooks import when_imported
 from lightning_dpx.plan import Plan
-from lightning_dpx.strategies.bindings import DPXDataParallelStrategy, DPXDDPStrategy
+from lightning_dpx.strategies.factory import BINDINGS
+from lightning_dpx.supervision.sweeps import travel_with_hydra_jobs
 from lightning_dpx.sync.gather import gather_batch
 from lightning_dpx.verification import Verification, verify
 from lightning_dpx.workers import find_num_workers
+
+if TYPE_CHECKING:
+    from lightning_dpx import pytorch_lightning
+    from lightning_dpx.strategies.bindings import DPXDataParallelStrategy, DPXDDPStrategy
 
 __all__ = [
     "DPXDDPStrategy",
     "DPXDataParallelStrategy",
     "DPXError",
     "DPXWarning",
+    "IdleDevicesWarning",
     "Plan",
     "Verification",
     "export_weights",
@@ -29,3 +40,16 @@ __all__ = [
     "pytorch_lightning",
     "verify",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "pytorch_lightning":
+        return import_module(BINDINGS["pytorch_lightning"])
+    if name in ("DPXDDPStrategy", "DPXDataParallelStrategy"):
+        return getattr(import_module(BINDINGS["lightning.pytorch"]), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+for _namespace, _bindings in BINDINGS.items():
+    when_imported(_namespace, partial(import_module, _bindings))
+when_imported("hydra", travel_with_hydra_jobs)

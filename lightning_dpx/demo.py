@@ -5,11 +5,12 @@ Machine Learning Repository). The net has no dropout, and no bias in front of Ba
 rounding noise.
 """
 
+from functools import cache
+from importlib import import_module
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 import lightning.pytorch
-import pytorch_lightning
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -109,17 +110,21 @@ class Digits(_Digits, lightning.pytorch.LightningDataModule):
     pass
 
 
-class _StandaloneNet(_Net, pytorch_lightning.LightningModule):  # type: ignore[misc]
-    pass
-
-
-class _StandaloneDigits(_Digits, pytorch_lightning.LightningDataModule):  # type: ignore[misc]
-    pass
+@cache
+def __getattr__(name: str) -> Any:
+    """The same classes for ``pytorch_lightning``, which is imported only when they are wanted."""
+    bases = {"_StandaloneNet": (_Net, "LightningModule"), "_StandaloneDigits": (_Digits, "LightningDataModule")}
+    if name not in bases:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    own, lightnings = bases[name]
+    return type(name, (own, getattr(import_module("pytorch_lightning"), lightnings)), {"__module__": __name__})
 
 
 def model(namespace: str = "lightning.pytorch", **settings: Any) -> _Net:
-    return (_StandaloneNet if namespace == "pytorch_lightning" else DigitsNet)(**settings)
+    net: type[_Net] = __getattr__("_StandaloneNet") if namespace == "pytorch_lightning" else DigitsNet
+    return net(**settings)
 
 
 def data(namespace: str = "lightning.pytorch", **settings: Any) -> _Digits:
-    return (_StandaloneDigits if namespace == "pytorch_lightning" else Digits)(**settings)
+    digits: type[_Digits] = __getattr__("_StandaloneDigits") if namespace == "pytorch_lightning" else Digits
+    return digits(**settings)

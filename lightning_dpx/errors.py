@@ -1,6 +1,10 @@
 """What the package raises and warns with."""
 
+import sys
 import warnings
+from typing import TextIO
+
+from tqdm import tqdm
 
 
 class DPXError(RuntimeError):
@@ -35,8 +39,19 @@ class DPXWarning(UserWarning):
     """Something makes this run differ from the one-device run, or from the unbroken run."""
 
 
-def warn(message: str) -> None:
-    warnings.warn(message, DPXWarning, stacklevel=2)
+class IdleDevicesWarning(DPXWarning):
+    """The result is the same, but some devices add no speed."""
+
+
+def warn(message: str, category: type[DPXWarning] = DPXWarning) -> None:
+    warnings.warn(message, category, stacklevel=2)
+
+
+def say(text: str, file: TextIO | None = None) -> None:
+    """Print above any progress bar. It is one write: in Jupyter, rich recurses without end on half a line."""
+    stream = file or sys.stdout
+    tqdm.write(f"{text}\n", file=stream, end="")
+    stream.flush()
 
 
 class Notes:
@@ -50,9 +65,9 @@ class Notes:
         """Keep a note for the plan, which prints it."""
         self.by_topic.setdefault(topic, message)
 
-    def warn(self, topic: str, message: str) -> None:
+    def warn(self, topic: str, message: str, category: type[DPXWarning] = DPXWarning) -> None:
         """Keep a note and also warn now, for what turns up once the run is under way."""
         if topic not in self.by_topic:
             self.by_topic[topic] = message
             if self._speaks:
-                warn(message)
+                warn(message, category)

@@ -47,6 +47,7 @@ class Options:
     grad_compression: Literal["bf16", "fp16"] | None = None
     stall_timeout: float = 1800
     on_nonfinite: Literal["warn", "skip", "error"] = "warn"
+    deal_batches: bool = False
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():
@@ -58,7 +59,7 @@ class Options:
             self._require(name, is_count or value in others, wanted)
             if is_count:  # NumPy's integers would not survive a checkpoint loaded with weights_only=True.
                 object.__setattr__(self, name, int(value))
-        for name in ("fuse_optimizer", "shard_optimizer"):
+        for name in ("fuse_optimizer", "shard_optimizer", "deal_batches"):
             self._require(name, isinstance(getattr(self, name), bool), "True or False")
         self._require("pin_memory", isinstance(self.pin_memory, bool | None), "True, False or None")
         self._require("seed", self.seed is None or self.seed < 2**32, "a number below 2**32")

@@ -1,8 +1,8 @@
 """Replace a method on one object for the length of a run. No class is ever changed."""
 
 import operator
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -31,6 +31,20 @@ class Override:
             vars(self._owner).pop(self._name, None)
 
 
+@contextmanager
+def attributes_set(owner: object, values: Mapping[str, object]) -> Iterator[None]:
+    """Set attributes for the length of a block, past any ``__setattr__`` that forbids it."""
+    attributes = vars(owner)
+    before = {name: attributes[name] for name in values if name in attributes}
+    attributes.update(values)
+    try:
+        yield
+    finally:
+        for name in values:
+            del attributes[name]
+        attributes.update(before)
+
+
 class Patches(ExitStack):
     """Overrides and other clean-up, undone in reverse order on ``close``."""
 
@@ -53,6 +67,9 @@ class Patches(ExitStack):
             return result
 
         self.wrap(owner, name, replacement)
+
+    def mute(self, owner: object, name: str) -> None:
+        self.replace(owner, name, lambda *args, **kwargs: None)
 
     def replace(self, owner: object, name: str, replacement: Callable[..., Any]) -> None:
         self.wrap(owner, name, lambda _, *args, **kwargs: replacement(*args, **kwargs))

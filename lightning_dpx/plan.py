@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass
 from itertools import groupby
 from typing import Any, Literal
 
-Verdict = Literal["sliced", "sharded", "undecided"]
+Verdict = Literal["sliced", "sharded", "dealt", "undecided"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,7 +22,9 @@ class LoaderPlan:
     num_workers: int | Literal["auto"]
 
     def describe(self, processes: int) -> str:
-        if self.global_batch is None:
+        if self.verdict == "dealt":
+            batch = "a whole batch for each device"
+        elif self.global_batch is None:
             batch = "global batches of the loader's own sizes"
         else:
             batch = f"global batch {self.global_batch} = {describe_slices(self.slices)}"

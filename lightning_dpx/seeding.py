@@ -33,6 +33,13 @@ def seed_all(seed: int, device: torch.device) -> None:
     seed_device(seed, device)
 
 
+def seed_like_lightning(seed: int) -> None:
+    """``seed_everything`` without its environment variables, which would change how stock strategies behave."""
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.manual_seed(seed)
+
+
 def draw_seed() -> int:
     """A seed that follows from ``torch.manual_seed``, if that was called, and leaves its stream as it is."""
     generator = torch.Generator()

@@ -1,9 +1,12 @@
 """Run a function on real processes, forked from this one, as torchrun would start them."""
 
+import atexit
 import contextlib
+import gc
 import multiprocessing
 import os
 import pickle
+import runpy
 import socket
 import subprocess
 import sys
@@ -12,10 +15,12 @@ import time
 import traceback
 import warnings
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import psutil
+import torch
 
 from lightning_dpx import DPXWarning
 
@@ -36,7 +41,20 @@ def free_port():
         return probe.getsockname()[1]
 
 
+def _once_rank_0_listens(rendezvous, url, rank, *args, **kwargs):
+    """A rank that dials too early backs off for up to a second, which hundreds of tests would add up."""
+    address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+    deadline = time.monotonic() + 2
+    while rank and time.monotonic() < deadline:
+        with contextlib.suppress(OSError), socket.create_connection(address):
+            break
+        time.sleep(0.005)
+    return rendezvous(url, rank, *args, **kwargs)
+
+
 def _rank(function, environment, path):
+    gc.freeze()  # Collecting the parent's objects would copy their pages.
+    torch.distributed.rendezvous = partial(_once_rank_0_listens, torch.distributed.rendezvous)
     os.environ.update(environment)
     outcome, status = Outcome(), 0
     with warnings.catch_warnings(record=True) as caught:
@@ -101,12 +119,50 @@ def assert_all_fail(results, *phrases):
             assert phrase in result.error, result.error
 
 
-def start_script(*arguments, **options):
-    """A true launch, in a session of its own so that everything it starts can be found."""
+def _interpret(arguments, environment, inherited):
+    """What `python ARGUMENTS` does, in a forked process that has torch imported already."""
+    for descriptor in _descriptors() - inherited:  # Popen returns once its own pipe is closed.
+        with contextlib.suppress(OSError):
+            os.close(descriptor)
+    gc.freeze()
+    atexit._clear()
+    os.environ.update(environment)
+    sys.stdout, sys.stderr = (open(descriptor, "w", buffering=1, closefd=False) for descriptor in (1, 2))  # noqa: SIM115
+    status = 0
+    try:
+        if arguments[0] == "-m":
+            sys.argv = arguments[1:]
+            runpy.run_module(arguments[1], run_name="__main__", alter_sys=True)
+        else:
+            sys.argv = arguments
+            runpy.run_path(arguments[0], run_name="__main__")
+    except SystemExit as exit:
+        status = exit.code or 0
+    except BaseException as error:
+        sys.last_value, status = error, 1
+        traceback.print_exc()
+    atexit._run_exitfuncs()
+    for worker in multiprocessing.active_children():
+        worker.kill()
+    os._exit(status)
+
+
+def _descriptors():
+    listed = map(int, os.listdir("/dev/fd"))
+    return {descriptor for descriptor in listed if os.path.exists(f"/dev/fd/{descriptor}")}
+
+
+def start_script(*arguments, fresh=False, **options):
+    """A launch in a session of its own, so that everything it starts can be found.
+
+    The first process is forked, which saves its imports, unless `fresh` asks for a new interpreter.
+    """
     environment = {**os.environ, "PYTHONPATH": str(ROOT / "tests"), **options.pop("env", {})}
-    command = [sys.executable, *map(str, arguments)]
-    streams = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    return subprocess.Popen(command, env=environment, start_new_session=True, **{**streams, **options})
+    arguments = list(map(str, arguments))
+    settings = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    if not fresh:
+        settings["preexec_fn"] = partial(_interpret, arguments, environment, _descriptors())
+    return subprocess.Popen([sys.executable, *arguments], env=environment, start_new_session=True, **settings | options)
 
 
 def survivors(process):

@@ -1,11 +1,13 @@
-"""Kill a run at random moments, change the device count each time, and compare its end with the unbroken run's.
+"""Stop runs at random moments, start them again on other device counts, and compare their ends with unbroken runs.
 
-    python tests/soak.py [--kills 20] [--seed 0]
+    python tests/soak.py [--kills 20] [--draws 300] [--seed 0]
 
+--kills is for one true script, killed again and again. --draws is for jobs with drawn settings and callbacks.
 It takes minutes, so pytest does not collect it.
 """
 
 import argparse
+import logging
 import os
 import random
 import signal
@@ -16,15 +18,29 @@ from pathlib import Path
 import psutil
 import torch
 from ranks import ROOT, finish, run_script, start_script, survivors
+from restarts import assert_ends_as_unbroken, draw
 
 JOB = ROOT / "tests" / "scripts" / "job.py"
 
 
-def main():
-    parser = argparse.ArgumentParser()
-    parser.add_argument("--kills", type=int, default=20)
-    parser.add_argument("--seed", type=int, default=0)
-    arguments = parser.parse_args()
+def drawn_jobs(seeds):
+    torch.set_num_threads(1)
+    logging.disable(logging.INFO)
+    failed, said = [], 0
+    for seed in seeds:
+        with tempfile.TemporaryDirectory() as folder:
+            os.chdir(folder)
+            try:
+                _, restarted = assert_ends_as_unbroken(draw(seed), folder)
+                said += any("half-way" in warning for warning in restarted["warnings"])
+            except AssertionError as error:
+                failed.append(seed)
+                print(f"Draw {seed} failed: {draw(seed)}\n{error}", flush=True)
+    print(f"Of {len(seeds)} drawn jobs, {len(failed)} failed, and {said} warned that they had only a half-done step.")
+    assert not failed, failed
+
+
+def repeated_kills(arguments):
     dice, environment = random.Random(arguments.seed), {"EPOCHS": str(4 * arguments.kills), "PAUSE": "0.05"}
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
@@ -57,4 +73,11 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--kills", type=int, default=20)
+    parser.add_argument("--draws", type=int, default=300)
+    parser.add_argument("--seed", type=int, default=0)
+    given = parser.parse_args()
+    drawn_jobs(range(given.seed, given.seed + given.draws))
+    if given.kills:
+        repeated_kills(given)

@@ -1,8 +1,10 @@
 """Checkpoints are written once, whole or not at all, and found again."""
 
+import errno
 import os
 import resource
 import signal
+import time
 from argparse import Namespace
 from pathlib import Path
 
@@ -142,6 +144,76 @@ def test_the_users_checkpoint_io(tmp_path, plugin):
     unbroken = fit("ddp", 2, plugins=[plugin()], **keeping(tmp_path, every_n_train_steps=3))
     assert ("tag" in torch.load(latest_checkpoint(tmp_path))) == (plugin is not AsyncCheckpointIO)
     assert_same(fit("dp", 2, ckpt_path=latest_checkpoint(tmp_path)), unbroken)
+
+
+@pytest.mark.parametrize("fault", ["full disk", "kill"])
+@pytest.mark.parametrize("plugin", [AsyncCheckpointIO, lambda: AsyncCheckpointIO(TorchCheckpointIO())])
+def test_an_asynchronous_write_that_fails_leaves_the_previous_checkpoint(tmp_path, plugin, fault):
+    def fail(_):
+        time.sleep(0.3)  # Long enough for Lightning to ask for the previous file's removal.
+        if fault == "kill":
+            os.kill(os.getpid(), signal.SIGKILL)
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    def break_the_disk(trainer, *_):
+        if trainer.global_step == 2:
+            trainer.strategy.checkpoint_io.teardown()
+            os.fsync = fail
+
+    def callbacks():
+        return [pl.callbacks.LambdaCallback(on_train_batch_start=break_the_disk), ModelCheckpoint(tmp_path, "{step}")]
+
+    first, _ = attempt("ddp", 2, callbacks=callbacks, enable_checkpointing=True, plugins=[plugin()])
+    assert first.status == -9 if fault == "kill" else "No space left" in first.error
+    assert latest_checkpoint(tmp_path) == str(tmp_path / "step=2.ckpt")
+
+
+def test_asynchronous_saves_still_prune_older_checkpoints(tmp_path):
+    fit("ddp", 2, plugins=[AsyncCheckpointIO()], **keeping(tmp_path / "saved", every_n_train_steps=1))
+    assert os.listdir(tmp_path / "saved") == ["epoch=1-step=4.ckpt"]
+
+
+def test_a_plugin_that_fails_in_silence_costs_no_checkpoint(tmp_path):
+    class Swallowing(TorchCheckpointIO):
+        def save_checkpoint(self, checkpoint, path, storage_options=None):
+            if checkpoint["global_step"] == 2:
+                super().save_checkpoint(checkpoint, path)
+
+    fit("ddp", 1, plugins=[Swallowing()], **keeping(tmp_path))
+    assert torch.load(latest_checkpoint(tmp_path))["global_step"] == 2
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (lambda data, at: b"", "empty"),
+        (lambda data, at: data[:at], "cut off"),
+        (lambda data, at: data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :], "does not match its checksum"),
+        (lambda data, at: b"\0" + data[1:], "cannot be loaded"),
+    ],
+    ids=["empty", "truncated", "a flipped bit", "no signature"],
+)
+def test_a_damaged_ckpt_path_is_named_with_the_cause(tmp_path, damage, cause):
+    fit("ddp", 1, **keeping(tmp_path, filename="model"))
+    path = tmp_path / "model.ckpt"
+    data = path.read_bytes()
+    path.write_bytes(damage(data, data.index(torch.load(path)["state_dict"]["branch.weight"].numpy().tobytes())))
+    assert_all_fail(attempt("ddp", 2, ckpt_path=path), str(path), cause)
+    with pytest.raises(DPXError, match=r"model\.ckpt"):
+        load_weights(Net(), path)
+
+
+@pytest.mark.parametrize("name", ["w.pt", "w.safetensors"])
+def test_weights_go_to_and_come_from_urls(name):
+    source = Parent()
+    export_weights(source, f"memory://bucket/{name}")
+    assert os.listdir() == []
+    assert_close(load_weights(Parent(), f"memory://bucket/{name}").state_dict(), source.state_dict(), tolerance=0)
+
+
+def test_a_url_whose_protocol_is_unknown_is_named():
+    with pytest.raises(DPXError, match="nowhere://bucket"):
+        export_weights(Parent(), "nowhere://bucket/w.pt")
 
 
 def test_latest_checkpoint_goes_by_progress_and_passes_over_damage(tmp_path):

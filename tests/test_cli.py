@@ -80,7 +80,7 @@ def test_auto_reads_gpus_cores_and_launchers(monkeypatch):
 
 
 def test_the_main_job():
-    output = run_script("-m", "lightning_dpx", "train", "hardware=cpu", "hardware.devices=2")
+    output = run_script("-m", "lightning_dpx", "train", "hardware=cpu", "hardware.devices=2", fresh=True)
     (folder,) = Path("outputs").glob("*/*")
     assert float(re.search(r"test_accuracy\W+([\d.]+)", output)[1]) >= 0.97
     assert "global batch 64 = 2 x 32" in output

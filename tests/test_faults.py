@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -192,8 +193,8 @@ def test_a_rank_may_still_be_stopping_its_workers_long_after_rank_0_has_left(mon
 
 def test_ranks_can_go_on_after_an_error_that_all_caught():
     def go():
-        with pytest.raises(ValueError, match="0 samples"):
-            trainer("ddp", 2).fit(Net(), loader(0))
+        with pytest.raises(ValueError, match="cannot be split"):
+            trainer("ddp", 2).fit(Net(), DataLoader(list(loader()), batch_size=None))
         fitted, model = trainer("ddp", 2), Net()
         fitted.fit(model, loader())
         return report(fitted, model)
@@ -243,14 +244,16 @@ def slurm(rank, tasks=2):
     return {f"SLURM_{name}": str(value) for name, value in {**variables, "JOB_ID": 77, "JOB_NAME": "job"}.items()}
 
 
-def test_slurm_requeue_saves_between_steps_and_resumes(tmp_path, monkeypatch):
+@pytest.mark.parametrize("other_rank_at", [None, 3], ids=["one rank gets the signal", "the other gets it later"])
+def test_slurm_requeue_saves_once_between_steps_and_resumes(tmp_path, monkeypatch, other_rank_at):
     scontrol = tmp_path / "scontrol"
-    scontrol.write_text('#!/bin/sh\necho "$@" > requeued\n')
+    scontrol.write_text('#!/bin/sh\necho "$@" >> requeued\n')
     scontrol.chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
 
     def go():
-        callbacks = at_step(2, 1, lambda: psutil.Process().send_signal(signal.SIGUSR1))()
+        send = partial(psutil.Process().send_signal, signal.SIGUSR1)
+        callbacks = [*at_step(2, 1, send)(), *at_step(other_rank_at, 0, send)()]
         fitted, model = (
             trainer("ddp", 1, {"seed": 0}, num_nodes=2, callbacks=callbacks, default_root_dir=tmp_path),
             Net(),

@@ -2,7 +2,10 @@
 
 import os
 import random
+import resource
+import signal
 from dataclasses import dataclass
+from pathlib import Path
 
 import lightning.pytorch as pl
 import numpy as np
@@ -243,17 +246,46 @@ class Knobs(Dataset):
         lambda dataset: dataset.rows.tensors[0].neg_(),
     ],
 )
-def test_workers_live_on_until_the_dataset_changes(turn):
+def test_workers_that_the_strategy_adds_live_on_until_the_dataset_changes(turn):
     class Turning(PlainSGD):
         def on_train_epoch_start(self):
             if self.current_epoch == 2:
                 turn(self.trainer.train_dataloader.dataset)
 
-    run = assert_matches_stock(
-        "ddp", 1, model=Turning, data=lambda: DataLoader(Knobs(), 8, num_workers=1), max_epochs=3
-    )
+    setup = {"model": Turning, "data": lambda: DataLoader(Knobs(), 8), "max_epochs": 3}
+    run = assert_matches_stock("ddp", 1, {"num_workers": 1}, **setup)
     first, second, third = (step[0] for step in run["seen"])
     assert first == second != third
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+def test_the_loaders_own_workers_follow_its_setting(persistent):
+    class Lazily(Dataset):
+        value = None
+
+        def __len__(self):
+            return 4
+
+        def __getitem__(self, index):
+            self.value = self.value or int(Path("value").read_text())
+            return *rows(4)[index][:2], self.value
+
+    class Rewriting(PlainSGD):
+        def on_train_epoch_start(self):
+            if self.global_rank == 0:
+                Path("value").write_text(str(1 + self.current_epoch))
+
+    data = lambda: DataLoader(Lazily(), 4, num_workers=1, persistent_workers=persistent)  # noqa: E731
+    assert global_batches(fit("ddp", 2, model=Rewriting, data=data)) == [[1] * 4, [1 if persistent else 2] * 4]
+
+
+def test_workers_that_run_out_of_shared_memory_are_explained():
+    def data():
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (2**16, resource.RLIM_INFINITY))  # Shared memory is a file.
+        return DataLoader(torch.zeros(4, 2**16), 4, num_workers=1)
+
+    assert_all_fail(attempt("ddp", 2, data=data), "ran out of shared memory", 'num_workers="auto"')
 
 
 @pytest.mark.parametrize("batch_size", [8, 7])
@@ -334,7 +366,9 @@ def test_a_stream_that_shards_itself(batched, second):
 
     run = fit("ddp", 2, data=data, val=lambda: data(second), max_epochs=1)
     assert global_batches(run) == [[0, 1, 2, 3, 12, 13, 14, 15], [4, 5, 6, 7, 16, 17, 18, 19]]
-    assert "rank 1 ran out after 2 batches" in run["warnings"][0]
+    growth, shortest = run["warnings"]
+    assert ("Divide its batch size by 2" if batched else "batch_size=2") in growth
+    assert "rank 1 ran out after 2 batches" in shortest
     model = PlainSGD()
     model.load_state_dict(run["weights"])
     assert run["metrics"]["val"] == pytest.approx(model.loss(rows(20)[: 12 + second]).item(), abs=1e-12)
@@ -366,8 +400,11 @@ def test_datasets_of_different_length_are_refused():
     assert_all_fail(attempt("ddp", 2, data=lambda: loader(16 * rank())), "[0, 16]", "same data on every rank")
 
 
-def test_an_empty_dataset_is_refused(kind):
-    assert_all_fail(attempt(kind, 2, data=lambda: loader(0)), "0 samples")
+def test_a_training_loader_with_no_batch_warns_and_trains_nothing(kind):
+    run = fit(kind, 2, data=lambda: loader(0))
+    assert_same(run, fit("stock", 1, data=lambda: loader(0)))
+    assert run["steps"] == 0
+    assert "0 samples" in run["warnings"][0]
 
 
 class Splitting(pl.LightningDataModule):

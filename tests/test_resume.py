@@ -13,10 +13,25 @@ from hypothesis import strategies as st
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.utilities import CombinedLoader
 from ranks import assert_all_fail, on_ranks, run_script
+from restarts import pruning
 from test_loaders import Private, Splitting, Varying
 from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler
-from toys import Augmented, Net, PlainSGD, Stream, assert_same, attempt, fit, global_batches, loader, rows, trainer
+from torchdata.stateful_dataloader import StatefulDataLoader
+from toys import (
+    Augmented,
+    Net,
+    PlainSGD,
+    Stream,
+    assert_same,
+    attempt,
+    fit,
+    global_batches,
+    loader,
+    report,
+    rows,
+    trainer,
+)
 
 FIXTURE = Path(__file__).parent / "fixtures" / "format-1.ckpt"
 SCALED = {"seed": 0, "lr_scaling": "linear", "base_batch_size": 2, "lr_warmup_steps": 5}
@@ -281,7 +296,7 @@ def test_a_newer_format_is_refused(tmp_path):
     checkpoint = torch.load(FIXTURE, weights_only=True)
     checkpoint["lightning_dpx"]["version"] = 99
     torch.save(checkpoint, tmp_path / "new.ckpt")
-    assert_all_fail(attempt("ddp", 2, **FULL, ckpt_path=tmp_path / "new.ckpt"), "version 99", "version 1")
+    assert_all_fail(attempt("ddp", 2, **FULL, ckpt_path=tmp_path / "new.ckpt"), "version 99", "version 2")
 
 
 FIXTURE_RUN = {**FULL, "accumulate_grad_batches": 2, "val_check_interval": 3}
@@ -292,10 +307,42 @@ def test_the_stored_format_1_checkpoint_resumes(tmp_path):
     assert_same(fit("ddp", 3, **FIXTURE_RUN, ckpt_path=FIXTURE), fit("ddp", 1, **FIXTURE_RUN))
 
 
+def test_a_format_1_checkpoint_reads_a_stream_again(tmp_path):
+    setup = {"data": lambda: StatefulDataLoader(Stream(Augmented(16)), 4), "options": {"seed": 0}}
+    unbroken = fit("ddp", 2, **setup, **saving(tmp_path, every_n_train_steps=3))
+    checkpoint, old = torch.load(tmp_path / "epoch=0-step=3.ckpt"), torch.load(FIXTURE)["lightning_dpx"]
+    entry = {key: checkpoint["lightning_dpx"][key] for key in old} | {"version": 1}
+    entry["position"] = {key: entry["position"][key] for key in old["position"]}
+    entry["loaders"] = [{key: entry["loaders"][0][key] for key in old["loaders"][0]}]
+    del checkpoint["lightning_dpx_tensors"]
+    torch.save({**checkpoint, "lightning_dpx": entry}, "old.ckpt")
+    assert_same(fit("ddp", 3, **setup, ckpt_path="old.ckpt"), unbroken)
+
+
+def second_call(devices, **options):
+    """A fit whose checkpoints have all of format 2: a seed of its own, a stream's state, masks and a frozen weight."""
+
+    def go():
+        pl.seed_everything(0)
+        trainer("ddp", devices).validate(Net(), loader(), verbose=False)
+        freeze = pl.callbacks.LambdaCallback(on_train_epoch_end=lambda _, net: net.body[3].bias.requires_grad_(False))
+        model, own = Everything(), [freeze, pruning()]
+        fitted = trainer("ddp", devices, callbacks=own, accumulate_grad_batches=2)
+        fitted.fit(model, StatefulDataLoader(Stream(Augmented(20)), 5), loader(7, 4), **options)
+        return report(fitted, model)
+
+    return on_ranks(go, devices)[0]
+
+
+def test_the_stored_format_2_checkpoint_resumes():
+    """The fixture was saved by `second_call` on 2 ranks, after the first batch of the second epoch."""
+    assert_same(second_call(3, ckpt_path=FIXTURE.with_name("format-2.ckpt")), second_call(1))
+
+
 def test_a_checkpoint_loads_in_stock_lightning_without_this_package(tmp_path):
     fit("ddp", 2, model=Net, **saving(tmp_path, every_n_train_steps=2, filename="{step}"))
     shutil.copy(Path(__file__).parent / "scripts" / "stock_resume.py", tmp_path)
-    assert "resumed to step 4" in run_script(tmp_path / "stock_resume.py", tmp_path / "step=2.ckpt")
+    assert "resumed to step 4" in run_script(tmp_path / "stock_resume.py", tmp_path / "step=2.ckpt", fresh=True)
 
 
 @pytest.mark.parametrize("when", [{"every_n_train_steps": 1}, {}, {"save_on_train_epoch_end": False}], ids=str)

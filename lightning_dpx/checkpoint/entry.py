@@ -4,12 +4,14 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
 
+from lightning_dpx.call_seeds import Seeds
 from lightning_dpx.data.feed import Cursor
+from lightning_dpx.data.saved_place import LoaderRecord
 from lightning_dpx.errors import CheckpointError
 
 KEY = "lightning_dpx"
 TENSORS_KEY = "lightning_dpx_tensors"
-VERSION = 1
+VERSION = 2
 
 # What Lightning has yet to do for the last batch, or for the epoch:
 #   stepped     validate if that is due, then step per-step plateau schedulers
@@ -17,6 +19,8 @@ VERSION = 1
 #   settled     nothing: take the next batch, or end the epoch
 #   ending      step per-epoch plateau schedulers, then start the next epoch
 Phase = Literal["stepped", "validated", "settled", "ending"]
+# Which end hooks have run at this position: none, those of an epoch that was cut short, or also those of the fit.
+Ended = Literal["nothing", "epoch", "fit"]
 
 
 @dataclass(frozen=True)
@@ -31,9 +35,16 @@ class Position:
     total_batches: int = 0
     logged_steps: int = 0  # The step that loggers are given.
     loaded_in_epoch: int = 0  # When train_dataloader() was last called.
+    started: bool = False  # The epoch's start hooks have run.
+    ended: Ended = "nothing"
 
     def next_epoch(self) -> "Position":
-        return replace(self, epoch=self.epoch + 1, batches=0, phase="settled", exhausted=False, cursors=())
+        return Position(
+            epoch=self.epoch + 1,
+            total_batches=self.total_batches,
+            logged_steps=self.logged_steps,
+            loaded_in_epoch=self.loaded_in_epoch,
+        )
 
 
 @dataclass
@@ -41,12 +52,21 @@ class Entry:
     seed: int | None
     position: Position | None = None
     devices: int | None = None
-    loaders: list[dict[str, int | None]] = field(default_factory=list)  # "samples" and "global_batch" of each.
+    loaders: list[LoaderRecord] = field(default_factory=list)
     optimizer_steps: list[int] = field(default_factory=list)
     epoch_logs: list[list[Any]] = field(default_factory=list)  # The key, value and weight of each running reduction.
     callback_metrics: dict[str, float] = field(default_factory=dict)
     finite: bool = True
     has_metrics: bool = True  # False where a failed rank took its torchmetrics states with it.
+    call_seed: int | None = None
+    whole: bool = True  # False where a failure left a step or a group of hooks half done.
+    should_stop: bool | None = None  # None: not recorded.
+    switches: dict[str, bool] | None = None  # Such as requires_grad, where the run has changed them.
+
+    @classmethod
+    def of_weights(cls, seeds: Seeds | None) -> "Entry":
+        """The entry of a checkpoint that holds no position."""
+        return cls(None) if seeds is None else cls(seeds.base, call_seed=seeds.call)
 
     def write(self, checkpoint: dict[str, Any]) -> None:
         entry = checkpoint[KEY] = {"version": VERSION, **asdict(self)}
@@ -54,22 +74,30 @@ class Entry:
             entry["position"]["cursors"] = [cursor._asdict() for cursor in self.position.cursors]
 
 
-def read_seed(checkpoint: Mapping[str, Any]) -> int | None:
-    return read_entry(checkpoint).seed if KEY in checkpoint else None
-
-
 def read_entry(checkpoint: Mapping[str, Any]) -> Entry:
     if KEY not in checkpoint:
-        return Entry(None, _stock_position(checkpoint))
+        return Entry(None, _with_hooks_inferred(_stock_position(checkpoint)))
     values = dict(checkpoint[KEY])
     if (version := values.pop("version")) > VERSION:
         raise CheckpointError(
             f"The checkpoint's dpx entry has format version {version}, and this release reads up to version {VERSION}. "
             "Upgrade lightning-dpx, or load only the weights with lightning_dpx.load_weights."
         )
+    values["loaders"] = [LoaderRecord(**record) for record in values["loaders"]]
     if (position := values.pop("position")) is not None:
         position = Position(**{**position, "cursors": tuple(Cursor(**cursor) for cursor in position["cursors"])})
-    return Entry(position=position or _stock_position(checkpoint), **values)
+    if version == 1:
+        values["call_seed"] = values["seed"]
+        position = _with_hooks_inferred(position)
+    return Entry(position=position or _with_hooks_inferred(_stock_position(checkpoint)), **values)
+
+
+def _with_hooks_inferred(position: Position | None) -> Position | None:
+    """Version 1 and Lightning do not record which hooks have run. In doubt, an epoch's end hooks do not run twice."""
+    if position is None or not position.batches:
+        return position
+    may_have_ended = position.phase == "settled" and not position.exhausted
+    return replace(position, started=True, ended="epoch" if may_have_ended else "nothing")
 
 
 def _stock_position(checkpoint: Mapping[str, Any]) -> Position | None:

@@ -2,16 +2,19 @@
 
 import os
 import pickle
-from collections.abc import Mapping
-from pathlib import Path
+import tempfile
+import zipfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
+import fsspec
 import torch
 import torch.distributed as dist
+from fsspec.implementations.local import LocalFileSystem
 from torch import Tensor, nn
 
-from lightning_dpx.checkpoint.atomic import replacing
-from lightning_dpx.checkpoint.files import PathLike, root_cause, save_atomically
+from lightning_dpx.checkpoint.files import PathLike, find_damage, is_file, root_cause, save_atomically, writing
 from lightning_dpx.errors import CheckpointError
 from lightning_dpx.machine import external_launch
 
@@ -29,19 +32,43 @@ def _safetensors() -> Any:
     return safetensors.torch
 
 
+def _is_safetensors(path: PathLike) -> bool:
+    return os.fspath(path).endswith(".safetensors")
+
+
+def _load(path: str) -> Any:
+    if _is_safetensors(path):
+        return _safetensors().load_file(path)
+    with open(path, "rb") as file:
+        if damage := find_damage(file):
+            raise ValueError(damage)
+    # Hyperparameters can be any objects. They are stubbed out, so that a file never runs code.
+    unknown = torch.serialization.get_unsafe_globals_in_checkpoint(path) if zipfile.is_zipfile(path) else []
+    with torch.serialization.safe_globals([(type("Unread", (_Unread,), {}), name) for name in unknown]):
+        return torch.load(path, map_location="cpu", weights_only=True)
+
+
+@contextmanager
+def _local_copy(path: PathLike) -> Iterator[str]:
+    filesystem, stripped = fsspec.core.url_to_fs(os.fspath(path))
+    if isinstance(filesystem, LocalFileSystem):
+        yield stripped
+        return
+    with tempfile.TemporaryDirectory(prefix="dpx-") as folder:
+        copy = os.path.join(folder, "weights.safetensors" if _is_safetensors(path) else "weights.pt")
+        filesystem.get_file(stripped, copy)
+        yield copy
+
+
 def _read_state(path: PathLike) -> Mapping[str, Any]:
-    if not Path(path).is_file():
-        raise CheckpointError(f"There is no file at {path}.")
     try:
-        if Path(path).suffix == ".safetensors":
-            return _safetensors().load_file(os.fspath(path))
-        # Hyperparameters can be any objects. They are stubbed out, so that a file never runs code.
-        unknown = torch.serialization.get_unsafe_globals_in_checkpoint(path) if _is_zip(path) else []
-        with torch.serialization.safe_globals([(type("Unread", (_Unread,), {}), name) for name in unknown]):
-            loaded = torch.load(path, map_location="cpu", weights_only=True)
+        if not is_file(path):
+            raise CheckpointError(f"There is no file at {path}.")
+        with _local_copy(path) as local:
+            loaded = _load(local)
     except CheckpointError:
         raise
-    except (pickle.UnpicklingError, RuntimeError, OSError, EOFError, ValueError, KeyError) as error:
+    except (pickle.UnpicklingError, RuntimeError, OSError, EOFError, ValueError, KeyError, ImportError) as error:
         raise CheckpointError(f"{path} cannot be read as weights ({str(error).splitlines()[0]}).") from error
     state = loaded.get("state_dict", loaded) if isinstance(loaded, Mapping) else None
     if not isinstance(state, Mapping) or not all(isinstance(key, str) for key in state):
@@ -51,11 +78,6 @@ def _read_state(path: PathLike) -> Mapping[str, Any]:
             f"{path} holds objects that only its own code can rebuild, in {unread[:3]}. Use torch.load."
         )
     return state
-
-
-def _is_zip(path: PathLike) -> bool:
-    with open(path, "rb") as file:
-        return file.read(2) == b"PK"
 
 
 class _Unread(dict):
@@ -103,14 +125,14 @@ def export_weights(source: Any, path: PathLike) -> None:
     if not _is_first_rank():
         return
     state = {key: value.detach().cpu() if isinstance(value, Tensor) else value for key, value in state.items()}
-    library = _safetensors() if Path(path).suffix == ".safetensors" else None
+    library = _safetensors() if _is_safetensors(path) else None
     try:
         if library is None:
             save_atomically(state, path)
             return
-        with replacing(path) as temporary:  # The format has no shared memory, so tied weights are copied.
-            temporary.write_bytes(library.save({key: value.contiguous().clone() for key, value in state.items()}))
-    except (OSError, RuntimeError) as error:
+        with writing(path) as file:  # The format has no shared memory, so tied weights are copied.
+            file.write(library.save({key: value.contiguous().clone() for key, value in state.items()}))
+    except (OSError, RuntimeError, ImportError, ValueError) as error:  # fsspec may lack the URL's protocol.
         raise CheckpointError(f"Could not write the weights to {path} ({root_cause(error)}).") from error
 
 

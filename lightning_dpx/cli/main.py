@@ -17,6 +17,7 @@ from lightning_dpx.cli import inspection
 from lightning_dpx.cli.composing import run_with_hydra
 from lightning_dpx.cli.train import train
 from lightning_dpx.errors import CheckpointError, ConfigurationError, DPXError, RankFailedError
+from lightning_dpx.import_hooks import when_imported
 
 FAILED, BAD_INPUT = 1, 2
 _STATUSES = "exit status: 0 done, 1 the run failed or the runs differ, 2 bad input, 143 saved and stopped by SIGTERM"
@@ -62,13 +63,14 @@ def _parser() -> argparse.ArgumentParser:
     own = command("tune", "measure how many loader workers to use", "hardware=cpu hardware.devices=2")
     own.add_argument("--time-limit", type=float, default=20, metavar="SECONDS", help="for the search (default: 20)")
     own = command("export", "write a checkpoint's weights as a plain state_dict", "last.ckpt model.pt", composes=False)
-    own.add_argument("checkpoint", type=Path, metavar="CHECKPOINT", help="a .ckpt file")
-    own.add_argument("out", type=Path, metavar="OUT", help="a .pt or .safetensors file")
+    own.add_argument("checkpoint", metavar="CHECKPOINT", help="a .ckpt file, by path or URL")
+    own.add_argument("out", metavar="OUT", help="a .pt or .safetensors file, by path or URL")
     return parser
 
 
-def _export(checkpoint: Path, out: Path) -> None:
-    if out.exists() and checkpoint.exists() and out.samefile(checkpoint):
+def _export(checkpoint: str, out: str) -> None:
+    are_local = Path(out).exists() and Path(checkpoint).exists()
+    if out == checkpoint or (are_local and Path(out).samefile(checkpoint)):
         raise ConfigurationError(
             f"{out} is the checkpoint itself, whose optimizer state would be lost. Pick another name."
         )
@@ -111,6 +113,12 @@ def _short(error: BaseException) -> str:
     )
 
 
+def _quieten_lightning() -> None:
+    """The plan says what Lightning's start-up lines would."""
+    for logger in ("lightning", "lightning.pytorch", "lightning.fabric", "pytorch_lightning", "lightning_fabric"):
+        logging.getLogger(logger).setLevel(logging.WARNING)
+
+
 def main() -> None:
     parser = _parser()
     arguments, rest = parser.parse_known_args()
@@ -118,9 +126,8 @@ def main() -> None:
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     if rest:  # Overrides on both sides of a flag.
         arguments.overrides += rest
-    for name in ("lightning", "pytorch_lightning"):  # The plan says what Lightning's start-up lines would.
-        for logger in (f"{name}.pytorch", f"{name}.fabric", name, "lightning_fabric"):
-            logging.getLogger(logger).setLevel(logging.WARNING)
+    for package in ("lightning", "pytorch_lightning"):
+        when_imported(package, _quieten_lightning)
     warnings.filterwarnings("ignore", r".*isinstance\(treespec, LeafSpec\)")
     try:
         _run(arguments)

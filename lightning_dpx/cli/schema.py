@@ -48,6 +48,7 @@ class Strategy:
     grad_compression: str | None = None
     stall_timeout: float = 1800
     on_nonfinite: str = "warn"
+    deal_batches: bool = False
 
 
 @dataclass

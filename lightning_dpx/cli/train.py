@@ -8,7 +8,7 @@ from typing import Any
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 
-from lightning_dpx.checkpoint.files import latest_checkpoint
+from lightning_dpx.checkpoint.files import is_file, latest_checkpoint
 from lightning_dpx.checkpoint.weights import export_weights
 from lightning_dpx.cli.job import Job, check_machine
 from lightning_dpx.errors import ConfigurationError
@@ -37,7 +37,7 @@ def _checkpoint(resume: Any, folder: Path) -> str | None:
         return None
     if resume in ("auto", True):
         return latest_checkpoint(folder)
-    found = str(resume) if Path(str(resume)).is_file() else latest_checkpoint(str(resume))
+    found = str(resume) if is_file(str(resume)) else latest_checkpoint(str(resume))
     if found is None:
         raise ConfigurationError(
             f"resume={resume} has no checkpoint to go on from. Pass a run's folder or a .ckpt file."

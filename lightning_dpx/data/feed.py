@@ -2,11 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+from lightning_dpx.data.bookmark import Bookmark
+from lightning_dpx.data.saved_place import LoaderRecord, SavedPlace, compare
 from lightning_dpx.data.slicing import Layout, Span
-from lightning_dpx.errors import ConfigurationError, Notes
+from lightning_dpx.errors import ConfigurationError, IdleDevicesWarning, Notes
 from lightning_dpx.options import Options
 from lightning_dpx.plan import Verdict
 from lightning_dpx.seeding import derive_seed
@@ -40,6 +42,12 @@ class Load:
     indices: Any = None
     recut: Callable[[], list[list[Piece]]] | None = None  # Collates again, at the micro-batch size now in force.
     micro_batch_size: int | None = None  # What `pieces` were cut at.
+    bookmark: Bookmark | None = None  # Of a stream, just after this batch.
+    is_dealt: bool = False  # It runs whole on one device. In the other processes it has no pieces.
+    idle_ranks: tuple[int, ...] | None = None  # Of sharded data: the ranks that have run out.
+
+    def dealt(self, *, is_own: bool) -> "Load":
+        return replace(self, pieces=self.pieces if is_own else [], is_dealt=True)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,6 +85,10 @@ class Feed(ABC):
     reason = ""
     length: int | None = None
     global_batch: int | None = None
+    has_own_state = False
+    may_deal = False
+    unwraps = False  # For a step that fetches for itself: yield plain batches, and keep the latest load.
+    last_load: Load | None = None
 
     def __init__(self, loader: Any, name: str, context: Context) -> None:
         self.loader, self.name, self.context = loader, name, context
@@ -84,6 +96,7 @@ class Feed(ABC):
         self.workers: int = getattr(loader, "num_workers", 0)
         self.epoch: int | None = None
         self._next = Cursor()
+        self._saved: SavedPlace | None = None
 
     @property
     def trains(self) -> bool:
@@ -112,10 +125,71 @@ class Feed(ABC):
         self._next = cursor
 
     def batches_before(self, cursor: Cursor) -> int:
-        """How many batches of today's size cover the samples before ``cursor``."""
+        """How many batches of today's size lie wholly before ``cursor``."""
         if cursor.samples is None or self.global_batch is None:
             return cursor.batches
-        return -(-cursor.samples // self.global_batch)
+        return cursor.samples // self.global_batch
+
+    @property
+    def is_too_small_to_slice(self) -> bool:
+        """Whether its batches would leave devices idle, and each runs in one forward."""
+        size, micro = self.global_batch, self.context.options.micro_batch_size
+        if size is None or size >= self.context.layout.devices:
+            return False
+        return micro is None or size <= (1 if micro == "auto" else micro)
+
+    @property
+    def is_dealt(self) -> bool:
+        return self.may_deal and self.verdict == "sliced" and self.is_too_small_to_slice
+
+    def say_if_devices_idle(self) -> None:
+        context = self.context
+        evaluates = self.name.startswith(("val", "test"))
+        if evaluates and self.verdict == "sliced" and self.is_too_small_to_slice and not context.options.deal_batches:
+            assert self.global_batch
+            devices = context.layout.devices
+            context.notes.warn(
+                f"idle {self.name}",
+                f"The {self.name} loader's batch of {self.global_batch} leaves {devices - self.global_batch} of "
+                f"{devices} devices idle. Pass deal_batches=True to give each device whole batches. Lists and counters "
+                "that the step keeps by hand are then each rank's own.",
+                IdleDevicesWarning,
+            )
+
+    @property
+    def shards(self) -> int | None:
+        if self.verdict == "undecided":
+            return None
+        return self.context.group.size if self.verdict == "sharded" else 1
+
+    @property
+    def can_reshard(self) -> bool:
+        """Whether a number of samples marks the same place for any number of shards."""
+        return False
+
+    def record(self) -> LoaderRecord:
+        return LoaderRecord(self.samples, self.global_batch, self.shards, None)
+
+    def between_passes(self) -> Bookmark | None:
+        """Where the next pass would start."""
+        return None
+
+    def saved_bookmark(self) -> Bookmark | None:
+        return None
+
+    def has_other_batch_size(self, record: LoaderRecord) -> bool:
+        is_comparable = self.verdict != "undecided" or record.shards == 1
+        return is_comparable and record.global_batch != self.global_batch
+
+    def resume(self, saved: SavedPlace) -> None:
+        self._saved = saved
+        self.compare_with_checkpoint()
+
+    def compare_with_checkpoint(self) -> None:
+        if self._saved is not None and self.verdict != "undecided":
+            compare(
+                self.name, self._saved, self.record(), self.context.layout.devices, self.can_reshard, self.context.notes
+            )
 
     def replay(self, epochs: range) -> None:  # noqa: B027
         """Bring a sampler that keeps state of its own to where these epochs would have left it."""
@@ -128,10 +202,16 @@ class Feed(ABC):
             raise TypeError(f"The {self.name} loader has no length.")
         return self.length
 
-    def __iter__(self) -> Iterator[Load]:
-        if self.epoch is not None:
-            start, self._next = self._next, Cursor(lap=self._next.lap + 1)
+    def __iter__(self) -> Iterator[Any]:
+        if self.epoch is None:
+            return
+        start, self._next = self._next, Cursor(lap=self._next.lap + 1)
+        if not self.unwraps:
             yield from self.read(start)
+            return
+        for load in self.read(start):
+            self.last_load = load
+            yield load.pieces[0][0].batch
 
     @abstractmethod
     def read(self, start: Cursor) -> Iterator[Load]:
@@ -145,4 +225,6 @@ class Feed(ABC):
             f"The {self.name} loader ({type(self.loader).__name__}) cannot be split: {because}. Every device would "
             "run all of it. Use a DataLoader that does the batching, over a dataset of single samples. If each rank "
             "already gets its own data, use dpx_ddp with Trainer(use_distributed_sampler=False)."
+            + " Or pass deal_batches=True, which gives each device whole batches."
+            * self.name.startswith(("val", "test"))
         )

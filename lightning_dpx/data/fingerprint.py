@@ -5,14 +5,16 @@ import pickle
 import types
 import zlib
 from array import array
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 import torch
+from torch.utils._pytree import tree_leaves
 from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
 _STATE_BUDGET = 32 * 2**20
+_SPARSE_VALUES = 1024
 _PLAIN = (bool, int, float, str, bytes, type(None))
 
 
@@ -23,8 +25,10 @@ def index_checksum(indices: Any) -> int:
         return content_checksum(indices)
 
 
-def content_checksum(value: Any, crc: int = 0, depth: int = 6) -> int:
-    """A checksum of the values in a sample, which ignores where they lie in memory."""
+def content_checksum(value: Any, crc: int = 0, depth: int = 6, pick: Callable[[Any], Any] | None = None) -> int:
+    """A checksum of the values in a sample, which ignores where they lie in memory. ``pick`` thins out its arrays."""
+    if pick is not None and isinstance(value, torch.Tensor | np.ndarray):
+        value = pick(value)
     if isinstance(value, torch.Tensor) and value.layout == torch.strided:
         flat = value.detach().cpu().flatten()
         return zlib.crc32(torch.empty_like(flat).copy_(flat).view(torch.uint8).numpy().data, crc) if len(flat) else crc
@@ -44,8 +48,29 @@ def content_checksum(value: Any, crc: int = 0, depth: int = 6) -> int:
     else:
         parts = getattr(value, "__dict__", {}).values()
     for part in parts if depth else ():
-        crc = content_checksum(part, crc, depth - 1)
+        crc = content_checksum(part, crc, depth - 1, pick)
     return crc
+
+
+def _thinned(array: torch.Tensor | np.ndarray) -> Any:
+    if isinstance(array, torch.Tensor) and not (array.is_cpu and array.layout == torch.strided and not array.is_nested):
+        return None  # Reading it would wait for its device.
+    flat = array.reshape(-1)
+    return flat[:: len(flat) // _SPARSE_VALUES | 1]
+
+
+def sparse_checksum(value: Any) -> int:
+    """Like ``content_checksum``, from so few values of each array that it can be taken of every batch."""
+    return content_checksum(value, pick=_thinned)
+
+
+def row_checksums(batch: Any, rows: int) -> tuple[int, ...]:
+    """A checksum for each sample of a batch that somebody else has collated."""
+    arrays = [leaf for leaf in tree_leaves(batch) if isinstance(leaf, torch.Tensor | np.ndarray) and leaf.ndim]
+    columns = [array.cpu() if isinstance(array, torch.Tensor) else array for array in arrays if len(array) == rows]
+    if not columns:
+        return (content_checksum(batch),)
+    return tuple(sparse_checksum([column[row] for column in columns]) for row in range(rows))
 
 
 def _spread(rows: Any) -> Any:

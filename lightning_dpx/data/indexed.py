@@ -4,9 +4,10 @@ import math
 from collections import deque
 from collections.abc import Iterator
 from functools import partial
+from itertools import count
 from typing import Any, NamedTuple
 
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, DistributedSampler
 
 from lightning_dpx.data.feed import Context, Cursor, Feed, Load, Piece, as_pieces
 from lightning_dpx.data.fingerprint import index_checksum, state_checksum
@@ -26,6 +27,7 @@ class _Request(NamedTuple):
     position: int
     spans: list[list[Span]]
     micro_batch_size: int | None
+    is_dealt: bool
 
 
 class _Tickets:
@@ -53,6 +55,11 @@ class IndexedFeed(Feed):
         self._tickets = _Tickets(self)
         self._copy: DataLoader | None = None
         self._dataset_state: int | None = None
+
+    @property
+    def can_reshard(self) -> bool:
+        """A DistributedSampler deals one permutation out to the ranks in turn."""
+        return any(isinstance(part, DistributedSampler) for part in self.order.parts)
 
     def set_epoch(self, epoch: int) -> None:
         super().set_epoch(epoch)
@@ -89,15 +96,22 @@ class IndexedFeed(Feed):
         # Tickets and pieces are matched by their order, so that a subclass's __iter__ sees ordinary batches.
         requests: deque[_Request] = deque()
         self._tickets.current = self._issue(start, requests)
-        done, batches = start.batches, []
+        numbers = count(start.batches + 1)
+
+        def dealt_to_others() -> Iterator[Load]:
+            while requests and not requests[0].spans:
+                yield self._load(requests.popleft(), [], start.lap, next(numbers))
+
+        batches = []
         for batch in self._loader_copy():
+            yield from dealt_to_others()
             if not requests:
                 raise self.refusal("its __iter__ yields batches that its sampler did not ask for")
             batches.append(batch)
             if len(batches) == sum(map(len, requests[0].spans)):
-                done += 1
-                yield self._load(requests.popleft(), batches, start.lap, done)
+                yield self._load(requests.popleft(), batches, start.lap, next(numbers))
                 batches = []
+        yield from dealt_to_others()
         if requests:
             raise self.refusal("its __iter__ leaves out batches that its sampler asked for")
 
@@ -105,23 +119,28 @@ class IndexedFeed(Feed):
         layout = self.context.layout
         seed = derive_seed(self.pass_seed(self.epoch, start.lap), self.context.group.rank if self._sharded else 0)
         position = self.order.samples_before(start)
-        for indices in self._batches(self.epoch, start):
+        for number, indices in enumerate(self._batches(self.epoch, start)):
             if self.loader.batch_sampler is not None and not is_index_list(indices):
                 indices = list(indices)
             size = len(indices) if is_index_list(indices) else 1
-            if not is_index_list(indices) and (layout.micro_batch_size or (layout.devices > 1 and not self._sharded)):
+            is_dealt = self.is_dealt or (self.may_deal and not self._sharded and not is_index_list(indices))
+            needs_slices = layout.devices > 1 and not (self._sharded or is_dealt)
+            if not is_index_list(indices) and (layout.micro_batch_size or needs_slices):
                 raise self.refusal(f"with batch_size=None, its sampler's item {indices!r} stands for a whole batch")
             if not size:
                 raise self.refusal("its batch sampler yields an empty batch")
-            spans = layout.spans(size, sharded=self._sharded)
-            requests.append(request := _Request(indices, seed, position, spans, layout.micro_batch_size))
+            spans = layout.spans(size, sharded=self._sharded or is_dealt)
+            if is_dealt and not layout.is_dealt_here(number):
+                spans = []
+            requests.append(request := _Request(indices, seed, position, spans, layout.micro_batch_size, is_dealt))
             yield from _tickets(request)
             position += size
 
     def _load(self, request: _Request, batches: list[Any], lap: int, done: int) -> Load:
         if not is_index_list(request.indices):
-            rows = count_rows(batches[0]) or 1
-            return Load([[Piece(batches[0], 0, rows)]], rows, Cursor(lap, done, request.position + 1))
+            pieces = [[Piece(batch, 0, count_rows(batch) or 1)] for batch in batches]
+            rows = sum(piece.rows for (piece,) in pieces)
+            return Load(pieces, rows, Cursor(lap, done, request.position + 1), is_dealt=request.is_dealt)
         size = len(request.indices)
         return Load(
             as_pieces(request.spans, batches),
@@ -131,6 +150,7 @@ class IndexedFeed(Feed):
             request.indices,
             partial(self._recut, request),
             request.micro_batch_size,
+            is_dealt=request.is_dealt,
         )
 
     def _recut(self, request: _Request) -> list[list[Piece]]:
@@ -139,11 +159,17 @@ class IndexedFeed(Feed):
         return as_pieces(spans, list(ticket_loader(self.loader, tickets, num_workers=0)))
 
     def _loader_copy(self) -> DataLoader:
-        """The copy to read from. Its workers live on for as long as the dataset stays as they copied it."""
+        """The copy to read from.
+
+        Workers that the loader asked for follow its ``persistent_workers``. Those that the strategy has added live on
+        for as long as the dataset stays as they copied it.
+        """
         loader, context = self.loader, self.context
         if self._copy is not None and (loader.persistent_workers or not self.workers):
             return self._copy
-        state = state_checksum(loader.dataset, loader.collate_fn, loader.worker_init_fn) if self.workers else None
+        state = None
+        if self.workers and not loader.num_workers:
+            state = state_checksum(loader.dataset, loader.collate_fn, loader.worker_init_fn)
         if self._copy is None or state is None or state != self._dataset_state:
             self.close()
             pieces = sum(map(len, context.layout.spans(self.order.batch_size or 1, sharded=self._sharded)))
@@ -161,6 +187,6 @@ class IndexedFeed(Feed):
 
 def _tickets(request: _Request) -> list[Ticket]:
     if not is_index_list(request.indices):
-        return [Ticket(request.indices, request.seed, request.position)]
+        return [Ticket(request.indices, request.seed, request.position)] if request.spans else []
     windows = [span.window for spans in request.spans for span in spans]
     return [Ticket(request.indices[window], request.seed, request.position + window.start) for window in windows]

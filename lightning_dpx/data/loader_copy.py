@@ -96,22 +96,28 @@ def _start_worker(user_init: Callable[[int], None] | None, worker_id: int) -> No
         user_init(worker_id)
 
 
+def worker_settings(loader: DataLoader, num_workers: int, collate: Callable[[Any], Any]) -> dict[str, Any]:
+    """The attributes that make a loader read with this many of our workers."""
+    settings: dict[str, Any] = {
+        "num_workers": num_workers,
+        "collate_fn": collate,
+        "worker_init_fn": partial(_start_worker, loader.worker_init_fn),
+        "generator": torch.Generator(),  # Starting a pass draws from this one, not from the user's or the global one.
+        "in_order": True,
+        "check_worker_number_rationality": lambda: None,  # Workers that wait on storage may outnumber the cores.
+    }
+    if num_workers:
+        settings.update(collate_fn=partial(collate_for_sending, collate), prefetch_factor=loader.prefetch_factor or 2)
+    return settings
+
+
 def copy_loader(loader: DataLoader, *, num_workers: int, **changes: Any) -> DataLoader:
     """Copy without calling the constructor, which keeps any subclass and whatever it set up."""
     clone = copy.copy(loader)
-    vars(clone).update(
-        num_workers=num_workers,
-        prefetch_factor=loader.prefetch_factor or 2,
-        worker_init_fn=partial(_start_worker, loader.worker_init_fn),
-        generator=torch.Generator(),  # Starting a pass draws from this one, not from the user's or the global one.
-        in_order=True,
-        _iterator=None,
-        check_worker_number_rationality=lambda: None,  # Workers that wait on storage may outnumber the cores.
-    )
-    vars(clone).update(changes)
-    if num_workers:
-        clone.collate_fn = partial(collate_for_sending, clone.collate_fn)
-    else:
+    vars(clone).update(worker_settings(loader, num_workers, loader.collate_fn), _iterator=None, **changes)
+    if "next_iter_state" in vars(clone):  # torchdata would skip to a place that our order already starts from.
+        vars(clone).update(next_iter_state=None, _initial_iter_for_state_dict=False)
+    if not num_workers:
         vars(clone).update(prefetch_factor=None, persistent_workers=False, timeout=0)
         clone.multiprocessing_context = None
     return clone
@@ -124,6 +130,6 @@ def ticket_loader(loader: DataLoader, tickets: Any, **changes: Any) -> DataLoade
 
 
 def stop_workers(loader: DataLoader | None) -> None:
-    if loader is not None and loader._iterator is not None:
+    if loader is not None and getattr(loader, "_iterator", None) is not None:
         getattr(loader._iterator, "_shutdown_workers", lambda: None)()
         loader._iterator = None

@@ -1,6 +1,7 @@
 """Keep ranks in step over data that the project has sharded itself."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from itertools import count
 
@@ -18,10 +19,13 @@ def agree_on_length(feed: Feed) -> None:
         _say_shortest(feed, lengths.index(feed.length), feed.length)
 
 
-def in_lockstep(feed: Feed, loads: Iterator[Load], start: Cursor) -> Iterator[Load]:
+def in_lockstep(
+    feed: Feed, loads: Iterator[Load], start: Cursor, after_batch: Callable[[int, bool], None] = lambda *_: None
+) -> Iterator[Load]:
     """Join the ranks' own batches into global ones.
 
     Training ends with the shortest shard. Evaluation goes on to the longest, with stand-ins on ranks that ran out.
+    All ranks call ``after_batch`` with the number of batches read, and whether the pass is over.
     """
     group = feed.context.group
     what = f"reading the {feed.name} loader"
@@ -29,6 +33,8 @@ def in_lockstep(feed: Feed, loads: Iterator[Load], start: Cursor) -> Iterator[Lo
     for done in count(start.batches):
         load = next(loads, None)
         sizes = group.exchange(what, load.size if load else 0)
+        is_over = not (all(sizes) if feed.trains else any(sizes))
+        after_batch(done + 1, is_over or done + 1 == feed.length)
         if not any(sizes):
             return
         last = load.pieces[0][0].batch if load else last
@@ -43,11 +49,13 @@ def in_lockstep(feed: Feed, loads: Iterator[Load], start: Cursor) -> Iterator[Lo
         offset, size = sum(sizes[: group.rank]), sum(sizes)
         samples += size
         cursor = Cursor(start.lap, done + 1, samples)
+        idle = tuple(rank for rank, own in enumerate(sizes) if not own)
         if load is None:
-            yield Load([[Piece(last, size, 0)]], size, cursor)
+            yield Load([[Piece(last, size, 0)]], size, cursor, idle_ranks=idle)
         else:
             recut = load.recut and partial(_recut, load.recut, offset)
-            yield Load(_shifted(load.pieces, offset), size, cursor, 0, load.indices, recut, load.micro_batch_size)
+            pieces = _shifted(load.pieces, offset)
+            yield replace(load, pieces=pieces, size=size, cursor=cursor, checksum=0, recut=recut, idle_ranks=idle)
 
 
 def _shifted(pieces: list[list[Piece]], offset: int) -> list[list[Piece]]:

@@ -3,7 +3,7 @@
 import random
 from collections.abc import Iterable, Iterator
 from itertools import chain, count, islice
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 import torch
@@ -34,15 +34,33 @@ def chunks(items: Iterable[T], size: int, *, drop_last: bool = False) -> Iterato
         yield chunk
 
 
-def seeded(items: Iterable[T], seed: int, *, run: int = 1) -> Iterator[T]:
-    """Iterate with the global generators seeded before each run of items: draws in between change nothing."""
+class Seeded(Generic[T]):
+    """Iterates with the global generators seeded before each item: draws in between change nothing."""
+
+    def __init__(self, items: Iterable[T], seed: int, *, first: int = 0) -> None:
+        seed_host(derive_seed(seed, "iter"))
+        self.source = iter(items)  # Only ever given to next(): iter() would reset a stream that returns itself.
+        self.count = first
+        self._seed = seed
+
+    def __iter__(self) -> "Seeded[T]":
+        return self
+
+    def __next__(self) -> T:
+        seed_host(derive_seed(self._seed, self.count))
+        self.count += 1
+        return next(self.source)
+
+
+def _seeded_in_runs(sampler: Iterable[T], seed: int) -> Iterator[T]:
+    """Like ``Seeded``, for items so cheap that a seed for each would cost more than they do."""
     seed_host(derive_seed(seed, "iter"))
-    iterator = iter(items)
+    items = (item for item in sampler)  # Calls iter() once, now.
     for number in count():
         seed_host(derive_seed(seed, number))
-        drawn = list(islice(iterator, run))
+        drawn = list(islice(items, _DRAWS_PER_SEED))
         yield from drawn
-        if len(drawn) < run:
+        if len(drawn) < _DRAWS_PER_SEED:
             return
 
 
@@ -141,7 +159,7 @@ class Order:
             assert self.batch_size
             indices = self._indices(seed, self.samples_before(start))
             return chunks(indices, self.batch_size, drop_last=self._drop_last)
-        batches = seeded(self._source, seed)
+        batches: Iterator[Any] = Seeded(self._source, seed)
         if self._times > 1:
             batches = (list(chain.from_iterable(several)) for several in chunks(batches, self._times))
         return islice(batches, start.batches, None)
@@ -154,4 +172,4 @@ class Order:
             # torch's sampler would turn the permutation into a Python list, at ten times the memory.
             order = permutation(len(sampler.data_source), seed)[start : len(sampler)]
             return chain.from_iterable(order[row : row + 4096].tolist() for row in range(0, len(order), 4096))
-        return islice(seeded(sampler, seed, run=_DRAWS_PER_SEED), start, None)
+        return islice(_seeded_in_runs(sampler, seed), start, None)

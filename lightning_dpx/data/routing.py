@@ -10,7 +10,9 @@ from lightning_dpx.data.indexed import IndexedFeed
 from lightning_dpx.data.loader_copy import fetches_in_batches
 from lightning_dpx.data.lockstep import agree_on_length
 from lightning_dpx.data.order import Order
-from lightning_dpx.data.stream import OpaqueFeed, StreamFeed
+from lightning_dpx.data.streams import libraries
+from lightning_dpx.data.streams.batches import BatchStream
+from lightning_dpx.data.streams.samples import SampleStream
 from lightning_dpx.data.tuning import search_workers
 from lightning_dpx.errors import ConfigurationError
 from lightning_dpx.plan import LoaderPlan, Verdict
@@ -28,10 +30,11 @@ def make_feed(loader: Any, name: str, context: Context, *, opted_out: bool, decl
     elif not isinstance(feed, IndexedFeed):
         _check_same_data(feed)
     if feed.trains and feed.length == 0:
-        raise ConfigurationError(
-            f"The {name} loader has 0 batches: its dataset has {feed.samples or 0} samples on rank "
-            f"{context.group.rank} and the global batch is {feed.global_batch}. Check that the dataset is not empty "
-            "on any rank, and that drop_last=True does not drop its only batch."
+        context.notes.warn(
+            f"empty {name}",
+            f"The {name} loader has 0 batches, so nothing is trained: its dataset has {feed.samples or 0} samples on "
+            f"rank {context.group.rank} and the global batch is {feed.global_batch}. Check that the dataset is not "
+            "empty on any rank, and that drop_last=True does not drop its only batch.",
         )
     _note_limits(feed)
     return feed
@@ -79,21 +82,44 @@ def _indexed_feed(loader: DataLoader, name: str, context: Context, opted_out: bo
 
 
 def _stream_feed(loader: Any, name: str, context: Context, opted_out: bool, declared: int | None) -> Feed:
-    stream_is = context.options.stream_is
-    verdict: Verdict
-    if context.group.size == 1 or stream_is == "whole":
-        verdict, reason = "sliced", "a whole stream"
-    elif stream_is == "sharded" or opted_out:
-        verdict, reason = (
-            "sharded",
-            'stream_is="sharded"' if stream_is == "sharded" else "use_distributed_sampler=False",
-        )
-    else:
-        verdict, reason = "undecided", "its first items will tell whether it is sharded"
-    if not isinstance(loader, DataLoader) or not loader.batch_size or type(loader).__iter__ is not DataLoader.__iter__:
-        return OpaqueFeed(loader, name, context, verdict, reason)
     times, batch_size, _ = _growth(loader, context, declared)
-    return StreamFeed(loader, name, context, verdict, reason, batch_size or loader.batch_size * times)
+    feed: BatchStream | SampleStream
+    if isinstance(loader, DataLoader) and loader.batch_size and libraries.passes_batches_on(loader):
+        global_batch = batch_size or loader.batch_size * times
+        feed = SampleStream(loader, name, context, global_batch, is_divided=batch_size is not None)
+    else:
+        feed = BatchStream(loader, name, context, is_divided=batch_size is not None)
+    feed.decide(*_stream_verdict(feed, opted_out))
+    return feed
+
+
+def _stream_verdict(feed: Feed, opted_out: bool) -> tuple[Verdict, str]:
+    stream_is = feed.context.options.stream_is
+    if feed.context.group.size == 1:
+        return "sliced", "a whole stream"
+    if _is_sharded_by_litdata(feed):
+        return "sharded", "LitData splits it by rank"
+    if stream_is == "whole":
+        return "sliced", "a whole stream"
+    if stream_is == "sharded":
+        return "sharded", 'stream_is="sharded"'
+    if opted_out:
+        return "sharded", "use_distributed_sampler=False"
+    return "undecided", "its first items will tell whether it is sharded"
+
+
+def _is_sharded_by_litdata(feed: Feed) -> bool:
+    group = feed.context.group
+    shards = group.exchange(f"setting up the {feed.name} loader", libraries.litdata_shards(feed.dataset))
+    if all(own <= {(0, 1)} for own in shards):
+        return False
+    if all(own == {(rank, group.size)} for rank, own in enumerate(shards)):
+        return True
+    raise ConfigurationError(
+        f"The {feed.name} LitData dataset was made before the ranks were connected, and takes them for (rank, world "
+        f"size) {[sorted(own) for own in shards[:4]]}. Part of the data would never be read. Make it in setup() or in "
+        "the dataloader hook."
+    )
 
 
 def _check_same_data(feed: Feed) -> None:
@@ -152,11 +178,16 @@ def describe(feed: Feed) -> LoaderPlan:
     slices: tuple[int, ...] = ()
     if size:
         devices = context.layout.devices
-        slices = (size // devices,) * devices if feed.verdict == "sharded" else context.layout.slices(size)
+        if feed.is_dealt:
+            slices = (size,)
+        elif feed.verdict == "sharded":
+            slices = (size // devices,) * devices
+        else:
+            slices = context.layout.slices(size)
     unmeasured = context.options.num_workers == "auto" and not context.tunes_workers and isinstance(feed, IndexedFeed)
     return LoaderPlan(
         name=feed.name,
-        verdict=feed.verdict,
+        verdict="dealt" if feed.is_dealt else feed.verdict,
         reason=feed.reason,
         samples=feed.samples,
         batches=feed.length,

@@ -49,6 +49,10 @@ class Layout:
             return [cut(batch_size, 1, 0, self.micro_batch_size)]
         return [cut(batch_size, self.devices, device, self.micro_batch_size) for device in self.own]
 
+    def is_dealt_here(self, batch_number: int) -> bool:
+        """Whole batches go to the devices in turn."""
+        return batch_number % self.devices in self.own
+
     def slices(self, batch_size: int) -> tuple[int, ...]:
         """How many rows each device of the run gets."""
         cuts = (cut(batch_size, self.devices, device, self.micro_batch_size) for device in range(self.devices))

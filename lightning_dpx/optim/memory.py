@@ -14,6 +14,8 @@ def state_bytes(optimizer: Optimizer) -> int | None:
     if not type(inner).__module__.startswith("torch.optim."):
         return None
     accepted = inspect.signature(type(inner)).parameters.keys() - {"params", "fused", "capturable", "foreach"}
+    if any(torch.nn.parameter.is_lazy(parameter) for group in optimizer.param_groups for parameter in group["params"]):
+        return None
     total = 0.0
     for group in optimizer.param_groups:
         probe = torch.nn.Parameter(torch.ones(32, 32, device="cpu"))

@@ -29,6 +29,11 @@ def shard(optimizer: Optimizer, schedulers: Iterable[Any]) -> Optimizer:
             "shard_optimizer=True needs an optimizer that is built from `params` and updates each of them on its own, "
             f"and got {type(optimizer).__name__}. Leave shard_optimizer out."
         )
+    if any(map(torch.nn.parameter.is_lazy, _parameters(optimizer))):
+        raise ConfigurationError(
+            "shard_optimizer=True shares parameters out by their sizes, and the model has lazy layers, which have none "
+            "yet. Run one batch through it in setup(), or leave shard_optimizer out."
+        )
     settings = {name: value for name, value in optimizer.defaults.items() if name in accepted}
     sharded = ZeroRedundancyOptimizer(optimizer.param_groups, type(optimizer), **settings)
     sharded.defaults.update(optimizer.defaults)

@@ -98,7 +98,7 @@ class Backward:
             loss = scaler.scale(loss)
         # A loss without a graph comes from a slice on which no parameter was used.
         if (scale or seat.coupled) and (loss.requires_grad or run.batch.is_whole):
-            if first_seat and sent:
+            if first_seat and sent and not run.expects_out_of_memory:
                 run.crew.gradients.expect_last_backward()
             weighted = loss if scale == 1 else loss * scale
             self._precision.backward(weighted, seat.module, self._optimizer, *self._args, **self._kwargs)
@@ -106,6 +106,8 @@ class Backward:
     def finish(self, tallies: list[Tally]) -> Tensor | None:
         """Complete the gradients. Returns the global batch's loss, or None if the batch counts for nothing."""
         run, shares = self._run, tallies[0].shares()
+        if run.expects_out_of_memory:  # Gradients may leave only once every rank is known to have its own.
+            run.group.exchange("the end of a backward")
         if self._wanted:
             self._begin()
             run.crew.gradients.finish([tally.correction() for tally in tallies])

@@ -8,14 +8,16 @@ from typing import TYPE_CHECKING, Any, Literal
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_dpx.checkpoint.entry import Entry
+from lightning_dpx.call_seeds import Call, History, Seeds
+from lightning_dpx.checkpoint.entry import TENSORS_KEY, Entry
+from lightning_dpx.checkpoint.pruning import pruned_names, with_plain_keys
 from lightning_dpx.options import Options
 from lightning_dpx.plan import Plan
 from lightning_dpx.strategies import saving
 from lightning_dpx.strategies.crew import Crew
 from lightning_dpx.strategies.planning import make_plan
 from lightning_dpx.strategies.run import Run
-from lightning_dpx.strategies.seams import host
+from lightning_dpx.strategies.seams import callbacks, host, tuner
 from lightning_dpx.sync.gather import all_gather_even
 from lightning_dpx.sync.group import Group, SoloGroup
 from lightning_dpx.sync.seat import current_seat
@@ -52,6 +54,7 @@ class SameRun(_Strategy):
         grad_compression: Literal["bf16", "fp16"] | None = None,
         stall_timeout: float = 1800,
         on_nonfinite: Literal["warn", "skip", "error"] = "warn",
+        deal_batches: bool = False,
         **kwargs: Any,
     ) -> None:
         # Spelled out, and not **options, so that editors and LightningCLI see them.
@@ -59,7 +62,9 @@ class SameRun(_Strategy):
         self.options = Options(**{name: given[name] for name in Options.__dataclass_fields__})
         self._check_arguments(kwargs)
         super().__init__(*args, **kwargs)
-        self.last_seed: int | None = None
+        self.history = History()
+        self.call: Call | None = None  # The Trainer call under way, and its seeds.
+        self.seeds: Seeds | None = None
         self._run: Run | None = None
         self._plan: Plan | None = None
 
@@ -72,13 +77,17 @@ class SameRun(_Strategy):
         return self._plan if self._run is None or self.lightning_module is None else make_plan(self._run)
 
     @property
+    def last_seed(self) -> int | None:
+        return None if self.seeds is None else self.seeds.base
+
+    @property
     def run(self) -> Run:
         assert self._run is not None, "The Trainer has not started."
         return self._run
 
     @property
     def group(self) -> Group:
-        return SoloGroup() if self._run is None else self._run.group
+        return SoloGroup() if self._run is None else self._run.crew.home.group
 
     def _begin_run(self, trainer: Any, crew: Crew, name: str) -> Run:
         self._run = Run(self, trainer, crew, name, fit=self._run and self._run.fit)
@@ -91,7 +100,9 @@ class SameRun(_Strategy):
 
     def setup_environment(self) -> None:
         super().setup_environment()
-        self.run.seed_hooks()
+        tuner.install(self.run)
+        callbacks.mend(self.run.trainer)
+        self.run.seed_for_setup()
 
     def setup(self, trainer: Any) -> None:
         assert self.accelerator is not None and self.model is not None
@@ -169,7 +180,9 @@ class SameRun(_Strategy):
     def barrier(self, name: str | None = None, *args: Any, **kwargs: Any) -> None:
         self.group.exchange("a barrier")
         if name == "pre_setup":  # prepare_data has drawn on some ranks only.
-            self.run.seed_hooks()
+            self.run.seed_for_setup()
+        elif name == "post_setup":
+            self.run.seed_after_setup()
 
     def broadcast(self, obj: Any, src: int = 0) -> Any:
         return obj if self.group.broken else self.group.broadcast("a broadcast", obj, src)
@@ -189,10 +202,12 @@ class SameRun(_Strategy):
     @property
     def checkpoint_io(self) -> Any:
         """Supplied lazily: an own plugin set at construction would collide with the user's."""
-        if self._checkpoint_io is None:
-            self._checkpoint_io = self._atomic_io()
-        elif getattr(self._checkpoint_io, "checkpoint_io", False) is None:  # A wrapper, such as AsyncCheckpointIO.
-            self._checkpoint_io.checkpoint_io = self._atomic_io()  # type: ignore[attr-defined]
+        holder: Any = self
+        while hasattr(holder._checkpoint_io, "_checkpoint_io"):  # A wrapper, such as AsyncCheckpointIO.
+            holder = holder._checkpoint_io
+        lightnings = host.find(self.namespace, "plugins.TorchCheckpointIO")
+        if holder._checkpoint_io is None or type(holder._checkpoint_io) is lightnings:
+            holder._checkpoint_io = self._atomic_io()
         return self._checkpoint_io
 
     @checkpoint_io.setter
@@ -208,6 +223,9 @@ class SameRun(_Strategy):
         assert self.lightning_module is not None
         # Lightning converts the module only later, so float64 weights would be rounded to float32 on the way in.
         self.precision_plugin.convert_module(self.lightning_module)
+        if self._run is not None and self._run.trains:
+            pruned = checkpoint.get(TENSORS_KEY, {}).get("pruning", {}).keys() - pruned_names(self.lightning_module)
+            checkpoint = {**checkpoint, "state_dict": with_plain_keys(checkpoint["state_dict"], pruned)}
         super().load_model_state_dict(checkpoint, strict)
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
@@ -217,9 +235,11 @@ class SameRun(_Strategy):
         if self._run is not None:
             saving.save(self._run, checkpoint, filepath, storage_options)
         else:  # In the parent of spawned ranks, which has the weights and nothing else.
-            Entry(self.last_seed).write(checkpoint)
+            Entry.of_weights(self.seeds).write(checkpoint)
             super().save_checkpoint(checkpoint, filepath, storage_options)
 
     def remove_checkpoint(self, filepath: Any) -> None:
-        if self._run is None or not self._run.guard.protects(str(filepath)):
+        if self._run is None:
             super().remove_checkpoint(filepath)
+        else:
+            saving.remove(self._run, str(filepath))

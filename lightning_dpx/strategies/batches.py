@@ -25,7 +25,7 @@ class Batch:
         self, run: "Run", load: Load, place: tuple[int | str, ...], dataloader_idx: int, *, watched: bool
     ) -> None:
         self._run, self.load, self._dataloader_idx, self.watched = run, load, dataloader_idx, watched
-        self.seed = derive_seed(run.seed, *place)
+        self.seed = derive_seed(run.seeds.call, *place)
         if load.recut and load.micro_batch_size != run.crew.layout.micro_batch_size:  # Loaded before it was halved.
             load.pieces = load.recut()
         if not self.is_whole and any(piece.batch is None for own in load.pieces for piece in own):
@@ -53,6 +53,11 @@ class Batch:
     def is_whole(self) -> bool:
         """Whether the global batch runs in one piece, on the run's only device."""
         return self._run.crew.layout.devices == 1 and len(self.load.pieces[0]) == 1
+
+    def idle_devices(self) -> tuple[int, ...]:
+        if self.load.idle_ranks is not None:
+            return self.load.idle_ranks
+        return tuple(device for device, rows in enumerate(self._run.crew.layout.slices(self.load.size)) if not rows)
 
     def _seed_transfer(self, piece: Piece, seat: Seat) -> None:
         seed_all(derive_seed(self.seed, "transfer", piece.start), seat.device)
@@ -93,6 +98,8 @@ class Batch:
         return self._on_device
 
     def _transfer(self, piece: Piece, seat: Seat) -> Piece:
+        if not piece.rows and self._run.trainer.predicting:  # It will not run.
+            return piece
         self._seed_transfer(piece, seat)
         return piece._replace(
             batch=transfer(self._run.trainer, seat.module, piece.batch, seat.device, self._dataloader_idx)

@@ -13,7 +13,8 @@ from lightning_dpx.patching import Patches
 from lightning_dpx.sync.batch_norm import batch_norm_layers, install_batch_norm
 from lightning_dpx.sync.buckets import Bucket, BucketedGradients
 from lightning_dpx.sync.gradients import Gradients, LocalGradients
-from lightning_dpx.sync.group import Group, SoloGroup
+from lightning_dpx.sync.group import UNBUILT, Group, SoloGroup
+from lightning_dpx.sync.lazy_layers import is_unbuilt
 from lightning_dpx.sync.module_state import BufferWatch, copy_from_first_rank, differing, shared_tensors
 from lightning_dpx.sync.processes import ProcessGroup
 from lightning_dpx.sync.replicas import Replica, parameter_copies
@@ -36,6 +37,7 @@ class Crew:
         self.home = Seat(self.group, device, micro_batched=micro is not None)  # Where hooks between steps run.
         self.seats = [self.home]
         self.local_processes = 1
+        self.lazy_layers: dict[str, nn.Module] = {}
 
     @property
     def global_batch_norm(self) -> bool:
@@ -43,12 +45,9 @@ class Crew:
 
     def set_up(self, module: nn.Module, notes: Notes, patches: Patches, *, training: bool) -> None:
         self.home.module, self.notes = module, notes
-        if self.layout.devices > 1 and any(map(nn.parameter.is_lazy, module.parameters())):
-            raise ConfigurationError(
-                "The model has lazy parameters, which each device would initialise differently. Run one batch through "
-                "it first, in __init__ or setup()."
-            )
         self.gradients = LocalGradients(lambda: parameter_copies(module, ()))
+        if self.layout.devices == 1 and self.home.micro_batched:
+            install_batch_norm(self.home, patches, across_slices=False)
 
     def run(self, work: Callable[[int], T]) -> list[T]:
         """Call ``work`` with the index of each seat, in that seat."""
@@ -59,6 +58,11 @@ class Crew:
 
     def changed_buffers(self) -> tuple[int, ...]:
         return ()
+
+    def describe_unbuilt(self) -> str:
+        """For the tag of a step's exchange: processes with different layers cannot exchange gradients."""
+        names = [name for name, layer in self.lazy_layers.items() if is_unbuilt(layer)]
+        return f", {UNBUILT} {names}" if names and self.group.size > 1 else ""
 
     def after_step(self, reports: Sequence[Report]) -> None:
         pass

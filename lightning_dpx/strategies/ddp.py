@@ -14,7 +14,7 @@ from lightning_dpx.errors import ConfigurationError
 from lightning_dpx.options import reject_unknown
 from lightning_dpx.strategies.base import SameRun
 from lightning_dpx.strategies.crew import Crew, ProcessCrew
-from lightning_dpx.strategies.seams import host
+from lightning_dpx.strategies.seams import host, tuner
 from lightning_dpx.strategies.seams.launch import ScriptLauncher, SpawnLauncher
 from lightning_dpx.supervision import job
 from lightning_dpx.sync.processes import ProcessGroup
@@ -50,6 +50,7 @@ class DistributedRun(SameRun, _DDPStrategy):
             raise ConfigurationError("grad_compression and ddp_comm_hook both replace the gradient exchange. Pass one.")
 
     def _configure_launcher(self) -> None:
+        tuner.allow_batch_size_search(self.namespace)
         launcher = ScriptLauncher(self) if self._start_method == "popen" else SpawnLauncher(self, self._start_method)
         self._launcher = launcher  # type: ignore[assignment]
 

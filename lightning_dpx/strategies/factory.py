@@ -1,29 +1,33 @@
 """Make a strategy from plain values, as configs give them."""
 
+from importlib import import_module
 from typing import Any
 
-from lightning_dpx import pytorch_lightning
 from lightning_dpx.errors import ConfigurationError
-from lightning_dpx.strategies import bindings
 from lightning_dpx.strategies.ddp import NAMES
 
-_BINDINGS: dict[str, Any] = {"lightning.pytorch": bindings, "pytorch_lightning": pytorch_lightning}
+# The module that has the strategies of each import namespace.
+BINDINGS = {
+    "lightning.pytorch": "lightning_dpx.strategies.bindings",
+    "pytorch_lightning": "lightning_dpx.pytorch_lightning",
+}
 
 
 def namespace_of(module: object) -> str:
     """The import namespace that a LightningModule or LightningDataModule was written in."""
-    for namespace in _BINDINGS:
+    for namespace in BINDINGS:
         if any(cls.__module__.startswith(f"{namespace}.core.") for cls in type(module).__mro__):
             return namespace
     raise ConfigurationError(f"Expected a LightningModule, and got a {type(module).__name__}.")
 
 
 def make_strategy(name: str, namespace: str = "lightning.pytorch", **options: Any) -> Any:
-    if namespace not in _BINDINGS:
-        raise ConfigurationError(f"namespace={namespace!r} is not valid. Pass one of {', '.join(_BINDINGS)}.")
+    if namespace not in BINDINGS:
+        raise ConfigurationError(f"namespace={namespace!r} is not valid. Pass one of {', '.join(BINDINGS)}.")
     start_methods = {known: method for method, known in NAMES.items()}
+    bindings = import_module(BINDINGS[namespace])
     if name == "dpx_dp":
-        return _BINDINGS[namespace].DPXDataParallelStrategy(**options)
+        return bindings.DPXDataParallelStrategy(**options)
     if name not in start_methods:
         raise ConfigurationError(f"name={name!r} is not a strategy. Pass one of {', '.join(start_methods)}, dpx_dp.")
-    return _BINDINGS[namespace].DPXDDPStrategy(start_method=start_methods[name], **options)
+    return bindings.DPXDDPStrategy(start_method=start_methods[name], **options)

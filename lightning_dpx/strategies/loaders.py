@@ -39,7 +39,7 @@ class Loaders:
             options=run.options,
             layout=run.crew.layout,
             group=run.group,
-            seed=run.seed,
+            seed=run.seeds.call,
             notes=run.notes,
             local_processes=run.crew.local_processes,
             on_gpu=run.crew.home.device.type == "cuda",
@@ -51,6 +51,14 @@ class Loaders:
             make_feed(loader, name, context, opted_out=self._opted_out, declared=self._declared(stage, loader))
         )
         return feeds[-1]
+
+    def settle(self, stage: str, *, one_at_a_time: bool) -> None:
+        """Call once a stage has all its loaders. Batches of loaders that are read side by side are never dealt."""
+        run = self._run
+        wanted = stage == "predict" or (stage != "train" and run.options.deal_batches)
+        for feed in self.by_stage.get(stage, ()):
+            feed.may_deal = wanted and one_at_a_time and run.crew.layout.devices > 1
+            feed.say_if_devices_idle()
 
     def _declared(self, stage: str, loader: Any) -> int | None:
         """The batch size that the project declares, if its loaders have that size divided by the world size."""

@@ -73,7 +73,11 @@ def make_plan(run: "Run") -> Plan:
         if training and crew.global_batch_norm
         else 0
     )
-    trained = [parameter for parameter in module.parameters() if training and parameter.requires_grad]
+    trained = [
+        parameter
+        for parameter in module.parameters()
+        if training and parameter.requires_grad and not nn.parameter.is_lazy(parameter)
+    ]
     compressed = run.options.grad_compression is not None
     sharded = run.processes > 1 and (run.options.shard_optimizer or any(map(is_sharded, optimizers)))
     states = [state_bytes(optimizer) for optimizer in optimizers]
@@ -83,7 +87,7 @@ def make_plan(run: "Run") -> Plan:
         devices=devices,
         nodes=run.nodes,
         processes=run.processes,
-        seed=run.seed,
+        seed=run.seeds.base,
         loaders=loaders,
         global_batch=loaders[0].global_batch if loaders else None,
         slices=loaders[0].slices if loaders else (),

@@ -1,33 +1,34 @@
 """One call of fit, validate, test or predict, in one process: the parts, and what they share."""
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
-from tqdm import tqdm
 
+from lightning_dpx.call_seeds import Seeds
+from lightning_dpx.checkpoint.entry import Entry
 from lightning_dpx.checkpoint.finite import FiniteGuard
 from lightning_dpx.data.feed import Load
-from lightning_dpx.errors import ConfigurationError, Notes
+from lightning_dpx.data.shared_memory import lacks_shared_memory, shared_memory_error
+from lightning_dpx.errors import ConfigurationError, Notes, say
 from lightning_dpx.options import Options
 from lightning_dpx.patching import Patches
-from lightning_dpx.seeding import derive_seed, draw_seed, seed_all
-from lightning_dpx.strategies import seams
+from lightning_dpx.seeding import derive_seed, seed_all, seed_like_lightning
 from lightning_dpx.strategies.backward import Backward
 from lightning_dpx.strategies.batches import Batch
 from lightning_dpx.strategies.crew import Crew
 from lightning_dpx.strategies.loaders import Loaders
 from lightning_dpx.strategies.optimizers import Optimizers
 from lightning_dpx.strategies.planning import make_plan
-from lightning_dpx.strategies.seams import host
+from lightning_dpx.strategies.seams import host, install
 from lightning_dpx.strategies.seams.progress import Progress
 from lightning_dpx.strategies.seams.results import Logs
 from lightning_dpx.strategies.seams.signals import stop_if_asked
 from lightning_dpx.strategies.step import Stepper
+from lightning_dpx.sync.lazy_layers import seed_lazy_layers
 from lightning_dpx.sync.metrics import Metrics, Snapshot, metric_holders
-from lightning_dpx.sync.reports import STOP
+from lightning_dpx.sync.reports import REQUEUE, STOP
 from lightning_dpx.sync.seat import seated
 
 
@@ -46,14 +47,18 @@ class Run:
         self.optimizers, self.stepper = Optimizers(self), Stepper(self)
         self.logs, self.progress = Logs(self), Progress(self)
         self.metrics, self.guard = Metrics({}), FiniteGuard({})
-        self.seed = 0
+        self.seeds: Seeds = strategy.seeds
         self.accumulating = False  # Inside block_backward_sync.
         self.backward: Backward | None = None  # Of the closure under way, in automatic optimization.
         self.started = False  # The first batch has arrived, so waiting can be a stall.
+        self.expects_out_of_memory = False  # While the Tuner tries batch sizes.
         self.failed = False
+        self.last_written: str | None = None  # The latest checkpoint, on rank 0.
         self.last_loss = 0.0  # Of the latest global batch.
         self.nonfinite_losses = 0
         self.signals = 0  # Flags that this rank has raised.
+        self.requeue_signals = 0  # That this rank has got. Another rank may have got the same one earlier.
+        self.requeues = 0
         self.agreed = 0  # Flags that all ranks know of.
         self._before_stand_in: Snapshot | None = None
         self._announced = False
@@ -69,7 +74,7 @@ class Run:
     @contextmanager
     def active(self) -> Iterator[None]:
         with self.patches, seated(self.crew.home):
-            seams.install(self)
+            install.before_setup(self)
             self.patches.callback(self.loaders.close)
             try:
                 yield
@@ -77,23 +82,32 @@ class Run:
                 stop_if_asked(self)
             except BaseException as error:
                 self.failed = not host.is_orderly_exit(error)
+                self.progress.validation_weights.swap_back()  # Callbacks may save once more, in on_exception.
                 if self.failed and self.trains:
                     self.progress.roll_back()
+                if lacks_shared_memory(error):
+                    raise shared_memory_error() from error
                 raise
 
-    def choose_seed(self, saved: int | None) -> None:
-        """The checkpoint's seed, else the option, else seed_everything's, else one that rank 0 draws once."""
-        known = (saved, self.options.seed, os.environ.get("PL_GLOBAL_SEED"), self.strategy.last_seed)
-        seed = next((int(seed) for seed in known if seed is not None), None)
-        self.seed = self.group.broadcast("sharing the seed", draw_seed() if seed is None else seed)
-        self.strategy.last_seed = self.seed
+    def choose_seeds(self, saved: Entry | None) -> None:
+        """A checkpoint brings the base seed. Only a fit that goes on from it takes the call's seed too."""
+        saved_base = saved.seed if saved else None
+        saved_call = saved.call_seed if saved and self.trains else None
+        seeds = self.strategy.call.seeds(saved_base, saved_call)
+        self.seeds = self.strategy.seeds = self.group.broadcast("sharing the seed", seeds)
+
+    def seed_for_setup(self) -> None:
+        """Exactly as ``seed_everything`` would."""
+        seed_like_lightning(self.seeds.base)
+
+    def seed_after_setup(self) -> None:
+        """``configure_model`` and the start hooks draw anew in each call. The first call goes on from ``setup``."""
+        if self.seeds.call != self.seeds.base:
+            self.seed_hooks("after setup")
 
     def seed_hooks(self, *place: int | str) -> None:
-        """Seed all ranks alike for code between steps. With no place, exactly as ``seed_everything`` would."""
-        if place:
-            seed_all(derive_seed(self.seed, *place), self.crew.home.device)
-        else:
-            host.seed_like_lightning(self.seed)
+        """Seed all ranks alike for code between steps."""
+        seed_all(derive_seed(self.seeds.call, *place), self.crew.home.device)
 
     def set_up(self) -> None:
         """Call once the module is on its device, before the optimizers are made."""
@@ -103,20 +117,21 @@ class Run:
                 f"micro_batch_size={self.options.micro_batch_size!r} calls training_step once for each piece, and "
                 "under manual optimization each call would step the optimizer. Leave micro_batch_size out."
             )
+        self.crew.lazy_layers = seed_lazy_layers(module, self.seeds.call, self.crew.home.device, self.patches)
         self.crew.set_up(module, self.notes, self.patches, training=self.trains)
         self.metrics = Metrics(metric_holders(module, self.trainer.callbacks))
         self.metrics.install(self.group, [seat.module for seat in self.crew.seats[1:]], self.patches)
         self.guard = FiniteGuard(module.state_dict() if self.trains and self.group.rank == 0 else {})
         if (scaler := getattr(self.strategy.precision_plugin, "scaler", None)) is not None and self.trains:
             scaler.scale(torch.zeros((), device=self.crew.home.device))  # It starts lazily, which threads would race.
-        seams.install_for_module(self)
+        install.for_module(self)
 
     def announce(self) -> None:
         if not self._announced:
             self._announced = True
             plan = make_plan(self)
             if self.group.rank == 0:
-                tqdm.write(str(plan))
+                say(str(plan))
 
     def take(self, load: Load, place: tuple[int | str, ...], dataloader_idx: int = 0, *, watched: bool) -> Any:
         """Begin a global batch, and return what Lightning is to handle as its batch."""
@@ -135,8 +150,20 @@ class Run:
         self.logs.rows_seen[self.trainer.training] += self.batch.rows
         del self.batch
 
+    def abandon_batch(self) -> None:
+        """Forget a step that has failed, in order to go on."""
+        self.crew.gradients.discard()
+        self.progress.pending_gradients = False
+        if hasattr(self, "batch"):
+            self.release()
+
     def flags(self) -> int:
-        return self.signals | (STOP if self.trainer.should_stop else 0)
+        flags = self.signals
+        if self.trainer.should_stop:
+            flags |= STOP
+        if self.requeue_signals > self.requeues:
+            flags |= REQUEUE
+        return flags
 
     def obey(self, flags: int) -> None:
         self.agreed |= flags & ~STOP

@@ -5,11 +5,10 @@ import sys
 import threading
 from typing import TYPE_CHECKING, Any
 
-import fsspec
-
 from lightning_dpx.checkpoint.entry import Entry
-from lightning_dpx.checkpoint.files import root_cause
+from lightning_dpx.checkpoint.files import exists, root_cause
 from lightning_dpx.errors import CheckpointError, warn
+from lightning_dpx.strategies.seams.host import after_successful_writes
 from lightning_dpx.sync.group import SAVING, Group, remedy_for
 
 if TYPE_CHECKING:
@@ -23,7 +22,7 @@ def save(run: "Run", checkpoint: dict[str, Any], path: Any, storage_options: Any
     group, guard = run.group, run.guard
     _meet(group)
     resumable = "optimizer_states" in checkpoint and run.fit is not None
-    entry = run.fit.progress.entry(checkpoint, group) if resumable and run.fit else Entry(run.seed)
+    entry = run.fit.progress.entry(checkpoint, group) if resumable and run.fit else Entry.of_weights(run.seeds)
     failure: Exception | None = None
     if group.rank == 0:
         guard.inspect(checkpoint.get("state_dict", {}))
@@ -56,16 +55,32 @@ def _write(run: "Run", checkpoint: dict[str, Any], path: str, storage_options: A
         warn(f"Not writing {path}: the optimizer is sharded, and its state went with the rank that failed.")
         return
     if run.guard.protects(path):
-        filesystem, stripped = fsspec.core.url_to_fs(path)
-        exists = filesystem.exists(stripped)
-        outcome = f"{path} is left as it is" if exists else f"{path} is marked, and older checkpoints are kept"
+        is_there = exists(path)
+        outcome = f"{path} is left as it is" if is_there else f"{path} is marked, and older checkpoints are kept"
         warn(
             f"The weights {sorted(run.guard.bad_keys)[:3]} are not finite at step {run.trainer.global_step}: {outcome}."
         )
-        if exists:
+        if is_there:
             return
     run.strategy.checkpoint_io.save_checkpoint(checkpoint, path, storage_options=storage_options)
     run.guard.written(path)
+    run.last_written = path
+
+
+def remove(run: "Run", path: str) -> None:
+    """Lightning removes the previous checkpoint right after a save, whose write may be under way or may have failed."""
+    io, replacement = run.strategy.checkpoint_io, run.last_written
+    if run.group.rank != 0 or run.guard.protects(path):
+        return
+    if replacement == path:
+        run.last_written = None
+
+    def remove_if_replaced() -> None:
+        # A plugin may keep its files under other names, and then neither path exists.
+        if replacement is None or exists(replacement) or not exists(path):
+            io.remove_checkpoint(path)
+
+    after_successful_writes(io, remove_if_replaced)
 
 
 def termination_path(trainer: Any) -> str:

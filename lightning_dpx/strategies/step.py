@@ -1,7 +1,7 @@
 """Run the user's step over the pieces of a global batch, and agree on the outcome in one exchange."""
 
 import gc
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial, reduce
 from operator import or_
@@ -17,6 +17,7 @@ from lightning_dpx.seeding import derive_seed, random_state, seed_all, seed_devi
 from lightning_dpx.strategies.backward import Backward, loss_of, terms_of
 from lightning_dpx.strategies.planning import note_random_draws
 from lightning_dpx.strategies.seams.host import call_step
+from lightning_dpx.sync.busy import among_the_busy, wait_for_the_busy
 from lightning_dpx.sync.logs import reduce_logs
 from lightning_dpx.sync.module_state import BufferSnapshot
 from lightning_dpx.sync.reports import OUT_OF_MEMORY, Report
@@ -60,7 +61,7 @@ class Stepper:
             buffers.restore()
             self._halve(reports)
 
-        self._check_same_batch(reports)
+        require_same_batches([report.checksum for report in reports], run.trainer.global_step)
         run.obey(flags)
         crew.after_step(reports)
         losses = [*self._losses, tallies[0]]
@@ -98,7 +99,8 @@ class Stepper:
 
         def send(flags: int = 0) -> None:
             flags |= run.flags() if first_seat else 0
-            tally.send(f"the end of {hook}", flags, run.batch.load.checksum, run.crew.changed_buffers())
+            unbuilt = run.crew.describe_unbuilt() if backward is not None else ""
+            tally.send(f"the end of {hook}{unbuilt}", flags, run.batch.load.checksum, run.crew.changed_buffers())
 
         seat.in_step, seat.coupled = True, False
         try:
@@ -116,7 +118,7 @@ class Stepper:
             if self._halves:
                 send()
         except (RuntimeError, MemoryError) as error:
-            if not (self._halves and _is_out_of_memory(error)):
+            if not (self._halves and is_out_of_memory(error)):
                 raise
             tally = self._tally(seat)
             tally.add(max(piece.rows for piece in pieces))
@@ -136,11 +138,25 @@ class Stepper:
             seed_host(seed)
         before = random_state(seat.device) if watch else None
         seat.standing_in, seat.logs, self._piece = not piece.rows, [], piece
-        output = call_step(run.strategy, seat.module, hook, piece.batch, *args)
+        if hook == "predict_step":
+            output = self._predict(seat, piece, args)
+        else:
+            output = call_step(run.strategy, seat.module, hook, piece.batch, *args)
         logs, seat.logs = seat.logs, None
         if watch and before != random_state(seat.device):
             note_random_draws(run, hook)
         return output, logs
+
+    def _predict(self, seat: Seat, piece: Piece, args: tuple[Any, ...]) -> Any:
+        """Without stand-ins. Micro-batches exchange nothing within the step, so nobody has to wait for them."""
+        run = self._run
+        idle = () if seat.micro_batched else run.batch.idle_devices()
+        if not piece.rows:
+            if idle:
+                wait_for_the_busy(seat.group)
+            return None
+        with among_the_busy(seat, idle) if idle else nullcontext():
+            return call_step(run.strategy, seat.module, "predict_step", piece.batch, *args)
 
     def manual_backward(self, loss: Tensor, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
         run, seat = self._run, self._run.crew.seats[0]
@@ -148,7 +164,7 @@ class Stepper:
             raise ConfigurationError("manual_backward is weighted by the step's slice, so call it in training_step.")
         tally, backward = self._tally(seat), Backward(run, optimizer, args=args, kwargs=kwargs)
         tally.add(self._piece.rows, loss.sum(), terms_of(run, loss, self._piece))
-        tally.send("manual_backward")
+        tally.send(f"manual_backward{run.crew.describe_unbuilt()}")
         backward.of_piece(seat, tally, loss, is_last=True, sent=True)
         backward.finish([tally])
         self._losses.append(tally)
@@ -166,15 +182,6 @@ class Stepper:
             own = ("loss", "loss_weight")
             extras = [batch.join([{k: v for k, v in extra.items() if k not in own} for extra in extras], "outputs")]
         return {**extras[0], "loss": loss}
-
-    def _check_same_batch(self, reports: list[Report]) -> None:
-        if len({report.checksum for report in reports}) > 1:
-            raise ConfigurationError(
-                f"The ranks drew different global batches at step {self._run.trainer.global_step}, so their slices do "
-                "not fit together. If the sampler or stream shards by rank, say so with "
-                "Trainer(use_distributed_sampler=False). If it makes an unseeded generator of its own, keep that "
-                "generator as an attribute or draw from the global ones, which the strategy seeds."
-            )
 
     def _prepare_undo(self) -> Callable[[], None]:
         """A function that takes back the metric updates and list items of an attempt."""
@@ -205,7 +212,17 @@ class Stepper:
         run.batch.recut()
 
 
-def _is_out_of_memory(error: BaseException) -> bool:
+def require_same_batches(checksums: Sequence[int], step: int) -> None:
+    if len(set(checksums)) > 1:
+        raise ConfigurationError(
+            f"The ranks drew different global batches at step {step}, so their slices do not fit together. If the "
+            "sampler or stream shards by rank, say so with Trainer(use_distributed_sampler=False). If it shuffles with "
+            "an unseeded generator of its own, seed that, keep it as an attribute of the sampler, or draw from the "
+            "global ones, which the strategy seeds."
+        )
+
+
+def is_out_of_memory(error: BaseException) -> bool:
     text = str(error).lower()
     return (
         isinstance(error, torch.OutOfMemoryError | MemoryError)

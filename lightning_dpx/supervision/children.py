@@ -127,5 +127,6 @@ def end_job(cause: str, *, speak: bool = True) -> NoReturn:
         with contextlib.suppress(OSError), cause_file.open("x") as file:
             file.write(cause)
     elif speak:
-        print(f"\ndpx: {cause}", file=sys.stderr, flush=True)
+        sys.stderr.write(f"\ndpx: {cause}\n")
+        sys.stderr.flush()
     os._exit(1)

@@ -9,6 +9,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,7 +17,9 @@ import torch.distributed as dist
 
 from lightning_dpx.errors import ConfigurationError, RankFailedError
 from lightning_dpx.supervision import children
+from lightning_dpx.supervision.roll_call import check_in, reporting_missing_ranks
 from lightning_dpx.supervision.watchdog import Watchdog
+from lightning_dpx.sync.lone_metrics import keep_lone_metrics_local
 from lightning_dpx.sync.processes import PeerLostError, ProcessGroup
 
 # Every rank counts alike, so the numbers name the same connection or run on all of them.
@@ -31,17 +34,23 @@ def connect(backend: str, rank: int, size: int, device: torch.device, timeout: t
             raise ConfigurationError(
                 f"This Trainer is set up for {size} processes, and the process group that is already running has "
                 f"{dist.get_world_size()}. Each rank would get the wrong share of the data. Use one device count in a "
-                "script, or dpx_ddp_spawn, which starts new processes for each call."
+                "script, or dpx_ddp_spawn, which starts new processes for each call. To evaluate on one rank alone, "
+                'use Trainer(strategy="auto", devices=1).'
             )
         return False
-    store: dist.Store = dist.HashStore()
-    if size > 1:
-        children.connecting.set()
-        store, _, _ = next(dist.rendezvous("env://", rank, size, timeout=timeout))
-        # torchrun's store outlives a restart, and the dead workers' addresses in it would be dialled again.
-        store = dist.PrefixStore(f"dpx/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_connections)}", store)
     device_id = device if device.type == "cuda" else None
-    dist.init_process_group(backend, timeout=timeout, world_size=size, rank=rank, store=store, device_id=device_id)
+    start = partial(dist.init_process_group, backend, timeout=timeout, world_size=size, rank=rank, device_id=device_id)
+    if size == 1:
+        start(store=dist.HashStore())
+    else:
+        children.connecting.set()
+        # torchrun's store outlives a restart, and the dead workers' addresses in it would be dialled again.
+        prefix = f"dpx/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_connections)}"
+        with reporting_missing_ranks(prefix, rank, size):
+            store = dist.PrefixStore(prefix, next(dist.rendezvous("env://", rank, size, timeout=timeout))[0])
+            check_in(store, rank)
+            start(store=store)
+        keep_lone_metrics_local()
     children.connecting.clear()
     atexit.register(_disconnect_cleanly)
     return True

@@ -6,19 +6,58 @@ Given the parent's command line, a rank would run a whole --multirun again. It g
 import os
 import sys
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
 
-from hydra.core.hydra_config import HydraConfig
+from lightning_dpx.errors import ConfigurationError
 
 _FLAGS_WITH_VALUE = ("--config-path", "-cp", "--config-name", "-cn", "--config-dir", "-cd", "--package", "-p")
 _SET_HERE = ("hydra.mode", "hydra.run.dir", "hydra.job.name", "hydra.job.num", "hydra.job.id", "hydra.output_subdir")
 _SWEEP_ONLY = ("hydra/sweeper", "hydra/launcher", "hydra.sweeper", "hydra.launcher")
+_LAUNCHERS_WORKERS = ("joblib.", "loky.", "submitit.", "ray.", "rq.")
+
+
+@dataclass(frozen=True)
+class Command:
+    """How this program was started."""
+
+    module: str | None  # For `python -m`.
+    script: str
+    arguments: list[str]
+
+    @classmethod
+    def of_this_process(cls) -> "Command":
+        spec = getattr(sys.modules.get("__main__"), "__spec__", None)
+        return cls(None if spec is None else spec.name, sys.argv[0], sys.argv[1:])
+
+    @property
+    def is_a_launchers(self) -> bool:
+        return (self.module or "").startswith(_LAUNCHERS_WORKERS)
+
+
+def travel_with_hydra_jobs() -> None:
+    """Launchers such as joblib and submitit run a job in a new process, to which they send Hydra's singletons.
+
+    With this one among them, that process imports this package, and learns the command that the user typed.
+    """
+    from hydra.core.singleton import Singleton
+
+    instances: dict[Any, Any] = Singleton._instances
+    if not (command := Command.of_this_process()).is_a_launchers:
+        instances.setdefault(Command, command)
+
+
+def _hydra() -> Any:
+    """The settings of the Hydra job that this process runs, if it does."""
+    module = sys.modules.get("hydra.core.hydra_config")
+    return module.HydraConfig.get() if module is not None and module.HydraConfig.initialized() else None
 
 
 def current_job() -> str | None:
     """Something that tells the jobs of a sweep apart. None outside a sweep."""
-    if not HydraConfig.initialized() or getattr(HydraConfig.get().mode, "name", None) != "MULTIRUN":
+    if (hydra := _hydra()) is None or getattr(hydra.mode, "name", None) != "MULTIRUN":
         return None
-    return f"{HydraConfig.get().runtime.output_dir} {HydraConfig.get().job.num}"
+    return f"{hydra.runtime.output_dir} {hydra.job.num}"
 
 
 def quoted(text: str) -> str:
@@ -36,11 +75,31 @@ def _without_overrides(arguments: Sequence[str]) -> list[str]:
     return kept
 
 
-def command_for_rank(command: list[str]) -> tuple[list[str], str | None]:
-    """The command and working folder of a rank. ``command`` is Lightning's, for a script without Hydra."""
-    if not HydraConfig.initialized():
-        return command, None
-    hydra = HydraConfig.get()
+def _users_command() -> Command:
+    from hydra.core.singleton import Singleton
+
+    command = Command.of_this_process()
+    if not command.is_a_launchers:
+        return command
+    instances: dict[Any, Any] = Singleton._instances
+    if Command not in instances:
+        raise ConfigurationError(
+            f"dpx_ddp starts the script again for each rank, and this process is Hydra's launcher ({command.module}), "
+            "which does not know the script. Put `import lightning_dpx` at the top of the script, or use dpx_ddp_spawn."
+        )
+    typed: Command = instances[Command]
+    return typed
+
+
+def command_for_rank() -> tuple[list[str], str | None]:
+    """The command and working folder of a rank."""
+    hydra = _hydra()
+    command = Command.of_this_process() if hydra is None else _users_command()
+    folder = None if hydra is None else hydra.runtime.cwd  # Hydra may have changed the working folder.
+    script = os.path.abspath(os.path.join(folder or "", command.script))
+    program = [sys.executable, script] if command.module is None else [sys.executable, "-m", command.module]
+    if hydra is None:
+        return [*program, *command.arguments], None
     overrides = [each for each in hydra.overrides.hydra if not each.lstrip("+~").startswith(_SET_HERE + _SWEEP_ONLY)]
     overrides += [
         *hydra.overrides.task,
@@ -51,7 +110,4 @@ def command_for_rank(command: list[str]) -> tuple[list[str], str | None]:
     ]
     if current_job() is not None:
         overrides += [f"hydra.job.num={hydra.job.num}", f"hydra.job.id={quoted(str(hydra.job.id))}"]
-    program = command[: len(command) - len(sys.argv[1:])]
-    if program[1] != "-m":  # Hydra may have changed the working folder.
-        program[1] = os.path.join(hydra.runtime.cwd, sys.argv[0])
-    return [*program, *_without_overrides(sys.argv[1:]), *overrides], hydra.runtime.cwd
+    return [*program, *_without_overrides(command.arguments), *overrides], folder

@@ -148,7 +148,7 @@ class Watchdog:
             self._reported = True
             if first_waiting == self._rank:
                 ending = f"The job ends after stall_timeout={self._timeout:g} s."
-                print(f"\ndpx: {report}. {ending}", file=sys.stderr, flush=True)
+                sys.stderr.write(f"\ndpx: {report}. {ending}\n")
 
     def _describe_stall(self, exchanges: int, waited: float) -> tuple[str | None, int]:
         """The report, or None while a rank is still starting up, and the first rank that waits."""

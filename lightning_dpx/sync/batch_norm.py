@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode
 
+from lightning_dpx.errors import ConfigurationError
 from lightning_dpx.patching import Patches
 from lightning_dpx.sync.gather import gather_stacked
 from lightning_dpx.sync.group import BATCH_NORM
@@ -40,6 +41,9 @@ def _forward(
 ) -> Any:
     seat = current_seat() or owner  # Activation checkpointing runs the forward again, in autograd's thread.
     uses_batch = layer.training or layer.running_mean is None
+    if seat.in_step and seat.micro_batched and uses_batch and not seat.standing_in:
+        with _Reroute(partial(_micro_batch_norm, tag)):
+            return forward(*args, **kwargs)
     if not (seat.in_step and uses_batch and (across_slices or seat.standing_in)):
         return forward(*args, **kwargs)
     with _Reroute(partial(_global_batch_norm, seat, tag) if across_slices else _stand_in_batch_norm):
@@ -62,6 +66,24 @@ class _Reroute(TorchFunctionMode):
 def _stand_in_batch_norm(x: Tensor, *_: Any) -> Tensor:
     """A stand-in's one row has no statistics, and its result counts for nothing."""
     return x.clone()
+
+
+def _micro_batch_norm(
+    tag: str,
+    x: Tensor,
+    mean: Tensor | None,
+    variance: Tensor | None,
+    weight: Any,
+    bias: Any,
+    momentum: float,
+    eps: float,
+) -> Tensor:
+    if x.numel() == x.shape[1]:
+        raise ConfigurationError(
+            f"{tag} got a micro-batch of one sample, which has no statistics. Choose a micro_batch_size that leaves no "
+            "single sample at the end of any batch, the epoch's last included, or leave micro_batch_size out."
+        )
+    return F.batch_norm(x, mean, variance, weight, bias, True, momentum, eps)
 
 
 class _Moments(torch.autograd.Function):

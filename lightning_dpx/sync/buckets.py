@@ -99,6 +99,10 @@ class Bucket:
             parameter.grad = view if used else None
 
 
+def _is_trained(parameter: Tensor) -> bool:
+    return parameter.requires_grad and not nn.parameter.is_lazy(parameter)
+
+
 def _shaped_like(flat: Tensor, parameter: Tensor) -> Tensor:
     """A view with the parameter's memory layout, such as channels-last."""
     return flat.as_strided(parameter.shape, torch.empty_like(parameter, device="meta").stride())
@@ -138,7 +142,7 @@ class BucketedGradients(Gradients):
         named = [parameter for name, parameter in self._module.named_parameters() if name not in ignored]
         tables = (m for m in self._module.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag) and m.sparse)
         self._sparse = {table.weight: None for table in tables}  # type: ignore[misc]
-        trained = [p for p in named if (p.requires_grad or p in self._bucket_of) and p not in self._sparse]
+        trained = [p for p in named if (_is_trained(p) or p in self._bucket_of) and p not in self._sparse]
         runs: list[list[nn.Parameter]] = []
         filling: dict[torch.dtype, tuple[list[nn.Parameter], int]] = {}
         for parameter in reversed(trained):  # About the order in which gradients arrive.
@@ -158,7 +162,7 @@ class BucketedGradients(Gradients):
 
     def cover(self, parameters: Sequence[Tensor]) -> None:
         """Take in parameters that were added to the module, or put in the place of others, since the last call."""
-        if any(p.requires_grad and p not in self._bucket_of and p not in self._sparse for p in parameters):
+        if any(_is_trained(p) and p not in self._bucket_of and p not in self._sparse for p in parameters):
             self._build()
 
     def begin(self, correction: Callable[[], Correction] | None, *, sync: bool) -> None:

@@ -48,6 +48,8 @@ class Term(NamedTuple):
 
 def read_terms(loss: Tensor, rows: int) -> list[Term]:
     """The terms of ``loss``, the one that decides its weight first. Unknown ones are taken to be means over rows."""
+    if loss.grad_fn is not None and _is_bare_nansum(_behind_views(loss.grad_fn)):
+        return [Term("sum", 1)]
     terms = _read(loss.grad_fn, rows, []) if loss.grad_fn is not None else []
     order = ("count", "size", "number", "rows", "unknown")
     return sorted(terms, key=lambda term: order.index(term.source)) or [Term("rows", rows)]
@@ -70,6 +72,16 @@ def _behind_views(node: Any) -> Any:
     while _name(node) in _VIEWS:
         node = _inputs(node)[0]
     return node
+
+
+def _input_shape(node: Any) -> tuple[int, ...]:
+    """Of what a reduction was given."""
+    return tuple(node._saved_self.shape if _name(node) == "Nansum" else node._saved_self_sym_sizes)
+
+
+def _is_bare_nansum(node: Any) -> bool:
+    """A sum that nothing divides. A factor right under it may hold weights that were normalised over the slice."""
+    return _name(node) == "Nansum" and _name(_behind_views(_inputs(node)[0])) not in ("Mul", "Div")
 
 
 def _plain_operand(node: Any) -> Any:
@@ -167,7 +179,7 @@ def _read_factor(node: Any, rows: int, divisors: list[Tensor]) -> list[Term]:
 
 def _read_reduction(node: Any, rows: int, divisors: list[Tensor]) -> list[Term]:
     inner = _behind_views(_inputs(node)[0])
-    name, size = _name(inner), math.prod(node._saved_self_sym_sizes)
+    name, size = _name(inner), math.prod(_input_shape(node))
     averages = _name(node) == "Mean"
     if name in ("Stack", "Cat") and all(math.prod(_shape(part)) == 1 for part in _inputs(inner)):
         if size != rows or not _are_single_samples(_inputs(inner), rows):
@@ -178,8 +190,8 @@ def _read_reduction(node: Any, rows: int, divisors: list[Tensor]) -> list[Term]:
         terms = _read(inner, rows, divisors)
         if all(term.source != "unknown" for term in terms) or (rows > 1 and not _shape(inner)):
             return terms
-    if name in ("Mean", "Sum") and _reduces_rows(inner):  # As in x.mean(0).sum().
-        node, averages, size = inner, name == "Mean", math.prod(inner._saved_self_sym_sizes)
+    if name in ("Mean", "Sum", "Nansum") and _reduces_rows(inner):  # As in x.mean(0).sum().
+        node, averages, size = inner, name == "Mean", math.prod(_input_shape(inner))
     if averages:
         counts = [divisor for divisor in divisors if not _is_number(divisor)]  # As in (x * mask).mean() / mask.mean().
         return [Term("count", size * _product(counts))] if counts else [Term("size", size)]
@@ -190,11 +202,11 @@ def _read_reduction(node: Any, rows: int, divisors: list[Tensor]) -> list[Term]:
         and getattr(inner._saved_other, "ndim", 0) == 0
     ):
         divisors = [inner._saved_other]  # As in (x / n).sum().
-    return [_summed(node, node._saved_self_sym_sizes, rows, divisors)]
+    return [_summed(node, _input_shape(node), rows, divisors)]
 
 
 def _reduces_rows(node: Any) -> bool:
-    ndim = len(node._saved_self_sym_sizes)
+    ndim = len(_input_shape(node))
     # Negative dimensions are saved as unsigned 64-bit numbers.
     return ndim > 1 and any(dim in (0, 2**64 - ndim, -ndim) for dim in getattr(node, "_saved_dim", None) or ())
 
@@ -229,5 +241,5 @@ def _summed(node: Any, shape: tuple[int, ...], rows: int, divisors: list[Tensor]
         isinstance(mask, Tensor) and mask.ndim
     ):  # count.clamp(min=1) shows 1 for a slice with nothing in it, so ask the mask.
         return Term("count", _product(counts) * mask.any())
-    selects = _name(node) in _LABEL_LOSSES or _name(inner) in _SELECTIONS
+    selects = _name(node) in _LABEL_LOSSES | {"Nansum"} or _name(inner) in _SELECTIONS
     return Term("count" if selects else "number", _product(counts) * (0 not in shape))

@@ -50,6 +50,14 @@ def backward_without_loss(seat: Seat, loss: Tensor | None) -> Tensor | None:
     return torch.stack([anchor.sum().float() for anchor in anchors]).sum() * 0 if anchors else None
 
 
+def _require_one_forward(seat: Seat, function: str) -> None:
+    if seat.in_step and seat.micro_batched:
+        raise ConfigurationError(
+            f"{function} needs the whole global batch in one forward, and micro_batch_size runs it in pieces. "
+            "Leave micro_batch_size out, and use more devices or a smaller batch if memory is short."
+        )
+
+
 @torch.compiler.disable
 def gather_batch(tensor: Tensor) -> Tensor:
     """Join the slices of ``tensor`` along its first dimension, in the order of the global batch.
@@ -68,11 +76,7 @@ def gather_batch(tensor: Tensor) -> Tensor:
         if dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
             raise DPXError("gather_batch works only while a Trainer with a dpx strategy is running. Use dpx_ddp.")
         return tensor
-    if seat.in_step and seat.micro_batched:
-        raise ConfigurationError(
-            "gather_batch needs the whole global batch in one forward, and micro_batch_size runs it in pieces. "
-            "Leave micro_batch_size out, and use more devices or a smaller batch if memory is short."
-        )
+    _require_one_forward(seat, "gather_batch")
     if seat.group.size == 1:
         return tensor
     rows = 0 if seat.standing_in else len(tensor)
@@ -96,6 +100,7 @@ def gather_batch(tensor: Tensor) -> Tensor:
 
 def all_gather_even(seat: Seat, tensor: Tensor, *, sync_grads: bool) -> Tensor:
     """``LightningModule.all_gather``, with an error where uneven slices would crash it or repeat a row."""
+    _require_one_forward(seat, "all_gather")
     shape = (0, *tensor.shape[1:]) if seat.standing_in and tensor.ndim else tuple(tensor.shape)
     shapes = seat.group.exchange("all_gather", shape)
     if len(set(shapes)) > 1:

@@ -11,6 +11,7 @@ from lightning_dpx.errors import OutOfStepError
 
 SAVING = "saving a checkpoint"
 BATCH_NORM = "BatchNorm layer"
+UNBUILT = "without having reached the lazy layers"
 
 
 class Group(ABC):
@@ -71,6 +72,8 @@ def remedy_for(tags: Sequence[str]) -> str:
             "Statistics over the global batch need every rank to reach the same BatchNorm layers. Run the layer on "
             'every slice, or pass batch_norm="per_device".'
         )
+    if any(UNBUILT in tag for tag in tags):
+        return "A lazy layer must get its first input on all ranks at once. Run one batch through it in setup()."
     return (
         "Every rank must make the same calls in the same order. Look for code that only some ranks run, and that "
         "calls manual_backward, gather_batch, all_gather, a metric's compute(), a barrier or trainer.log_dir."

@@ -15,6 +15,7 @@ from torchmetrics.utilities.data import _squeeze_if_scalar, dim_zero_cat, dim_ze
 from lightning_dpx.errors import Notes
 from lightning_dpx.patching import Patches
 from lightning_dpx.sync.group import Group
+from lightning_dpx.sync.seat import current_seat
 
 State = dict[str, Any]
 
@@ -96,6 +97,8 @@ class Metrics:
 
     @staticmethod
     def _sync(group: Group, name: str, metric: Metric, *_: Any, **__: Any) -> None:
+        if (seat := current_seat()) is not None and seat.apart:
+            group = seat.group
         _load(metric, _join(metric, group.exchange(f"computing the metric '{name}'", on_device(_state(metric), "cpu"))))
 
     def batch_state(self, metric: Metric) -> State | None:

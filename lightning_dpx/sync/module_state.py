@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.parameter import is_lazy
 from torchmetrics import Metric
 
 from lightning_dpx.errors import Notes
@@ -15,7 +16,7 @@ from lightning_dpx.sync.processes import ProcessGroup
 
 def shared_tensors(module: nn.Module, named: Iterable[tuple[str, Tensor]]) -> dict[str, Tensor]:
     ignored = set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
-    return {name: tensor for name, tensor in named if name not in ignored}
+    return {name: tensor for name, tensor in named if name not in ignored and not is_lazy(tensor)}
 
 
 def copy_from_first_rank(group: ProcessGroup, tensors: Iterable[Tensor]) -> None:
@@ -31,14 +32,14 @@ def copy_from_first_rank(group: ProcessGroup, tensors: Iterable[Tensor]) -> None
             dist._broadcast_coalesced(group.tensors, own, 2**28, 0)  # type: ignore[arg-type]
 
 
-def _digest(tensors: Iterable[Tensor]) -> list[str]:
-    sums = [tensor.detach().abs().sum(dtype=torch.float64) for tensor in tensors]
+def digest(tensors: Iterable[Tensor]) -> list[str]:
+    sums = [tensor.detach().abs().sum(dtype=torch.float64) for tensor in tensors if not is_lazy(tensor)]
     return list(map(repr, torch.stack(sums).tolist())) if sums else []  # As text, NaN equals NaN.
 
 
 def differing(group: Group, tensors: dict[str, Tensor]) -> list[str]:
     """The names of the tensors that are not the same on all ranks."""
-    digests = group.exchange("comparing the ranks' weights", _digest(tensors.values()))
+    digests = group.exchange("comparing the ranks' weights", digest(tensors.values()))
     return [name for name, values in zip(tensors, zip(*digests)) if len(set(values)) > 1]
 
 
@@ -93,7 +94,7 @@ class BufferSnapshot:
             (owner, key, buffer.clone())
             for owner in module.modules()
             for key, buffer in owner._buffers.items()
-            if buffer is not None
+            if buffer is not None and not is_lazy(buffer)
         ]
 
     def restore(self) -> None:

@@ -2,16 +2,19 @@
 
 import copy
 import types
+from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 from torchmetrics import Metric, MetricCollection
 
 from lightning_dpx.errors import ConfigurationError, Notes
 from lightning_dpx.patching import Override, Patches
+from lightning_dpx.sync.lazy_layers import build_hook_id, is_unbuilt
 from lightning_dpx.sync.metrics import on_device
 
 _MODULE_FIELDS = frozenset(vars(nn.Module())) - {"training"}
@@ -65,8 +68,24 @@ class Replica:
         vars(twin).update(
             {name: self._device if name == "_device" else None for name in _OWN_FIELDS & vars(original).keys()}
         )
+        if is_unbuilt(original):
+            self._build_with_original(original, twin)
         self._modules.append((original, twin))
         return twin
+
+    def _build_with_original(self, original: nn.Module, twin: nn.Module) -> None:
+        """Whichever thread reaches a lazy layer first builds the original, and each copies it from there."""
+        key = build_hook_id(original)
+        build = original._forward_pre_hooks[key]
+
+        def build_and_copy(_: nn.Module, args: Any, kwargs: Any) -> None:
+            build(original, args, kwargs)
+            self._copy_tensors(original, twin, set())
+            vars(twin).update({name: value for name, value in dict(vars(original)).items() if type(value) is int})
+            del twin._forward_pre_hooks[key]
+
+        twin._forward_pre_hooks = OrderedDict({**original._forward_pre_hooks, key: build_and_copy})
+        twin._forward_pre_hooks_with_kwargs = OrderedDict(original._forward_pre_hooks_with_kwargs)
 
     def _record(self, original: Any, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if not self._depth:  # forward() calls update() itself, once or twice.
@@ -82,10 +101,7 @@ class Replica:
         for original, twin in self._modules:  # The list grows as submodules are met.
             for name, child in original._modules.items():
                 twin._modules[name] = None if child is None else self._copy(child)
-            for name, parameter in original._parameters.items():
-                twin._parameters[name] = None if parameter is None else self._parameter(parameter, refreshed)
-            for name, buffer in original._buffers.items():
-                twin._buffers[name] = None if buffer is None else buffer.detach().to(self._device, copy=True)
+            self._copy_tensors(original, twin, refreshed)
         self._given = []
         for original, twin in self._modules:
             names = vars(original).keys() - _MODULE_FIELDS - _OWN_FIELDS
@@ -100,12 +116,27 @@ class Replica:
                 self._given.append((original, twin, given, lengths))
         self.forget_updates()
 
+    def _copy_tensors(self, original: nn.Module, twin: nn.Module, refreshed: set[int]) -> None:
+        """Into new dicts, because pruning renames parameters and turns them into attributes, and back."""
+        twin._parameters = {
+            name: None if parameter is None else self._parameter(parameter, refreshed)
+            for name, parameter in original._parameters.items()
+        }
+        twin._buffers = {
+            name: None if buffer is None or is_lazy(buffer) else buffer.detach().to(self._device, copy=True)
+            for name, buffer in original._buffers.items()
+        }
+        for name in twin._parameters:
+            vars(twin).pop(name, None)
+
     def _parameter(self, parameter: nn.Parameter, refreshed: set[int]) -> nn.Parameter:
         if parameter not in self.parameters:
             with torch.inference_mode(False):
-                self.parameters[parameter] = self._twins[id(parameter)] = nn.Parameter(parameter.new_empty(0), False)
+                self.parameters[parameter] = self._twins[id(parameter)] = nn.Parameter(
+                    parameter.data.new_empty(0), False
+                )
         twin = self.parameters[parameter]
-        if id(parameter) not in refreshed:
+        if id(parameter) not in refreshed and not is_lazy(parameter):
             refreshed.add(id(parameter))
             with torch.inference_mode(False):
                 twin.data = parameter.data.to(self._device)  # On the same device, this shares the memory.
@@ -154,7 +185,7 @@ class Replica:
                     "is kept, and it has seen only its own slice. Use self.log, a torchmetrics metric or a list.",
                 )
         for name, buffer in twin._buffers.items():
-            if _differs(buffer, original._buffers.get(name)):
+            if buffer is not None and _differs(buffer, original._buffers.get(name)):
                 self._notes.warn(
                     "buffers",
                     f"The step changes the buffer {type(original).__name__}.{name} differently on each slice. The "

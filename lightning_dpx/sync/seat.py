@@ -23,6 +23,7 @@ class Seat:
     # The rest describes the step under way.
     in_step: bool = False
     standing_in: bool = False
+    apart: bool = False  # `group` has only some of the run's devices.
     coupled: bool = False  # The forward has mixed this slice with the others.
     anchors: list[torch.Tensor] = field(default_factory=list)  # Results of those exchanges, for a backward.
     logs: list[Any] | None = None  # Collects self.log calls while the user's step runs.

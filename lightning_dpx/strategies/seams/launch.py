@@ -9,14 +9,15 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.multiprocessing.spawn import ProcessExitedException
 
+from lightning_dpx.call_seeds import begin_call, end_call
 from lightning_dpx.errors import RankFailedError, warn
 from lightning_dpx.machine import cpus_per_process
-from lightning_dpx.strategies.seams import host
+from lightning_dpx.strategies.seams import host, tuner
 from lightning_dpx.supervision import children, job, sweeps
 
 _LAUNCH_VARIABLES = ("MASTER_ADDR", "MASTER_PORT", "NODE_RANK", "LOCAL_RANK", "WORLD_SIZE", "OMP_NUM_THREADS")
@@ -59,7 +60,14 @@ class Launcher:
 
     def launch(self, function: Callable[..., Any], *args: Any, trainer: Any, **kwargs: Any) -> Any:
         _leave_finished_sweep_job()
-        return self._launch(trainer, function, args, kwargs)
+        strategy = self._strategy
+        # Counted here, in the calling process, which outlives spawned ranks.
+        strategy.call = begin_call(strategy.options.seed, strategy.history)
+        strategy.seeds = strategy.call.seeds()
+        try:
+            return self._launch(trainer, function, args, kwargs)
+        finally:
+            end_call(strategy.seeds, strategy.history)
 
     def _launch(self, trainer: Any, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return self._strategy.run_here(trainer, partial(function, *args, **kwargs))
@@ -96,14 +104,19 @@ class ScriptLauncher(Launcher):
             WORLD_SIZE=str(strategy.num_processes * strategy.num_nodes),
         )
         _share_cores(strategy.num_processes)
-        script = list(host.find(strategy.namespace, "strategies.launchers.subprocess_script._basic_subprocess_cmd")())
-        command, folder = sweeps.command_for_rank(script)
+        command, folder = sweeps.command_for_rank()
         started = {}
         for local_rank in range(1, strategy.num_processes):
             variables = {**os.environ, "LOCAL_RANK": str(local_rank), children.PARENT_VARIABLE: str(os.getpid())}
             rank = environment.node_rank() * strategy.num_processes + local_rank
             started[rank] = subprocess.Popen(command, env=variables, cwd=folder)
         children.adopt(started, job.disconnect)
+
+
+class _Tuned(NamedTuple):
+    """The result of a call that Lightning's Tuner has ended."""
+
+    findings: list[Any]
 
 
 class SpawnLauncher(Launcher):
@@ -129,8 +142,12 @@ class SpawnLauncher(Launcher):
                 rank = strategy.node_rank * strategy.num_processes + error.error_index
                 said = (folder / "cause").read_text() if (folder / "cause").exists() and error.exit_code > 0 else ""
                 raise RankFailedError(said or children.describe_exit(rank, error.exit_code)) from None
-            result, strategy._plan, strategy.last_seed = torch.load(folder / "result", "cpu", weights_only=False)
-            return result
+            result, strategy._plan, strategy.seeds = torch.load(folder / "result", "cpu", weights_only=False)
+        if isinstance(result, _Tuned):
+            self._lightnings._already_fit = False  # The Tuner leaves no optimizer state behind.
+            tuner.adopt_findings(trainer, result.findings)
+            raise host.find(strategy.namespace, "utilities.exceptions._TunerExitException")
+        return result
 
     @contextmanager
     def _around_ranks(self) -> Iterator[None]:
@@ -158,8 +175,10 @@ class SpawnLauncher(Launcher):
         children.cause_file = folder / "cause"
         try:
             result = strategy.run_here(trainer, partial(function, *args, **kwargs))
+        except host.find(strategy.namespace, "utilities.exceptions._TunerExitException"):
+            result = _Tuned(tuner.findings(trainer))
         except Exception as error:  # Lightning calls these hooks only in the parent, which has no trained state.
             host.find(strategy.namespace, "trainer.call._call_callback_hooks")(trainer, "on_exception", error)
             raise
         if strategy.local_rank == 0:
-            torch.save((result, strategy.plan, strategy.last_seed), folder / "result")
+            torch.save((result, strategy.plan, strategy.seeds), folder / "result")

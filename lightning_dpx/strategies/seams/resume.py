@@ -12,8 +12,13 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from lightning_dpx.checkpoint.entry import KEY, TENSORS_KEY, Entry, Position, read_entry
+from lightning_dpx.checkpoint.pruning import prune_again
+from lightning_dpx.checkpoint.switches import set_switches
+from lightning_dpx.data.bookmark import Bookmark
 from lightning_dpx.data.feed import Cursor
-from lightning_dpx.strategies.seams import host
+from lightning_dpx.data.saved_place import SavedPlace
+from lightning_dpx.patching import Patches
+from lightning_dpx.strategies.seams import callbacks, host
 
 if TYPE_CHECKING:
     from lightning_dpx.strategies.run import Run
@@ -41,6 +46,12 @@ class Resume:
                 "does not record. Training goes on from that batch of the dpx order, so with shuffling some samples "
                 "repeat in this epoch.",
             )
+        if not entry.whole:
+            run.notes.warn(
+                "half-done checkpoint",
+                "A failure left this checkpoint half-way through a step or its hooks, so this may not be the run "
+                "that was saved. An earlier checkpoint resumes exactly.",
+            )
         return cls(run, entry, entry.position, checkpoint.get(TENSORS_KEY, {}))
 
     def _move_to(self, position: Position) -> None:
@@ -50,7 +61,38 @@ class Resume:
         _count(self._fit_loop.epoch_progress.total, epoch)
         _count(self._fit_loop.epoch_progress.current, epoch)
 
-    def enter_fit(self) -> None:
+    def restore_model(self) -> None:
+        """Bring back what the run had done to the model, beyond its weights."""
+        prune_again(self._run.module, self.tensors.get("pruning", {}))
+        callbacks.tie_lottery_tickets(self._run.trainer)
+        set_switches(self._run.module, self.entry.switches or {})
+
+    def fit(self, fit: Callable[[], None]) -> None:
+        self._enter_fit()
+        loop = self._fit_loop
+        if self._run.loaders.training and loop.max_batches != 0 and loop.done:
+            self._wind_up()
+        else:
+            fit()
+
+    def _wind_up(self) -> None:
+        """Lightning skips a fit that has no step left, and with it the hooks that were still due, such as the one
+        that puts averaged weights into the model."""
+        loop, position = self._fit_loop, self.position
+        in_epoch = position.batches > 0 and (loop.max_epochs == -1 or position.epoch < loop.max_epochs)
+        if in_epoch and position.ended != "nothing":
+            self._set_epoch(position.epoch + 1)
+        if position.ended == "fit":
+            return
+        loop.reset()
+        loop.on_run_start()
+        if in_epoch and position.ended == "nothing":
+            loop.on_advance_start()
+            loop.advance()
+            loop.on_advance_end()
+        loop.on_run_end()
+
+    def _enter_fit(self) -> None:
         run, position, epoch_loop = self._run, self.position, self._epoch_loop
         for loop in (self._fit_loop, epoch_loop, epoch_loop.val_loop):
             loop.on_iteration_done()
@@ -65,6 +107,10 @@ class Resume:
             for name, value in self.entry.callback_metrics.items()
         }
         run.trainer._logger_connector._callback_metrics.update(saved)
+        # Other reasons to stop, such as a time limit or a preemption, do not outlast the job.
+        if self.entry.should_stop is not False and callbacks.has_stopped_early(run.trainer):
+            run.trainer.should_stop = True
+            run.notes.add("stopped early", "EarlyStopping has ended this run. Leave that callback out to train on.")
 
         # train_dataloader() is called as of the epoch in which the unbroken run last called it.
         self._set_epoch(position.loaded_in_epoch if self.entry.devices else position.epoch)
@@ -74,47 +120,53 @@ class Resume:
             epoch_loop.update_lr_schedulers("epoch", update_plateau_schedulers=True)
             self._move_to(position.next_epoch())
             self._set_epoch(self.position.epoch)
-        self._compare_loaders()
+        bookmarks = self.tensors.get("bookmarks") or [[]] * len(self.entry.loaders)
+        within_pass = bool(self.position.batches) and not self.position.exhausted
+        for feed, record, by_rank in zip(run.loaders.training, self.entry.loaders, bookmarks):
+            own = [saved and Bookmark.from_dict(saved) for saved in by_rank]
+            feed.resume(SavedPlace(record, own, self.entry.devices, within_pass))
         for feed in run.loaders.training:
             feed.replay(range(position.loaded_in_epoch, self.position.epoch + self.position.exhausted))
-
-    def _compare_loaders(self) -> None:
-        for feed, saved in zip(self._run.loaders.training, self.entry.loaders):
-            if saved["samples"] != feed.samples and feed.verdict == "sliced":
-                self._run.notes.warn(
-                    f"resumed {feed.name} length",
-                    f"The {feed.name} dataset had {saved['samples']} samples at the checkpoint and has {feed.samples} "
-                    "now. Its order changes with its length, so this is not the run that was saved.",
-                )
-            if saved["global_batch"] != feed.global_batch and feed.verdict != "undecided":
-                self._run.notes.warn(
-                    f"resumed {feed.name} batch",
-                    f"The {feed.name} global batch was {saved['global_batch']} at the checkpoint and is "
-                    f"{feed.global_batch} now. Training goes on from the same sample, but this is not the run that "
-                    "was saved.",
-                )
 
     def start_epoch(self, start: Callable[[], None]) -> None:
         """Run the epoch's start hooks again, for what they set that no checkpoint holds, such as a curriculum.
 
-        What they do to the weights, rates and schedulers has been done once already, and is taken back.
+        What they do to weights, rates, schedulers and callbacks has been done once already, and is taken back.
         """
         run = self._run
-        if not (self.position.batches and host.has_user_hook(run.trainer, ["on_train_epoch_start"])):
+        hooked = [each for each in run.trainer.callbacks if host.overrides(each, "on_train_epoch_start")]
+        if not (self.position.started and (hooked or host.overrides(run.module, "on_train_epoch_start"))):
             start()
             return
-        state = {k: v.to("cpu", copy=True) for k, v in run.module.state_dict().items() if isinstance(v, torch.Tensor)}
+        state = {
+            name: value.to("cpu", copy=True)
+            for name, value in run.module.state_dict().items()
+            if isinstance(value, torch.Tensor) and not torch.nn.parameter.is_lazy(value)
+        }
         groups = [(group, copy.copy(group["lr"])) for each in run.strategy.optimizers for group in each.param_groups]
-        schedulers = [(c.scheduler, copy.deepcopy(c.scheduler.state_dict())) for c in run.strategy.lr_scheduler_configs]
-        start()
+        stateful = [config.scheduler for config in run.strategy.lr_scheduler_configs] + hooked
+        states = [copy.deepcopy(each.state_dict()) for each in stateful]
+        with Patches() as patches:
+            if self.entry.switches is not None:  # What it unfroze is back, and its parameter groups are there.
+                for finetuning in host.callbacks_of(run.trainer, "BaseFinetuning"):
+                    patches.mute(finetuning, "on_train_epoch_start")
+            start()
         run.module.load_state_dict(state, strict=False)
-        for scheduler, saved in schedulers:
-            scheduler.load_state_dict(saved)
+        for each, saved in zip(stateful, states):
+            if saved:
+                each.load_state_dict(saved)
         for group, rate in groups:
             group["lr"] = rate
 
-    def restore_metrics(self) -> None:
+    def restore_running_values(self) -> None:
+        """Metrics, and gradients that wait for an optimizer. Both can outlast an epoch."""
         run = self._run
+        unused = self.tensors.get("gradients", {})
+        for name, gradient in {**self.tensors.get("used_gradients", {}), **unused}.items():
+            parameter = run.module.get_parameter(name)
+            parameter.grad = gradient.to(parameter)
+        if unused:
+            run.progress.note_backward()
         run.metrics.resume(self.tensors.get("metrics", {}), run.group, run.notes)
         if not self.entry.has_metrics:
             run.notes.warn(
@@ -131,16 +183,15 @@ class Resume:
         _count(loop.batch_progress.current, position.batches)
         loop.batch_progress.is_last_batch = position.exhausted
         run.logs.resume(self.entry.epoch_logs)
-        self.restore_metrics()
         run.trainer._logger_connector._first_loop_iter = False  # Or the next self.log would reset the epoch's values.
-        for name, gradient in self.tensors.get("gradients", {}).items():
-            parameter = run.module.get_parameter(name)
-            parameter.grad = gradient.to(parameter)
-            run.progress.note_backward()
+        run.progress.bookmarks = [feed.saved_bookmark() for feed in run.loaders.training]
         if not position.exhausted:
             iter(fetcher)
-            fetcher.fetched += position.batches
-            fetcher.done |= fetcher.length is not None and position.batches >= fetcher.length
+            # A step that fetches for itself may have taken several batches.
+            fetches_itself = host.takes_iterator(run.module, "training_step")
+            fetched = position.cursors[0].batches if fetches_itself else position.batches
+            fetcher.fetched += fetched
+            fetcher.done |= fetcher.length is not None and fetched >= fetcher.length
             if hasattr(iterator := fetcher.combined_loader._iterator, "_consumed"):
                 iterator._consumed = [
                     done or cursor.lap > 0 for done, cursor in zip(iterator._consumed, position.cursors)
@@ -159,10 +210,10 @@ class Resume:
                 for feed in feeds
             ]
         for number, (feed, saved) in enumerate(zip(feeds, self.entry.loaders)):
-            if saved["global_batch"] != feed.global_batch and feed.verdict != "undecided":
+            if feed.has_other_batch_size(saved):
                 cursors[number] = cursors[number]._replace(batches=feed.batches_before(cursors[number]))
                 if not cursors[number].lap:
                     position = replace(position, batches=cursors[number].batches)
         for feed, cursor in zip(feeds, cursors):
             feed.seek(cursor)
-        self._move_to(replace(position, cursors=tuple(cursors)))
+        self._move_to(replace(position, cursors=tuple(cursors), ended="nothing"))

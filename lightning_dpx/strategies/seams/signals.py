@@ -2,6 +2,8 @@
 
 from typing import TYPE_CHECKING, Any
 
+from lightning_dpx.errors import say
+from lightning_dpx.patching import Patches
 from lightning_dpx.strategies.saving import termination_path
 from lightning_dpx.strategies.seams import host
 from lightning_dpx.supervision.children import TERMINATED
@@ -12,24 +14,29 @@ if TYPE_CHECKING:
 
 
 def install(run: "Run") -> None:
-    def raising(flag: int) -> Any:
-        def handler(*_: Any) -> None:
-            run.signals |= flag
+    def terminate(*_: Any) -> None:
+        run.signals |= TERMINATE
 
-        return handler
+    def requeue(*_: Any) -> None:
+        run.requeue_signals += 1
 
     # Lightning's own handlers run collectives, wherever the signal happens to interrupt.
     connector = run.trainer._signal_connector
-    run.patches.replace(connector, "_sigterm_notifier_fn", raising(TERMINATE))
-    run.patches.replace(connector, "_slurm_sigusr_handler_fn", raising(REQUEUE))
+    run.patches.replace(connector, "_sigterm_notifier_fn", terminate)
+    run.patches.replace(connector, "_slurm_sigusr_handler_fn", requeue)
 
 
 def stop_if_asked(run: "Run") -> None:
     trainer, connector = run.trainer, run.trainer._signal_connector
+    if not run.agreed or run.progress.validation_weights.are_out_of_reach():
+        return
     if run.agreed & REQUEUE:
-        run.agreed, run.signals = run.agreed & ~REQUEUE, run.signals & ~REQUEUE
+        run.agreed &= ~REQUEUE
+        run.requeues += 1
         requeue_signal = getattr(run.strategy.cluster_environment, "requeue_signal", None)
-        type(connector)._slurm_sigusr_handler_fn(connector, requeue_signal, None)
+        with Patches() as patches:  # SLURM ends the job at once, so an asynchronous write must be done by then.
+            patches.after(trainer, "save_checkpoint", run.strategy.checkpoint_io.teardown)
+            type(connector)._slurm_sigusr_handler_fn(connector, requeue_signal, None)
     if not run.agreed & TERMINATE:
         return
     connector.received_sigterm = True
@@ -41,6 +48,6 @@ def stop_if_asked(run: "Run") -> None:
                 callback._save_last_checkpoint(trainer, callback._monitor_candidates(trainer))
         run.strategy.checkpoint_io.teardown()  # Waits for an asynchronous write.
         if run.group.rank == 0:
-            print(f"\ndpx: got SIGTERM, and saved step {trainer.global_step} to {path}", flush=True)
+            say(f"dpx: got SIGTERM, and saved step {trainer.global_step} to {path}")
     run.group.exchange("stopping for SIGTERM")
     raise host.find(run.strategy.namespace, "utilities.exceptions.SIGTERMException")(TERMINATED)

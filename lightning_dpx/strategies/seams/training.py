@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from lightning_dpx.data.combining import combine
 from lightning_dpx.strategies.backward import Backward
 from lightning_dpx.strategies.seams import host
+from lightning_dpx.strategies.seams.fetching import own_fetching
 from lightning_dpx.strategies.seams.signals import stop_if_asked
 
 if TYPE_CHECKING:
@@ -52,12 +53,29 @@ def install(run: "Run") -> None:
     fit_loop, epoch_loop, logging = trainer.fit_loop, trainer.fit_loop.epoch_loop, trainer._logger_connector
     watched = host.has_user_hook(trainer, _BATCH_HOOKS)
     hooked = watched or host.has_user_hook(trainer, _OTHER_HOOKS)
+    fetches_itself = host.takes_iterator(run.module, "training_step")
+    saves: list[Callable[[], None]] = []
 
     def end_batch() -> None:
-        if trainer.training:
-            if hooked:
-                run.agree("the end of a training batch")
-            run.release()
+        if not trainer.training:
+            return
+        run.progress.end_change()
+        if hooked:
+            run.agree("the end of a training batch")
+        run.release()
+        while saves:
+            saves.pop(0)()
+
+    def save_later(save: Callable[..., None], *args: Any) -> None:
+        saves.append(partial(host.call_as_hook, run.module, "on_train_batch_end", save, *args))
+
+    def advance(advance: Callable[[Any], None], fetcher: Any) -> None:
+        if not fetches_itself:
+            advance(_Fetcher(run, fetcher, watched))
+            return
+        run.progress.before_batch()
+        with own_fetching(run, ("train", trainer.current_epoch, run.progress.position.batches)):
+            advance(fetcher)
 
     def begin_batch(begin: Callable[..., None], batch: Any, *args: Any) -> None:
         if trainer.training and watched:
@@ -74,7 +92,7 @@ def install(run: "Run") -> None:
 
     patches.before(fit_loop, "on_advance_start", lambda: run.seed_hooks("epoch", trainer.current_epoch))
     patches.after(fit_loop, "on_advance_start", start_epoch)
-    patches.wrap(epoch_loop, "advance", lambda advance, fetcher: advance(_Fetcher(run, fetcher, watched)))
+    patches.wrap(epoch_loop, "advance", advance)
     patches.replace(epoch_loop, "_broadcast_sigterm_tensor", lambda: None)  # The flag travels with the step.
     patches.wrap(logging, "on_batch_start", begin_batch)
     patches.before(logging, "on_batch_end", end_batch)
@@ -89,6 +107,8 @@ def install(run: "Run") -> None:
     patches.after(fit_loop, "on_advance_end", lambda: stop_if_asked(run))
 
     for callback in trainer.checkpoint_callbacks:
+        if watched:  # Lightning would save before the module's own hook, which may update a moving average.
+            patches.wrap(callback, "on_train_batch_end", save_later)
         if getattr(callback, "save_last", None) == "link":
             patches.wrap(callback, "_link_checkpoint", partial(_link_unless_diverged, run))
     if trainer._val_check_time_interval is not None:  # Each rank has its own clock.
@@ -118,6 +138,7 @@ def _make_closure(run: "Run", make: Callable[..., Any], kwargs: Any, optimizer: 
 def _before_update(run: "Run", hooks: Callable[..., None], module: Any, optimizer: Any) -> None:
     """The last moment before the weights change, after the user's hooks and clipping."""
     hooks(module, optimizer)
+    run.progress.begin_change()
     run.optimizers.rates.reapply()
     run.optimizers.fusing.align_gradients(optimizer)
 
@@ -131,6 +152,5 @@ def _show_scaled_rates(run: "Run") -> None:
         with run.optimizers.scaled(run.strategy.optimizers):
             return read(*args)
 
-    for callback in run.trainer.callbacks:
-        if isinstance(callback, host.find(run.strategy.namespace, "callbacks.LearningRateMonitor")):
-            run.patches.wrap(callback, "_extract_stats", scaled)
+    for monitor in host.callbacks_of(run.trainer, "LearningRateMonitor"):
+        run.patches.wrap(monitor, "_extract_stats", scaled)

@@ -1,0 +1,88 @@
+"""The seeds of successive Trainer calls.
+
+The first call after the user has seeded uses that seed. Later calls use seeds derived from it, so that an ensemble's
+members and Monte Carlo passes differ. Each call ends by seeding the global generators, and while torch still reports
+that seed, nobody has seeded since.
+"""
+
+import os
+from dataclasses import dataclass, field
+
+import torch
+
+from lightning_dpx.seeding import derive_seed, draw_seed, seed_like_lightning
+
+
+@dataclass(frozen=True, kw_only=True)
+class Seeds:
+    base: int  # For `setup`, so that fit and test split the data alike.
+    call: int  # For the order and the draws of this call.
+    after: int  # For the user's own draws, until the next call.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Call:
+    """What the seeds of a call follow from, unless a checkpoint brings its own."""
+
+    base: int
+    number: int  # Earlier calls with this base seed.
+    number_in_process: int  # Earlier calls of any strategy, since the user last seeded.
+    manual_seed: int | None  # What torch alone was seeded with, if that is new.
+
+    def seeds(self, saved_base: int | None = None, saved_call: int | None = None) -> Seeds:
+        base = self.base if saved_base is None else saved_base
+        if saved_call is not None:
+            call = saved_call
+        elif self.number == 0 and self.manual_seed is None:
+            call = base
+        else:
+            call = derive_seed(base, "call", self.number, str(self.manual_seed))
+        return Seeds(base=base, call=call, after=derive_seed(call, "after the call", self.number_in_process))
+
+
+@dataclass
+class History:
+    """The calls of one strategy or, for the seed of ``seed_everything``, of the process."""
+
+    calls: int = 0
+    latest: Seeds | None = None
+    first_torch_seed: dict[int, int] = field(default_factory=dict)  # By base seed.
+
+
+_process = History()
+_users_torch_seed = 0
+
+
+def begin_call(option: int | None, own: History) -> Call:
+    """The base seed is the option, else ``seed_everything``'s, else the strategy's last, else a drawn one."""
+    global _users_torch_seed
+    if _process.latest is None or torch.initial_seed() != _process.latest.after:
+        _users_torch_seed = torch.initial_seed()
+        _process.calls = 0
+
+    history = own
+    if option is not None:
+        base = option
+    elif "PL_GLOBAL_SEED" in os.environ:
+        base = int(os.environ["PL_GLOBAL_SEED"])
+        history = _process
+    elif own.latest is not None:
+        base = own.latest.base
+    else:
+        base = draw_seed()
+
+    first = history.first_torch_seed.setdefault(base, _users_torch_seed)
+    is_new = _users_torch_seed not in (base, first)
+    return Call(
+        base=base,
+        number=min(history.calls, _process.calls),
+        number_in_process=_process.calls,
+        manual_seed=_users_torch_seed if is_new else None,
+    )
+
+
+def end_call(seeds: Seeds, own: History) -> None:
+    for history in (own, _process):
+        history.calls += 1
+        history.latest = seeds
+    seed_like_lightning(seeds.after)

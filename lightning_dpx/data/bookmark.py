@@ -1,0 +1,33 @@
+"""Where a stream stands on one rank."""
+
+import pickle
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass
+class Bookmark:
+    """It travels with its batch, so that reading ahead does not move the place that a checkpoint gets.
+
+    The loader's states are pickled, because a loader may go on changing the dict that it returned.
+    """
+
+    before_pass: bytes | None = None  # The loader's own state when the previous pass was over.
+    state: bytes | None = None  # Its state after this batch. None: the pass has to be read again up to here.
+    taken: dict[int, int] = field(default_factory=dict)  # How many items each worker has given in this pass.
+    checksum: int | None = None  # Of this batch.
+    next_checksum: int | None = None  # Of the batch after it, if that has been read.
+
+    def to_dict(self) -> dict[str, Any]:
+        """States are unpickled, so that ``weights_only=True`` sees what is in them."""
+        values = dict(vars(self))
+        for name in ("before_pass", "state"):
+            values[name] = None if values[name] is None else pickle.loads(values[name])
+        return values
+
+    @classmethod
+    def from_dict(cls, saved: dict[str, Any]) -> "Bookmark":
+        values = dict(saved)
+        for name in ("before_pass", "state"):
+            values[name] = None if values[name] is None else pickle.dumps(values[name])
+        return cls(**values)

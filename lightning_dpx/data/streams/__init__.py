@@ -1,0 +1,1 @@
+"""Iterable datasets, and loaders that hand over finished batches."""

@@ -1,0 +1,49 @@
+"""Tell shards from one whole stream that every rank has shuffled in its own way."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+from lightning_dpx.errors import ConfigurationError, Notes
+from lightning_dpx.sync.group import Group
+
+# Each rank keeps its smallest checksums. Those are the same random sample of the data on every rank.
+_KEPT = 256
+_CAUSE = (
+    "The {name} stream looked sharded, but about {share:.0%} of the samples of ranks 0 and 1 are the same, so they "
+    "count once for each rank. Every rank probably reads all of it, in an order from an unseeded shuffle. Seed the "
+    'shuffle, split the stream by rank, or pass stream_is="whole". If the repeats are meant, pass stream_is="sharded".'
+)
+
+
+def shared_part(first: Counter[int], second: Counter[int]) -> float:
+    """The part of two ranks' samples that both have. Samples that also repeat within a rank say nothing."""
+    sample = sorted(first.keys() | second.keys())[:_KEPT]
+    shared = [checksum for checksum in sample if first[checksum] == second[checksum] == 1]
+    return len(shared) / len(sample) if sample else 0.0
+
+
+class OverlapWatch:
+    def __init__(self, name: str, group: Group, notes: Notes) -> None:
+        self._name = name
+        self._group = group
+        self._notes = notes
+        self._seen: Counter[int] = Counter()
+
+    def add(self, checksums: Iterable[int]) -> None:
+        self._seen.update(checksums)
+        if len(self._seen) > 2 * _KEPT:
+            self._seen = Counter(dict(sorted(self._seen.items())[:_KEPT]))
+
+    def check(self, batches: int, is_last: bool) -> None:
+        """All ranks call this after each batch. Early on, shards drawn with replacement may overlap by chance."""
+        is_power_of_two = batches & (batches - 1) == 0
+        if not (is_last or is_power_of_two):
+            return
+        own = self._seen if self._group.rank < 2 else None
+        first, second, *_ = self._group.exchange(f"comparing the {self._name} stream's shards", own)
+        share = shared_part(first, second)
+        message = _CAUSE.format(name=self._name, share=share)
+        if is_last and share >= 0.7 and len(first) >= 4:
+            raise ConfigurationError(message)
+        if share >= 0.5 and len(first) >= 32:
+            self._notes.warn(f"overlap {self._name}", message)

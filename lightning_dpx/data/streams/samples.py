@@ -1,0 +1,212 @@
+"""The feed of a DataLoader that batches an iterable dataset."""
+
+import copy
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from itertools import chain
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from lightning_dpx.data.feed import Context, Cursor, Load, Piece, as_pieces, length_of
+from lightning_dpx.data.loader_copy import stop_workers, worker_settings
+from lightning_dpx.data.streams import libraries
+from lightning_dpx.data.streams.feed import StreamFeed
+from lightning_dpx.data.streams.own_state import is_stateful
+from lightning_dpx.data.streams.reader import Item, Samples, peek
+from lightning_dpx.data.streams.workers import Collation, Cutter, Orders, SeededStream, uncollated
+from lightning_dpx.patching import Patches, attributes_set
+from lightning_dpx.plan import Verdict
+
+
+class SampleStream(StreamFeed):
+    """Workers keep their number, which shapes the batches."""
+
+    def __init__(
+        self, loader: DataLoader[Any], name: str, context: Context, global_batch: int, *, is_divided: bool
+    ) -> None:
+        super().__init__(loader, name, context, is_divided=is_divided)
+        self.global_batch = global_batch
+        self.length = length_of(loader)
+        self._orders = Orders(self.workers)
+        collate, self._wrap_collate = libraries.split_collate(loader.collate_fn)
+        self._cutter = Cutter(collate, context.layout, self._orders)
+        self._source: Any = loader  # A loader that counts what it yields must do the reading itself.
+        if not is_stateful(loader):
+            self._source = copy.copy(loader)
+            self._source._iterator = None
+        self._iterator: object = None
+        self._checks_whole = context.options.stream_is == "whole" and context.group.size > 1
+        self._relays = False  # Rank 0 reads for all.
+
+    @property
+    def _regroups(self) -> bool:
+        """Whether global batches are put together from several of the loader's."""
+        return self.verdict != "sharded" and self.global_batch != self._own_size
+
+    def decide(self, verdict: Verdict, reason: str) -> None:
+        was_regrouped = self.verdict == "undecided" and self._regroups
+        super().decide(verdict, reason)
+        if self._regroups and self.samples is not None:
+            self.length = self._batches_of(self.samples)
+        elif was_regrouped and self.length is not None:
+            self.context.notes.warn(
+                f"length of {self.name}",
+                f"The {self.name} stream turned out to be sharded after its epoch was set to {self.length} batches. "
+                f"If its length of {self.samples} counts one rank's samples, the rest are left out. Pass "
+                'stream_is="sharded".',
+            )
+
+    def _batches_of(self, samples: int) -> int:
+        assert self.global_batch
+        return samples // self.global_batch if self.loader.drop_last else -(-samples // self.global_batch)
+
+    def batches_before(self, cursor: Cursor) -> int:
+        if self._regroups and None not in (self.length, self.samples, cursor.samples):
+            assert self.length is not None and self.samples is not None and cursor.samples is not None
+            return self.length - self._batches_of(max(0, self.samples - cursor.samples))
+        return super().batches_before(cursor)
+
+    def close(self) -> None:
+        stop_workers(self._source)
+
+    # The loader
+
+    @contextmanager
+    def _rerouted(self) -> Iterator[None]:
+        """An iterator made in here gets our dataset and collation. The loader itself goes on seeing its own."""
+        loader = self._source
+        dataset = SeededStream(loader.dataset, self._orders, is_read_again=libraries.is_torchdata_loader(loader))
+        settings = worker_settings(loader, self.workers, self._wrap_collate(self._cutter))
+        settings.update(dataset=dataset, pin_memory=self.pins_memory, drop_last=loader.drop_last and not self._regroups)
+
+        def make_iterator(make: Callable[[], object]) -> object:
+            with attributes_set(loader, settings):
+                self._iterator = make()
+            return self._iterator
+
+        if loader._iterator is not None and loader._iterator is not self._iterator:
+            self._drop_the_users_iterator()
+        with Patches() as patches:
+            patches.wrap(loader, "_get_iterator", make_iterator)
+            yield
+        if loader._iterator is None:
+            self._iterator = None  # Its workers end with the pass.
+
+    def _drop_the_users_iterator(self) -> None:
+        loader = self._source
+        # torchdata starts an iterator when it is asked for its state, and the next pass would use that one.
+        pending = loader.state_dict() if getattr(loader, "_initial_iter_for_state_dict", False) else None
+        stop_workers(loader)
+        if pending is not None:
+            loader.load_state_dict(pending)
+
+    def _start_pass(self) -> object:
+        with self._rerouted():
+            return iter(self._source)
+
+    def _open(self, taken: Mapping[int, int]) -> Iterator[Item]:
+        self._orders.begin_pass(self._seed, taken)
+        self._instruct_workers()
+        with self._rerouted():  # A loader whose __iter__ is a generator makes its iterator at the first item.
+            _, items = peek(iter(self._source))
+        return items
+
+    def _instruct_workers(self) -> None:
+        """Workers collate once it is known what to collate, unless this process needs the samples themselves."""
+        is_open = self.verdict == "undecided" or self._checks_whole
+        if is_open or self._relays or self._regroups or self.context.options.micro_batch_size == "auto":
+            collation = Collation.LATER
+        else:
+            collation = Collation.WHOLE if self._keeps_batches_whole else Collation.SLICE
+        self._orders.instruct(collation, compares_rows=self._compares_rows or self._checks_whole)
+
+    @property
+    def _keeps_batches_whole(self) -> bool:
+        return self.verdict == "sharded" or self.is_dealt
+
+    # A pass
+
+    def _probe(self, first: Item | None) -> None:
+        super()._probe(first)
+        if self._checks_whole and (differ := self._first_items_differ(first)) is not None:
+            self._checks_whole = False
+            self._relays = differ
+            if differ:
+                self.reason = "a whole stream that does not repeat itself, so rank 0 reads it for all"
+        self._instruct_workers()
+
+    def read(self, start: Cursor) -> Iterator[Load]:
+        reads = self.context.group.rank == 0 or not self._relays
+        items = self._items_from(start) if reads else iter(())
+        if self.verdict == "sharded":
+            full = (item for item in items if item.size == self._own_size or not self.loader.drop_last)
+            yield from self._in_lockstep(full, start)
+            return
+        if self._regroups:
+            items = self._regrouped(items)
+        if self._relays:
+            items = self._relayed(items, start)
+        samples = start.samples or 0
+        for number, item in enumerate(items, start.batches):
+            samples += item.size
+            cursor = Cursor(start.lap, number + 1, samples)
+            if self.is_dealt and not self.context.layout.is_dealt_here(number):
+                yield Load([], item.size, cursor, hash((item.size, item.checksum))).dealt(is_own=False)
+            else:
+                load = self._load(item, cursor)
+                yield load.dealt(is_own=True) if self.is_dealt else load
+
+    def _skip(self, items: Iterator[Item], start: Cursor) -> tuple[Item | None, Iterator[Item]]:
+        if not self._regroups:
+            return super()._skip(items, start)
+        assert self.global_batch
+        left = start.batches * self.global_batch if start.samples is None else start.samples
+        last = None
+        while left > 0 and (last := next(items, None)) is not None:
+            left -= last.size
+        if left < 0 and last is not None and last.samples is not None:
+            rest = last._replace(size=-left, samples=Samples(last.samples.items[left:]))
+            items = chain([rest], items)
+        return last, items
+
+    def _regrouped(self, items: Iterator[Item]) -> Iterator[Item]:
+        held: list[Any] = []
+        item = None
+        for item in items:
+            assert item.samples is not None and item.bookmark is not None
+            for number, sample in enumerate(item.samples.items, 1):
+                held.append(sample)
+                if len(held) == self.global_batch:
+                    # The loader has no state for a place within one of its batches.
+                    bookmark = item.bookmark if number == item.size else replace(item.bookmark, state=None)
+                    yield uncollated(held)._replace(bookmark=bookmark)
+                    held = []
+        if held and item is not None and not self.loader.drop_last:
+            yield uncollated(held)._replace(bookmark=item.bookmark)
+
+    def _relayed(self, items: Iterator[Item], start: Cursor) -> Iterator[Item]:
+        group = self.context.group
+        if group.rank != 0:
+            items = iter(())
+            self.close()
+            self._orders.begin_pass(self.pass_seed(self.epoch, start.lap), {})  # Collation is seeded from it.
+        while (item := group.broadcast(f"reading the {self.name} loader", next(items, None))) is not None:
+            yield item
+
+    def _load(self, item: Item, cursor: Cursor) -> Load:
+        layout = self.context.layout
+        if item.pieces is None:
+            recut = partial(self._cut, item)
+            pieces = recut()
+        else:
+            recut = None
+            pieces = as_pieces(layout.spans(item.size, sharded=self._keeps_batches_whole), item.pieces)
+        checksum = hash((item.size, item.checksum))
+        return Load(pieces, item.size, cursor, checksum, None, recut, layout.micro_batch_size, item.bookmark)
+
+    def _cut(self, item: Item) -> list[list[Piece]]:
+        whole = self._keeps_batches_whole
+        return as_pieces(self.context.layout.spans(item.size, sharded=whole), self._cutter.cut(item, whole=whole))

@@ -1,0 +1,57 @@
+"""Say who is missing while the ranks of a job wait for each other to start."""
+
+import os
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+
+import torch.distributed as dist
+
+PATIENCE = 30.0
+_MOST_NAMED = 16
+
+
+def check_in(store: dist.Store, rank: int) -> None:
+    store.set(f"here/{rank}", "")
+
+
+def _missing(prefix: str, rank: int, size: int) -> list[int]:
+    address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+    try:
+        store = dist.PrefixStore(prefix, dist.TCPStore(address, port, timeout=timedelta(seconds=5)))
+    except RuntimeError:
+        return [0]  # It hosts the store.
+    # Rank 0 cannot check in while it waits to open the store for all, unless torchrun hosts that.
+    first = 0 if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" else 1
+    return [other for other in range(first, size) if other != rank and not store.check([f"here/{other}"])]
+
+
+def _report(prefix: str, rank: int, size: int) -> None:
+    missing = _missing(prefix, rank, size)
+    speaker = min(set(range(size)) - set(missing))
+    if not missing or (rank != speaker and missing != [0]):
+        return
+    names = ", ".join(map(str, missing[:_MOST_NAMED])) + ", ..." * (len(missing) > _MOST_NAMED)
+    remedy = "Check that every node has started, and can reach that address."
+    if "SLURM_NTASKS" in os.environ:
+        remedy = f"SLURM's variables promise {size} tasks, and only srun starts them: write `srun python ...`. {remedy}"
+    print(
+        f"dpx: rank {rank} of {size} has waited {PATIENCE:g} s at {os.environ['MASTER_ADDR']}:"
+        f"{os.environ['MASTER_PORT']}, and rank {names} has not come. {remedy}",
+        file=sys.stderr,
+        flush=True,
+    )
+
+
+@contextmanager
+def reporting_missing_ranks(prefix: str, rank: int, size: int) -> Iterator[None]:
+    """The wait goes on after the report, since a large job can be slow to start."""
+    timer = threading.Timer(PATIENCE, _report, [prefix, rank, size])
+    timer.daemon = True
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()

@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader, Dataset
 from workloads import WORKLOADS, Jpegs, Transformer, Waiting, Workload, tokens, vectors
 
 from lightning_dpx import DPXDDPStrategy, find_num_workers
-from lightning_dpx.data.loader_copy import SeededDataset, Ticket, ticket_loader
+from lightning_dpx.data.loader_copy import SampleRequest, SeededDataset, request_loader
 from lightning_dpx.data.tuning import CANDIDATES
 
 
@@ -32,8 +32,8 @@ def _loading_rate(dataset: Dataset, batch: int, workers: int, ranks: int) -> flo
     """Through the loader that the strategies run, but not by the tuner's clock."""
     dist.init_process_group("gloo")
     loader = DataLoader(dataset, batch // ranks, shuffle=True)
-    tickets = (Ticket(indices, 0, 0) for indices in loader.batch_sampler)
-    batches = iter(ticket_loader(loader, tickets, num_workers=workers))
+    sample_requests = (SampleRequest(indices, 0, 0) for indices in loader.batch_sampler)
+    batches = iter(request_loader(loader, sample_requests, num_workers=workers))
     next(batches)
     dist.barrier()
     sum(1 for _ in islice(batches, 4 * workers))
@@ -110,7 +110,7 @@ def seeding(rounds: int) -> None:
     for _ in range(5 * rounds):
         for own, load in (
             (plain_times, lambda: [dataset[index] for index in indices]),
-            (seeded_times, lambda: seeded.__getitems__(Ticket(indices, 0, 0))),
+            (seeded_times, lambda: seeded.__getitems__(SampleRequest(indices, 0, 0))),
         ):
             began = time.perf_counter()
             load()

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from lightning_dpx.seeding import derive_seed, draw_seed, seed_like_lightning
+from lightning_dpx.seeding import derive_seed, draw_seed, seed_all, seed_like_lightning
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,3 +86,23 @@ def end_call(seeds: Seeds, own: History) -> None:
         history.calls += 1
         history.latest = seeds
     seed_like_lightning(seeds.after)
+
+
+class HookSeeder:
+    """Seeds all ranks alike for the code between steps."""
+
+    def __init__(self, seeds: Seeds, device: torch.device) -> None:
+        self._seeds = seeds
+        self._device = device
+
+    def seed(self, *place: int | str) -> None:
+        seed_all(derive_seed(self._seeds.call, *place), self._device)
+
+    def seed_for_setup(self) -> None:
+        """Exactly as ``seed_everything`` would."""
+        seed_like_lightning(self._seeds.base)
+
+    def seed_after_setup(self) -> None:
+        """``configure_model`` and the start hooks draw anew in each call. The first call goes on from ``setup``."""
+        if self._seeds.call != self._seeds.base:
+            self.seed("after setup")

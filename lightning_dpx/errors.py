@@ -47,6 +47,14 @@ def warn(message: str, category: type[DPXWarning] = DPXWarning) -> None:
     warnings.warn(message, category, stacklevel=2)
 
 
+def add_note(error: BaseException, note: str) -> None:
+    """Add a line to the end of an error's traceback. Python 3.10 has no notes, so there it is printed at once."""
+    if sys.version_info >= (3, 11):
+        error.add_note(note)
+    else:
+        say(f"dpx: {note}", sys.stderr)
+
+
 def say(text: str, file: TextIO | None = None) -> None:
     """Print above any progress bar. It is one write: in Jupyter, rich recurses without end on half a line."""
     stream = file or sys.stdout

@@ -36,7 +36,7 @@ class _Watcher(MetaPathFinder):
 
 
 def when_imported(name: str, action: Callable[[], object]) -> None:
-    if name in sys.modules:
+    if sys.modules.get(name) is not None:
         action()
     else:
         sys.meta_path.insert(0, _Watcher(name, action))

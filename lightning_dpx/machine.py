@@ -3,6 +3,7 @@
 import math
 import os
 import shutil
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -69,6 +70,15 @@ def free_shared_memory() -> int:
     return shutil.disk_usage("/dev/shm").free if os.path.isdir("/dev/shm") else free_memory()
 
 
+def restore_environment(saved: Mapping[str, str | None]) -> None:
+    """None stands for a variable that was not set."""
+    for name, value in saved.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
+
+
 @dataclass(frozen=True)
 class Launch:
     """The job that torchrun or SLURM started this process in."""
@@ -86,7 +96,8 @@ def external_launch() -> Launch | None:
         return Launch("torchrun", tasks, int(env.get("WORLD_SIZE", tasks)) // tasks, int(env.get("RANK", 0)))
     # Like Lightning, take an interactive allocation for a plain machine.
     if "SLURM_NTASKS" in env and env.get("SLURM_JOB_NAME") not in ("bash", "interactive"):
-        tasks, nodes = int(env["SLURM_NTASKS"]), int(env.get("SLURM_NNODES", env.get("SLURM_JOB_NUM_NODES", 1)))
+        tasks = int(env["SLURM_NTASKS"])
+        nodes = int(env.get("SLURM_NNODES", env.get("SLURM_JOB_NUM_NODES", 1)))
         if tasks % nodes:
             raise ConfigurationError(
                 f"SLURM started {tasks} tasks on {nodes} nodes, and every node needs the same number. "

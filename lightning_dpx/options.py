@@ -1,13 +1,16 @@
 """The strategies' options, checked once at construction."""
 
 import difflib
+import inspect
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from numbers import Integral, Real
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from lightning_dpx.errors import ConfigurationError, UnknownOptionError
+
+F = TypeVar("F", bound=Callable[..., None])
 
 _CHOICES: dict[str, tuple[str | None, ...]] = {
     "batch_size_is": ("global", "per_device"),
@@ -72,6 +75,10 @@ class Options:
         self._require("stall_timeout", is_number and 0 < self.stall_timeout < math.inf, "a number of seconds above 0")
         self._check_scaling()
 
+    @classmethod
+    def names(cls) -> list[str]:
+        return [option.name for option in fields(cls)]
+
     def _require(self, name: str, holds: bool, wanted: str) -> None:
         if not holds:
             raise ConfigurationError(f"{name}={getattr(self, name)!r} is not valid. Pass {wanted}.")
@@ -89,10 +96,20 @@ class Options:
             )
 
 
+def takes_options(function: F) -> F:
+    """Show the options in the signature of a function that takes them as ``**kwargs``, for help() and LightningCLI."""
+    signature = inspect.signature(function)
+    *positional, rest = signature.parameters.values()
+    options = inspect.signature(Options).parameters
+    vars(function)["__signature__"] = signature.replace(parameters=[*positional, *options.values(), rest])
+    function.__annotations__.update({name: option.annotation for name, option in options.items()})
+    return function
+
+
 def reject_unknown(given: Iterable[str], also_known: Iterable[str]) -> None:
-    known = [*Options.__dataclass_fields__, *also_known]
+    known = [*Options.names(), *also_known]
     for name in given:
         if name not in known:
             guess = "".join(f" Did you mean {match}?" for match in difflib.get_close_matches(name, known, 1))
-            options = ", ".join(Options.__dataclass_fields__)
+            options = ", ".join(Options.names())
             raise UnknownOptionError(f"The strategy has no option {name!r}.{guess} Its options are: {options}.")

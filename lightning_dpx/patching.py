@@ -10,13 +10,14 @@ from typing import Any
 class Override:
     """Stands in for a bound method. Copies and pickles of its owner get the plain method back."""
 
-    def __init__(self, owner: object, name: str, replacement: Callable[..., Any]) -> None:
+    def __init__(self, owner: object, name: str, replacement: Callable[..., object]) -> None:
         self.__wrapped__ = getattr(owner, name)
         self._replacement = replacement
-        self._owner, self._name = owner, name
+        self._owner = owner
+        self._name = name
         self._shadows = name in vars(owner)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> Any:
         return self._replacement(self.__wrapped__, *args, **kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -48,20 +49,20 @@ def attributes_set(owner: object, values: Mapping[str, object]) -> Iterator[None
 class Patches(ExitStack):
     """Overrides and other clean-up, undone in reverse order on ``close``."""
 
-    def wrap(self, owner: object, name: str, replacement: Callable[..., Any]) -> None:
+    def wrap(self, owner: object, name: str, replacement: Callable[..., object]) -> None:
         """Make ``owner.name(...)`` call ``replacement(original, ...)``."""
         override = vars(owner)[name] = Override(owner, name, replacement)
         self.callback(override.remove)
 
     def before(self, owner: object, name: str, action: Callable[[], object]) -> None:
-        def replacement(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        def replacement(original: Callable[..., object], *args: object, **kwargs: object) -> Any:
             action()
             return original(*args, **kwargs)
 
         self.wrap(owner, name, replacement)
 
     def after(self, owner: object, name: str, action: Callable[[], object]) -> None:
-        def replacement(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        def replacement(original: Callable[..., object], *args: object, **kwargs: object) -> Any:
             result = original(*args, **kwargs)
             action()
             return result
@@ -71,5 +72,5 @@ class Patches(ExitStack):
     def mute(self, owner: object, name: str) -> None:
         self.replace(owner, name, lambda *args, **kwargs: None)
 
-    def replace(self, owner: object, name: str, replacement: Callable[..., Any]) -> None:
+    def replace(self, owner: object, name: str, replacement: Callable[..., object]) -> None:
         self.wrap(owner, name, lambda _, *args, **kwargs: replacement(*args, **kwargs))

@@ -6,7 +6,7 @@
 from pytorch_lightning.plugins import TorchCheckpointIO
 from pytorch_lightning.strategies import DDPStrategy, ParallelStrategy, StrategyRegistry
 
-from lightning_dpx.strategies.atomic_io import AtomicWrites
+from lightning_dpx.adapter.writers import AtomicWrites
 from lightning_dpx.strategies.ddp import DistributedRun
 from lightning_dpx.strategies.dp import ThreadedRun
 from lightning_dpx.strategies.registry import register
@@ -21,13 +21,15 @@ class AtomicCheckpointIO(AtomicWrites, TorchCheckpointIO):
 class DPXDDPStrategy(DistributedRun, DDPStrategy):
     """One process a device, and the same run on any number of them. It takes ``DDPStrategy``'s arguments too."""
 
-    namespace, _atomic_io = "pytorch_lightning", AtomicCheckpointIO
+    namespace = "pytorch_lightning"
+    atomic_io = AtomicCheckpointIO
 
 
 class DPXDataParallelStrategy(ThreadedRun, ParallelStrategy):
     """One process with a thread a device, and the same run as ``DPXDDPStrategy``."""
 
-    namespace, _atomic_io = "pytorch_lightning", AtomicCheckpointIO
+    namespace = "pytorch_lightning"
+    atomic_io = AtomicCheckpointIO
 
 
 register(StrategyRegistry, DPXDDPStrategy, DPXDataParallelStrategy)

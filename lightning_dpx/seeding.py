@@ -6,6 +6,8 @@ import random
 import numpy as np
 import torch
 
+Place = tuple[int | str, ...]  # In the run, such as ("train", epoch, batch).
+
 
 def derive_seed(*parts: int | str) -> int:
     """Hash a place, such as (seed, "order", epoch), to the 32 bits that torch's CPU generator uses.

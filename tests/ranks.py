@@ -157,7 +157,8 @@ def start_script(*arguments, fresh=False, **options):
 
     The first process is forked, which saves its imports, unless `fresh` asks for a new interpreter.
     """
-    environment = {**os.environ, "PYTHONPATH": str(ROOT / "tests"), **options.pop("env", {})}
+    path = os.pathsep.join(filter(None, [str(ROOT / "tests"), os.environ.get("PYTHONPATH")]))
+    environment = {**os.environ, "PYTHONPATH": path, **options.pop("env", {})}
     arguments = list(map(str, arguments))
     settings = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     if not fresh:

@@ -12,7 +12,7 @@ from lightning.pytorch import callbacks as C
 from ranks import outcomes, succeeded
 from torch import nn
 from torch.utils.data import DataLoader
-from toys import Augmented, PlainSGD, Stream, assert_close, loader, trainer
+from toys import Augmented, PlainSGD, Stream, assert_close, loader, require, trainer
 
 from lightning_dpx import latest_checkpoint
 
@@ -61,15 +61,16 @@ def pruning(**options):
     return C.ModelPruning("l1_unstructured", parameter_names=["weight"], amount=0.2, **options)
 
 
-class ByEpoch(C.WeightAveraging):
-    def should_update(self, step_idx=None, epoch_idx=None):
-        return epoch_idx is not None
+def average_by_epoch():
+    callback = C.WeightAveraging()
+    callback.should_update = lambda step_idx=None, epoch_idx=None: epoch_idx is not None
+    return callback
 
 
 # Callbacks that replace or rearrange the weights do not go together, under stock Lightning either.
 ON_WEIGHTS = {
     "ema": lambda: C.EMAWeightAveraging(decay=0.6),
-    "average by epoch": lambda: ByEpoch(),
+    "average by epoch": average_by_epoch,
     "swa": lambda: C.StochasticWeightAveraging(0.02, swa_epoch_start=2, annealing_epochs=2),
     "finetuning": lambda: C.BackboneFinetuning(1, lambda _: 1.5, train_bn=False),
     "pruning": lambda: pruning(use_lottery_ticket_hypothesis=False),
@@ -107,7 +108,7 @@ SETTINGS = [
 @dataclass
 class Scenario:
     callbacks: list = field(default_factory=list)
-    saver: dict = field(default_factory=lambda: {"save_on_exception": True})
+    saver: dict = field(default_factory=dict)
     settings: dict = field(default_factory=dict)
     scheduler: str = "step"
     stream: bool = False
@@ -174,6 +175,10 @@ def start_job(scenario, folder, kind, devices, stop_at=None):
 
 def assert_ends_as_unbroken(scenario, folder):
     """Returns the reports of the unbroken run and of the restarted one."""
+    if {"ema", "average by epoch"} & set(scenario.callbacks):
+        require("WeightAveraging")
+    if "save_on_exception" in scenario.saver:
+        require("save_on_exception")
     unbroken = succeeded(start_job(scenario, Path(folder) / "unbroken", "ddp", 1))[0].value
     call = max(1, round(scenario.moment * unbroken["calls"])) if scenario.stop != "none" else None
     stopped = start_job(scenario, Path(folder) / "broken", *scenario.before, call)

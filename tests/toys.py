@@ -1,9 +1,11 @@
 """Small models and datasets in float64, and runs of them to compare."""
 
+import inspect
 import random
 
 import lightning.pytorch as pl
 import numpy as np
+import pytest
 import torch
 import torch.nn.functional as F
 from ranks import outcomes, succeeded
@@ -22,6 +24,20 @@ QUIET = {
     "enable_model_summary": False,
     "num_sanity_val_steps": 0,
 }
+
+
+# What older versions of Lightning lack.
+HAS = {
+    "WeightAveraging": hasattr(pl.callbacks, "WeightAveraging"),
+    "lottery ticket that resets pruned weights": "_orig" in inspect.getsource(pl.callbacks.ModelPruning._copy_param),
+    "save_on_exception": hasattr(pl.callbacks.ModelCheckpoint(), "save_on_exception"),
+    "val_check_interval in time": "_val_check_time_interval" in inspect.getsource(pl.loops._TrainingEpochLoop),
+}
+
+
+def require(feature):
+    if not HAS[feature]:
+        pytest.skip(f"Lightning {pl.__version__} has no {feature}")
 
 
 def rows(count, seed=0):

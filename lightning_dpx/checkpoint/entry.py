@@ -1,17 +1,32 @@
 """The dpx entry of a checkpoint. docs/long-runs.md describes the format; a change to it needs a new VERSION."""
 
-from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias, TypedDict
+
+from torch import Tensor
 
 from lightning_dpx.call_seeds import Seeds
-from lightning_dpx.data.feed import Cursor
 from lightning_dpx.data.saved_place import LoaderRecord
+from lightning_dpx.data.sliced_loader import Cursor
 from lightning_dpx.errors import CheckpointError
 
 KEY = "lightning_dpx"
 TENSORS_KEY = "lightning_dpx_tensors"
 VERSION = 2
+
+Checkpoint: TypeAlias = dict[str, Any]
+
+
+class Tensors(TypedDict, total=False):
+    """What a position needs beyond plain values."""
+
+    metrics: dict[str, list[dict[str, Any]]]  # Each rank's state, by the metric's name.
+    gradients: dict[str, Tensor]
+    used_gradients: dict[str, Tensor]
+    bookmarks: list[list[dict[str, Any] | None]]  # By loader and rank.
+    pruning: dict[str, list[Tensor]]
+    callbacks: dict[str, object]
+
 
 # What Lightning has yet to do for the last batch, or for the epoch:
 #   stepped     validate if that is due, then step per-step plateau schedulers
@@ -54,7 +69,7 @@ class Entry:
     devices: int | None = None
     loaders: list[LoaderRecord] = field(default_factory=list)
     optimizer_steps: list[int] = field(default_factory=list)
-    epoch_logs: list[list[Any]] = field(default_factory=list)  # The key, value and weight of each running reduction.
+    epoch_logs: list[list[object]] = field(default_factory=list)  # The key, value and weight of each running reduction.
     callback_metrics: dict[str, float] = field(default_factory=dict)
     finite: bool = True
     has_metrics: bool = True  # False where a failed rank took its torchmetrics states with it.
@@ -68,13 +83,13 @@ class Entry:
         """The entry of a checkpoint that holds no position."""
         return cls(None) if seeds is None else cls(seeds.base, call_seed=seeds.call)
 
-    def write(self, checkpoint: dict[str, Any]) -> None:
+    def write(self, checkpoint: Checkpoint) -> None:
         entry = checkpoint[KEY] = {"version": VERSION, **asdict(self)}
         if self.position is not None:
             entry["position"]["cursors"] = [cursor._asdict() for cursor in self.position.cursors]
 
 
-def read_entry(checkpoint: Mapping[str, Any]) -> Entry:
+def read_entry(checkpoint: Checkpoint) -> Entry:
     if KEY not in checkpoint:
         return Entry(None, _with_hooks_inferred(_stock_position(checkpoint)))
     values = dict(checkpoint[KEY])
@@ -100,13 +115,15 @@ def _with_hooks_inferred(position: Position | None) -> Position | None:
     return replace(position, started=True, ended="epoch" if may_have_ended else "nothing")
 
 
-def _stock_position(checkpoint: Mapping[str, Any]) -> Position | None:
+def _stock_position(checkpoint: Checkpoint) -> Position | None:
     """The position that Lightning's own counters stand for."""
     loop = checkpoint.get("loops", {}).get("fit_loop")
     if loop is None:
         return None
-    epochs, batches = loop["epoch_progress"]["current"], loop["epoch_loop.batch_progress"]
-    done, exhausted = batches["current"]["processed"], batches["is_last_batch"]
+    epochs = loop["epoch_progress"]["current"]
+    batches = loop["epoch_loop.batch_progress"]
+    done = batches["current"]["processed"]
+    exhausted = batches["is_last_batch"]
     logged = loop["epoch_loop.state_dict"].get("_batches_that_stepped", 0)
     position = Position(
         max(0, epochs["ready"] - 1), done, "settled", exhausted, (), batches["total"]["processed"], logged

@@ -13,7 +13,7 @@ import torch
 from fsspec.implementations.local import LocalFileSystem
 
 from lightning_dpx.checkpoint.atomic import replacing
-from lightning_dpx.checkpoint.entry import KEY
+from lightning_dpx.checkpoint.entry import KEY, Checkpoint
 from lightning_dpx.errors import CheckpointError, warn
 
 PathLike = str | os.PathLike[str]
@@ -42,7 +42,7 @@ def writing(path: PathLike) -> Iterator[IO[bytes]]:
         yield file
 
 
-def save_atomically(value: Any, path: PathLike) -> None:
+def save_atomically(value: object, path: PathLike) -> None:
     with writing(path) as file:  # Through a file object, a full disk raises the OSError that says so.
         torch.save(value, file)
 
@@ -88,12 +88,12 @@ def root_cause(error: BaseException) -> str:
 class _Skipped:
     """Takes the place of every class in a pickle, so that reading one runs none of its code."""
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, *args: object, **kwargs: object) -> None:
         pass
 
     __setstate__ = __setitem__ = append = extend = add = __init__
 
-    def __call__(self, *args: Any, **kwargs: Any) -> "_Skipped":
+    def __call__(self, *args: object, **kwargs: object) -> "_Skipped":
         return self
 
 
@@ -101,11 +101,11 @@ class _HeaderReader(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         return _Skipped
 
-    def persistent_load(self, identity: Any) -> None:
+    def persistent_load(self, identity: object) -> None:
         return None
 
 
-def _read_header(filesystem: Any, path: str, *, verify: bool) -> dict[str, Any]:
+def _read_header(filesystem: fsspec.AbstractFileSystem, path: str, *, verify: bool) -> Checkpoint:
     """A checkpoint's plain values, without its tensors or objects."""
     with filesystem.open(path, "rb") as file:
         if verify and (damage := find_damage(file)):
@@ -118,10 +118,10 @@ def _read_header(filesystem: Any, path: str, *, verify: bool) -> dict[str, Any]:
     return header
 
 
-def _progress(header: dict[str, Any]) -> tuple[int, ...]:
+def _progress(header: Checkpoint) -> tuple[int, ...]:
     entry = header.get(KEY, {})
     position = entry.get("position") or {}
-    epoch = position.get("epoch", header.get("epoch", 0))
+    epoch = position.get("epoch", header.get("epoch")) or 0
     return entry.get("whole", True), header["global_step"], position.get("total_batches", 0), epoch
 
 
@@ -134,7 +134,8 @@ def latest_checkpoint(folder: PathLike) -> str | None:
     """
     filesystem, root = fsspec.core.url_to_fs(os.fspath(folder))
     paths = [path for path in filesystem.find(root) if path.endswith(".ckpt")] if filesystem.exists(root) else []
-    candidates, half_done = [], set()
+    candidates = []
+    half_done = set()
     for path in paths:
         if (header := _try_header(filesystem, path, verify=False)) and "optimizer_states" in header:
             if header.get(KEY, {}).get("finite", True):
@@ -152,7 +153,7 @@ def latest_checkpoint(folder: PathLike) -> str | None:
     return None
 
 
-def _try_header(filesystem: Any, path: str, *, verify: bool) -> dict[str, Any] | None:
+def _try_header(filesystem: fsspec.AbstractFileSystem, path: str, *, verify: bool) -> Checkpoint | None:
     try:
         return _read_header(filesystem, path, verify=verify)
     except Exception as error:  # A damaged file can fail in any way.
@@ -160,7 +161,7 @@ def _try_header(filesystem: Any, path: str, *, verify: bool) -> dict[str, Any] |
         return None
 
 
-def _modified(filesystem: Any, path: str) -> float:
+def _modified(filesystem: fsspec.AbstractFileSystem, path: str) -> float:
     try:
         return filesystem.modified(path).timestamp()
     except NotImplementedError:

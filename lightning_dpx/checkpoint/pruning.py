@@ -32,7 +32,7 @@ def pruning_state(module: nn.Module, names: Collection[str]) -> dict[str, list[T
     return state
 
 
-def with_plain_keys(weights: Mapping[str, Any], names: Collection[str]) -> Mapping[str, Any]:
+def with_plain_keys(weights: Mapping[str, object], names: Collection[str]) -> Mapping[str, Any]:
     """A ``state_dict`` that the model can load before it is pruned again."""
     renamed = [name for name in names if f"{name}_orig" in weights]
     if not renamed:

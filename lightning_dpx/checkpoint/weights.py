@@ -81,10 +81,10 @@ def _read_state(path: PathLike) -> Mapping[str, Any]:
 
 
 class _Unread(dict):
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, *args: object, **kwargs: object) -> None:
         pass
 
-    def __setstate__(self, state: Any) -> None:
+    def __setstate__(self, state: object) -> None:
         pass
 
 
@@ -95,7 +95,8 @@ def _is_wrapper(module: nn.Module, child: str) -> bool:
 
 def _plain_key(model: nn.Module, key: str) -> str:
     """``key`` of ``model``, without the names that wrappers add."""
-    kept, module = [], model
+    kept = []
+    module = model
     for part in key.split("."):
         if not _is_wrapper(module, part):
             kept.append(part)

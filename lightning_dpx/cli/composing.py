@@ -1,6 +1,6 @@
 """Hand a command line to Hydra, taking overrides and YAML files as people write them."""
 
-import codecs
+import json
 import os
 import shutil
 import sys
@@ -32,15 +32,11 @@ def _readable(override: str) -> str:
 
 def _as_utf8(path: Path) -> bytes:
     raw = path.read_bytes()
-    try:
-        return raw.decode("utf-16" if raw[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig").encode()
-    except UnicodeDecodeError:
-        # The encoding cannot be known, which matters only outside comments.
-        lines = [line.partition(b"#") for line in raw.splitlines()]
-        for number, (values, _, _) in enumerate(lines, 1):
-            if not values.isascii():
-                raise ConfigurationError(f"Line {number} of {path} is not UTF-8. Save the file as UTF-8.") from None
-        return raw.decode("ascii", "replace").encode()
+    text = raw.decode(json.detect_encoding(raw), errors="replace")  # YAML tells its encodings apart as JSON does.
+    for number, line in enumerate(text.splitlines(), 1):
+        if "\N{REPLACEMENT CHARACTER}" in line.partition("#")[0]:  # In a comment it does no harm.
+            raise ConfigurationError(f"Line {number} of {path} is not UTF-8. Save the file as UTF-8.")
+    return text.encode()
 
 
 @contextmanager

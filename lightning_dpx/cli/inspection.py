@@ -12,13 +12,13 @@ from typing import Any
 from omegaconf import DictConfig
 from tqdm import tqdm
 
-from lightning_dpx import workers
 from lightning_dpx.cli.job import Job
 from lightning_dpx.data.tuning import CANDIDATES, Trial
+from lightning_dpx.diagnostics import workers
+from lightning_dpx.diagnostics.dry_run import plan_run
+from lightning_dpx.diagnostics.verification import verify as verify_model
 from lightning_dpx.errors import ConfigurationError
 from lightning_dpx.plan import Plan, describe_slices
-from lightning_dpx.strategies.dry_run import plan_run
-from lightning_dpx.verification import verify as verify_model
 
 _MOST_VERIFIED_DEVICES = 4
 _BAR = 30
@@ -28,7 +28,8 @@ def _dry_run(config: DictConfig) -> tuple[Plan, Any]:
     logging.disable(logging.INFO)
     hardware = config.hardware
     # Standard output is kept for the answer. Lightning's advice would be about this machine, not the planned one.
-    with contextlib.redirect_stdout(sys.stderr), warnings.catch_warnings(action="ignore"):
+    with contextlib.redirect_stdout(sys.stderr), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
         job = Job.of(config)
         where = {"accelerator": hardware.accelerator, "devices": hardware.devices, "nodes": hardware.num_nodes}
         return plan_run(
@@ -85,7 +86,7 @@ def verify(config: DictConfig, *, steps: int, devices: int | None) -> None:
     job = Job.of(config)
     if devices is None:
         devices = min(max(2, config.hardware.devices * config.hardware.num_nodes), _MOST_VERIFIED_DEVICES)
-    options = {name: getattr(job.strategy.options, name) for name in job.strategy.options.__dataclass_fields__}
+    options = {name: getattr(job.strategy.options, name) for name in job.strategy.options.names()}
     options["seed"] = config.seed if options["seed"] is None else options["seed"]
     result = verify_model(
         job.model,

@@ -10,9 +10,9 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.utils import instantiate
 from omegaconf import DictConfig, OmegaConf
 
+from lightning_dpx.adapter.namespace import namespace_of
 from lightning_dpx.errors import ConfigurationError
 from lightning_dpx.machine import external_launch
-from lightning_dpx.strategies.factory import namespace_of
 
 _ACCELERATORS = ("cpu", "cuda", "gpu")
 _FROM_OTHER_GROUPS = ("accelerator", "devices", "num_nodes", "strategy")

@@ -19,7 +19,8 @@ from lightning_dpx.cli.train import train
 from lightning_dpx.errors import CheckpointError, ConfigurationError, DPXError, RankFailedError
 from lightning_dpx.import_hooks import when_imported
 
-FAILED, BAD_INPUT = 1, 2
+FAILED = 1
+BAD_INPUT = 2
 _STATUSES = "exit status: 0 done, 1 the run failed or the runs differ, 2 bad input, 143 saved and stopped by SIGTERM"
 _GROUPS = """common overrides:
   hardware=auto|cpu|gpu|gpu_x4|gpu_x8|slurm|torchrun   hardware.devices=N   hardware.num_nodes=N

@@ -1,9 +1,13 @@
 """Structured configs for the hardware and strategy groups, and the resolvers that read the machine."""
 
 import os
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, fields, make_dataclass
 from datetime import datetime, timedelta
-from typing import Any
+from functools import reduce
+from operator import or_
+from types import UnionType
+from typing import TYPE_CHECKING, Any, Literal, Union, get_args, get_origin
 
 import torch
 import torch.distributed as dist
@@ -11,6 +15,7 @@ from hydra.core.config_store import ConfigStore
 from omegaconf import MISSING, OmegaConf
 
 from lightning_dpx.machine import external_launch, usable_cpus
+from lightning_dpx.options import Options
 
 _MOST_CPU_DEVICES = 4
 
@@ -27,28 +32,32 @@ class Hardware:
     pin_memory: bool | None = None
 
 
-@dataclass
-class Strategy:
-    _target_: str = "lightning_dpx.strategies.factory.make_strategy"
-    name: str = MISSING
-    namespace: str = "lightning.pytorch"
-    batch_size_is: str = "global"
-    lr_scaling: str = "none"
-    base_batch_size: int | None = None
-    lr_warmup_steps: int = 0
-    micro_batch_size: int | str | None = None
-    loss_weight: Any = None  # "sum", or a config whose _target_ gives a function.
-    batch_norm: str = "global"
-    seed: int | None = None
-    stream_is: str = "auto"
-    num_workers: Any = "${oc.select:hardware.num_workers,null}"
-    pin_memory: bool | None = "${oc.select:hardware.pin_memory,null}"  # type: ignore[assignment]
-    fuse_optimizer: bool = True
-    shard_optimizer: bool = False
-    grad_compression: str | None = None
-    stall_timeout: float = 1800
-    on_nonfinite: str = "warn"
-    deal_batches: bool = False
+def _config_type(annotation: object) -> object:
+    """OmegaConf has no literals or functions. The strategy checks the values itself."""
+    if get_origin(annotation) is Literal:
+        return str
+    if get_origin(annotation) in (Union, UnionType):
+        kinds = [_config_type(kind) for kind in get_args(annotation)]
+        return Any if Any in kinds else reduce(or_, kinds)
+    return Any if get_origin(annotation) is Callable else annotation  # As a config whose _target_ gives the function.
+
+
+# The options that the hardware profile decides, unless the strategy's config sets them.
+_FROM_HARDWARE = {
+    "num_workers": (Any, "${oc.select:hardware.num_workers,null}"),
+    "pin_memory": (bool | None, "${oc.select:hardware.pin_memory,null}"),
+}
+_KEYS: list[Any] = [
+    ("_target_", str, "lightning_dpx.strategies.factory.make_strategy"),
+    ("name", str, MISSING),
+    ("namespace", str, "lightning.pytorch"),
+    *((each.name, *_FROM_HARDWARE.get(each.name, (_config_type(each.type), each.default))) for each in fields(Options)),
+]
+if TYPE_CHECKING:
+    Strategy = object
+else:
+    Strategy = make_dataclass("Strategy", _KEYS)
+    Strategy.__module__ = __name__  # Hydra's launchers pickle it by name.
 
 
 @dataclass
@@ -57,7 +66,8 @@ class DDPStrategy(Strategy):
 
 
 def read_machine(fact: str) -> Any:
-    gpus, launch = torch.cuda.device_count(), external_launch()
+    gpus = torch.cuda.device_count()
+    launch = external_launch()
     # On the CPU, half the cores are left to loader workers.
     own_devices = gpus or max(1, min(usable_cpus() // 2, _MOST_CPU_DEVICES))
     return {
@@ -71,7 +81,8 @@ def read_machine(fact: str) -> Any:
 
 def job_name() -> str:
     """A name for an output folder that all ranks of a job agree on, and that a restart of the job keeps."""
-    launch, env = external_launch(), os.environ
+    launch = external_launch()
+    env = os.environ
     if launch and launch.launcher == "SLURM":
         return f"slurm-{env.get('SLURM_JOB_ID', 'job')}.{env.get('SLURM_STEP_ID', 0)}"
     now = datetime.now().strftime("%Y-%m-%d/%H-%M-%S")

@@ -8,11 +8,11 @@ from typing import Any
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 
+from lightning_dpx.adapter.namespace import find
 from lightning_dpx.checkpoint.files import is_file, latest_checkpoint
 from lightning_dpx.checkpoint.weights import export_weights
 from lightning_dpx.cli.job import Job, check_machine
 from lightning_dpx.errors import ConfigurationError
-from lightning_dpx.strategies.seams import host
 
 
 def train(config: DictConfig) -> None:
@@ -24,7 +24,7 @@ def train(config: DictConfig) -> None:
     trainer.fit(job.model, job.data, ckpt_path=checkpoint)
     if trainer.is_global_zero:
         export_weights(job.model, folder / "model.pt")
-    is_overridden = host.find(config.strategy.namespace, "utilities.model_helpers.is_overridden")
+    is_overridden = find(config.strategy.namespace, "utilities.model_helpers.is_overridden")
     sources = [job.model, job.data] if isinstance(job.data, job.lightning.LightningDataModule) else [job.model]
     if is_overridden("test_step", job.model) and any(is_overridden("test_dataloader", each) for each in sources):
         trainer.test(job.model, datamodule=sources[1] if sources[1:] else None)
@@ -32,7 +32,7 @@ def train(config: DictConfig) -> None:
         print(f"Saved the weights to {folder / 'model.pt'}", flush=True)
 
 
-def _checkpoint(resume: Any, folder: Path) -> str | None:
+def _checkpoint(resume: object, folder: Path) -> str | None:
     if resume in (False, None):
         return None
     if resume in ("auto", True):
@@ -46,13 +46,15 @@ def _checkpoint(resume: Any, folder: Path) -> str | None:
 
 
 def _trainer(job: Job, folder: Path) -> Any:
-    hardware, callbacks, settings = job.config.hardware, job.lightning.callbacks, dict(job.settings)
+    hardware = job.config.hardware
+    callbacks = job.lightning.callbacks
+    settings = dict(job.settings)
     own = settings.pop("callbacks", None) or []
     own = list(own.values()) if isinstance(own, dict) else own if isinstance(own, list) else [own]
     own.append(callbacks.LambdaCallback(on_train_start=partial(_describe, folder, OmegaConf.to_yaml(job.config))))
     if settings.get("enable_checkpointing", True) and not any(isinstance(each, callbacks.Checkpoint) for each in own):
         own.append(callbacks.ModelCheckpoint(folder / "checkpoints"))
-    logger = host.find(job.config.strategy.namespace, "loggers.CSVLogger")(folder, name="logs")
+    logger = find(job.config.strategy.namespace, "loggers.CSVLogger")(folder, name="logs")
     try:
         return job.lightning.Trainer(
             strategy=job.strategy,

@@ -1,1 +1,1 @@
-"""From the loader of a user to the pieces of each device: order, slices, seeds, streams and workers."""
+"""From the loader of a user to the micro-batches of each device: order, slices, seeds, streams and workers."""

@@ -25,7 +25,7 @@ def index_checksum(indices: Any) -> int:
         return content_checksum(indices)
 
 
-def content_checksum(value: Any, crc: int = 0, depth: int = 6, pick: Callable[[Any], Any] | None = None) -> int:
+def content_checksum(value: object, crc: int = 0, depth: int = 6, pick: Callable[[Any], Any] | None = None) -> int:
     """A checksum of the values in a sample, which ignores where they lie in memory. ``pick`` thins out its arrays."""
     if pick is not None and isinstance(value, torch.Tensor | np.ndarray):
         value = pick(value)
@@ -59,12 +59,12 @@ def _thinned(array: torch.Tensor | np.ndarray) -> Any:
     return flat[:: len(flat) // _SPARSE_VALUES | 1]
 
 
-def sparse_checksum(value: Any) -> int:
+def sparse_checksum(value: object) -> int:
     """Like ``content_checksum``, from so few values of each array that it can be taken of every batch."""
     return content_checksum(value, pick=_thinned)
 
 
-def row_checksums(batch: Any, rows: int) -> tuple[int, ...]:
+def row_checksums(batch: object, rows: int) -> tuple[int, ...]:
     """A checksum for each sample of a batch that somebody else has collated."""
     arrays = [leaf for leaf in tree_leaves(batch) if isinstance(leaf, torch.Tensor | np.ndarray) and leaf.ndim]
     columns = [array.cpu() if isinstance(array, torch.Tensor) else array for array in arrays if len(array) == rows]
@@ -77,7 +77,7 @@ def _spread(rows: Any) -> Any:
     return rows[:: max(1, len(rows) // 64)]
 
 
-def dataset_checksums(dataset: Any, depth: int = 4) -> tuple[int, int]:
+def dataset_checksums(dataset: object, depth: int = 4) -> tuple[int, int]:
     """Checksums of a dataset's split and of the tensors that it holds, without loading a sample."""
     split = content = 0
     if isinstance(dataset, Subset):
@@ -88,7 +88,8 @@ def dataset_checksums(dataset: Any, depth: int = 4) -> tuple[int, int]:
     for inner in held if depth else ():
         if isinstance(inner, torch.utils.data.Dataset):
             inner_split, inner_content = dataset_checksums(inner, depth - 1)
-            split, content = hash((split, inner_split)), hash((content, inner_content))
+            split = hash((split, inner_split))
+            content = hash((content, inner_content))
     return split, content
 
 
@@ -106,7 +107,7 @@ class _Checksum:
 
 
 class _StatePickler(pickle.Pickler):
-    def reducer_override(self, value: Any) -> Any:
+    def reducer_override(self, value: object) -> Any:
         if isinstance(value, torch.Tensor):
             return tuple, ([value.data_ptr(), value._version, value.numpy(force=True)],)
         if value is tuple or value is _Opaque or not isinstance(value, type | types.FunctionType):
@@ -128,7 +129,7 @@ class _Opaque:
     """What classes and functions are written as. Nothing ever reads them back."""
 
 
-def state_checksum(*objects: Any) -> int | None:
+def state_checksum(*objects: object) -> int | None:
     """A checksum of all that a worker would copy, or None where that is too large or cannot be seen."""
     sink = _Checksum()
     try:

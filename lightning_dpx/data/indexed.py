@@ -1,4 +1,4 @@
-"""The feed of a map-style DataLoader: indices are sliced first, so each rank loads only its own samples."""
+"""The sliced loader of a map-style DataLoader: indices are sliced first, so each rank loads only its own samples."""
 
 import math
 from collections import deque
@@ -9,50 +9,52 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader, DistributedSampler
 
-from lightning_dpx.data.feed import Context, Cursor, Feed, Load, Piece, as_pieces
 from lightning_dpx.data.fingerprint import index_checksum, state_checksum
-from lightning_dpx.data.loader_copy import Ticket, stop_workers, ticket_loader
+from lightning_dpx.data.loader_copy import SampleRequest, request_loader, stop_workers
 from lightning_dpx.data.lockstep import in_lockstep
 from lightning_dpx.data.merging import count_rows
 from lightning_dpx.data.order import Order, is_index_list
-from lightning_dpx.data.slicing import Span
+from lightning_dpx.data.sliced_loader import Context, Cursor, GlobalBatch, MicroBatch, SlicedLoader, as_micro_batches
+from lightning_dpx.data.slicing import RowRange
 from lightning_dpx.seeding import derive_seed
 
 
-class _Request(NamedTuple):
-    """A global batch whose tickets have gone to the loader."""
+class _PendingBatch(NamedTuple):
+    """A global batch whose requests have gone to the loader."""
 
     indices: Any
     seed: int
     position: int
-    spans: list[list[Span]]
+    row_ranges: list[list[RowRange]]
     micro_batch_size: int | None
     is_dealt: bool
 
 
-class _Tickets:
+class _RequestSampler:
     """The sampler of the loader's copy, which workers that stay alive read anew in each pass."""
 
-    def __init__(self, feed: Feed) -> None:
-        self.feed = feed
-        self.current: Iterator[Ticket] = iter(())
+    def __init__(self, sliced: SlicedLoader) -> None:
+        self.sliced = sliced
+        self.current: Iterator[SampleRequest] = iter(())
 
-    def __iter__(self) -> Iterator[Ticket]:
+    def __iter__(self) -> Iterator[SampleRequest]:
         return self.current
 
     def __len__(self) -> int:
-        return len(self.feed)
+        return len(self.sliced)
 
 
-class IndexedFeed(Feed):
+class IndexedLoader(SlicedLoader):
     def __init__(self, loader: DataLoader, name: str, context: Context, order: Order, *, sharded: bool) -> None:
         super().__init__(loader, name, context)
-        self.order, self._sharded = order, sharded
-        self.length, self.global_batch = order.length(), order.batch_size
+        self.order = order
+        self._sharded = sharded
+        self.length = order.length()
+        self.global_batch_size = order.batch_size
         if sharded:
             self.verdict = "sharded"
-            self.global_batch = order.batch_size and order.batch_size * context.group.size
-        self._tickets = _Tickets(self)
+            self.global_batch_size = order.batch_size and order.batch_size * context.group.size
+        self._sample_requests = _RequestSampler(self)
         self._copy: DataLoader | None = None
         self._dataset_state: int | None = None
 
@@ -77,10 +79,10 @@ class IndexedFeed(Feed):
     def close(self) -> None:
         stop_workers(self._copy)
 
-    def read(self, start: Cursor) -> Iterator[Load]:
+    def read(self, start: Cursor) -> Iterator[GlobalBatch]:
         if self._sharded:
-            return in_lockstep(self, self._loads(start._replace(samples=None)), start)
-        return self._loads(start)
+            return in_lockstep(self, self._global_batches(start._replace(samples=None)), start)
+        return self._global_batches(start)
 
     def _batches(self, epoch: int | None, start: Cursor) -> Iterator[Any]:
         seed = derive_seed(self.pass_seed(epoch, start.lap), "order")
@@ -92,15 +94,15 @@ class IndexedFeed(Feed):
         self.order.seed_private_generators(seed)
         return self.order.batches(seed, start)
 
-    def _loads(self, start: Cursor) -> Iterator[Load]:
-        # Tickets and pieces are matched by their order, so that a subclass's __iter__ sees ordinary batches.
-        requests: deque[_Request] = deque()
-        self._tickets.current = self._issue(start, requests)
+    def _global_batches(self, start: Cursor) -> Iterator[GlobalBatch]:
+        # Requests and micro-batches are matched by their order, so that a subclass's __iter__ sees ordinary batches.
+        requests: deque[_PendingBatch] = deque()
+        self._sample_requests.current = self._issue(start, requests)
         numbers = count(start.batches + 1)
 
-        def dealt_to_others() -> Iterator[Load]:
-            while requests and not requests[0].spans:
-                yield self._load(requests.popleft(), [], start.lap, next(numbers))
+        def dealt_to_others() -> Iterator[GlobalBatch]:
+            while requests and not requests[0].row_ranges:
+                yield self._global_batch(requests.popleft(), [], start.lap, next(numbers))
 
         batches = []
         for batch in self._loader_copy():
@@ -108,14 +110,14 @@ class IndexedFeed(Feed):
             if not requests:
                 raise self.refusal("its __iter__ yields batches that its sampler did not ask for")
             batches.append(batch)
-            if len(batches) == sum(map(len, requests[0].spans)):
-                yield self._load(requests.popleft(), batches, start.lap, next(numbers))
+            if len(batches) == sum(map(len, requests[0].row_ranges)):
+                yield self._global_batch(requests.popleft(), batches, start.lap, next(numbers))
                 batches = []
         yield from dealt_to_others()
         if requests:
             raise self.refusal("its __iter__ leaves out batches that its sampler asked for")
 
-    def _issue(self, start: Cursor, requests: deque[_Request]) -> Iterator[Ticket]:
+    def _issue(self, start: Cursor, requests: deque[_PendingBatch]) -> Iterator[SampleRequest]:
         layout = self.context.layout
         seed = derive_seed(self.pass_seed(self.epoch, start.lap), self.context.group.rank if self._sharded else 0)
         position = self.order.samples_before(start)
@@ -129,21 +131,23 @@ class IndexedFeed(Feed):
                 raise self.refusal(f"with batch_size=None, its sampler's item {indices!r} stands for a whole batch")
             if not size:
                 raise self.refusal("its batch sampler yields an empty batch")
-            spans = layout.spans(size, sharded=self._sharded or is_dealt)
+            row_ranges = layout.row_ranges(size, sharded=self._sharded or is_dealt)
             if is_dealt and not layout.is_dealt_here(number):
-                spans = []
-            requests.append(request := _Request(indices, seed, position, spans, layout.micro_batch_size, is_dealt))
-            yield from _tickets(request)
+                row_ranges = []
+            requests.append(
+                request := _PendingBatch(indices, seed, position, row_ranges, layout.micro_batch_size, is_dealt)
+            )
+            yield from _sample_requests(request)
             position += size
 
-    def _load(self, request: _Request, batches: list[Any], lap: int, done: int) -> Load:
+    def _global_batch(self, request: _PendingBatch, batches: list[object], lap: int, done: int) -> GlobalBatch:
         if not is_index_list(request.indices):
-            pieces = [[Piece(batch, 0, count_rows(batch) or 1)] for batch in batches]
-            rows = sum(piece.rows for (piece,) in pieces)
-            return Load(pieces, rows, Cursor(lap, done, request.position + 1), is_dealt=request.is_dealt)
+            micro_batches = [[MicroBatch(batch, 0, count_rows(batch) or 1)] for batch in batches]
+            rows = sum(micro_batch.rows for (micro_batch,) in micro_batches)
+            return GlobalBatch(micro_batches, rows, Cursor(lap, done, request.position + 1), is_dealt=request.is_dealt)
         size = len(request.indices)
-        return Load(
-            as_pieces(request.spans, batches),
+        return GlobalBatch(
+            as_micro_batches(request.row_ranges, batches),
             size,
             Cursor(lap, done, request.position + size),
             index_checksum(request.indices),
@@ -153,10 +157,10 @@ class IndexedFeed(Feed):
             is_dealt=request.is_dealt,
         )
 
-    def _recut(self, request: _Request) -> list[list[Piece]]:
-        spans = self.context.layout.spans(len(request.indices), sharded=self._sharded)
-        tickets = _tickets(request._replace(spans=spans))
-        return as_pieces(spans, list(ticket_loader(self.loader, tickets, num_workers=0)))
+    def _recut(self, request: _PendingBatch) -> list[list[MicroBatch]]:
+        row_ranges = self.context.layout.row_ranges(len(request.indices), sharded=self._sharded)
+        sample_requests = _sample_requests(request._replace(row_ranges=row_ranges))
+        return as_micro_batches(row_ranges, list(request_loader(self.loader, sample_requests, num_workers=0)))
 
     def _loader_copy(self) -> DataLoader:
         """The copy to read from.
@@ -164,7 +168,8 @@ class IndexedFeed(Feed):
         Workers that the loader asked for follow its ``persistent_workers``. Those that the strategy has added live on
         for as long as the dataset stays as they copied it.
         """
-        loader, context = self.loader, self.context
+        loader = self.loader
+        context = self.context
         if self._copy is not None and (loader.persistent_workers or not self.workers):
             return self._copy
         state = None
@@ -172,21 +177,21 @@ class IndexedFeed(Feed):
             state = state_checksum(loader.dataset, loader.collate_fn, loader.worker_init_fn)
         if self._copy is None or state is None or state != self._dataset_state:
             self.close()
-            pieces = sum(map(len, context.layout.spans(self.order.batch_size or 1, sharded=self._sharded)))
+            micro_batches = sum(map(len, context.layout.row_ranges(self.order.batch_size or 1, sharded=self._sharded)))
             self._dataset_state = state
-            self._copy = ticket_loader(
+            self._copy = request_loader(
                 loader,
-                self._tickets,
+                self._sample_requests,
                 num_workers=self.workers,
                 persistent_workers=loader.persistent_workers or state is not None,
                 pin_memory=self.pins_memory,
-                prefetch_factor=max(loader.prefetch_factor or 2, math.ceil(2 * pieces / max(1, self.workers))),
+                prefetch_factor=max(loader.prefetch_factor or 2, math.ceil(2 * micro_batches / max(1, self.workers))),
             )
         return self._copy
 
 
-def _tickets(request: _Request) -> list[Ticket]:
+def _sample_requests(request: _PendingBatch) -> list[SampleRequest]:
     if not is_index_list(request.indices):
-        return [Ticket(request.indices, request.seed, request.position)] if request.spans else []
-    windows = [span.window for spans in request.spans for span in spans]
-    return [Ticket(request.indices[window], request.seed, request.position + window.start) for window in windows]
+        return [SampleRequest(request.indices, request.seed, request.position)] if request.row_ranges else []
+    windows = [row_range.window for row_ranges in request.row_ranges for row_range in row_ranges]
+    return [SampleRequest(request.indices[window], request.seed, request.position + window.start) for window in windows]

@@ -15,8 +15,8 @@ from lightning_dpx.data.small_batches import collate_for_sending
 from lightning_dpx.seeding import derive_seed, seed_host
 
 
-class Ticket(NamedTuple):
-    """What a worker needs to load one piece. The seed travels with it, since workers can outlive an epoch."""
+class SampleRequest(NamedTuple):
+    """What a worker needs to load one micro-batch. The seed travels with it, since workers can outlive an epoch."""
 
     indices: Any
     seed: int
@@ -28,7 +28,7 @@ class DatasetProxy:
 
     _dataset: Any
 
-    def __init__(self, dataset: Any, **own: Any) -> None:
+    def __init__(self, dataset: object, **own: object) -> None:
         vars(self).update(own, _dataset=dataset)
 
     def __getattr__(self, name: str) -> Any:
@@ -36,7 +36,7 @@ class DatasetProxy:
             raise AttributeError(name)
         return getattr(self._dataset, name)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         setattr(self._dataset, name, value)
 
     def __len__(self) -> int:
@@ -54,28 +54,28 @@ def fetches_in_batches(dataset: Any) -> bool:
     return callable(getattr(dataset, "__getitems__", None))
 
 
-def _never_draws(dataset: Any) -> bool:
+def _never_draws(dataset: object) -> bool:
     return _never_draws(dataset.dataset) if type(dataset) is Subset else type(dataset) in (TensorDataset, list)
 
 
 class SeededDataset(DatasetProxy):
-    """A map-style dataset indexed by tickets."""
+    """A map-style dataset indexed by requests."""
 
-    def __init__(self, dataset: Any) -> None:
+    def __init__(self, dataset: object) -> None:
         super().__init__(dataset, _batched=fetches_in_batches(dataset), _draws=not _never_draws(dataset))
 
-    def __getitem__(self, ticket: Ticket) -> Any:
-        seed_host(derive_seed(ticket.seed, ticket.position))
-        return self._dataset[ticket.indices]
+    def __getitem__(self, request: SampleRequest) -> Any:
+        seed_host(derive_seed(request.seed, request.position))
+        return self._dataset[request.indices]
 
-    def __getitems__(self, ticket: Ticket) -> Any:
+    def __getitems__(self, request: SampleRequest) -> Any:
         dataset = self._dataset
         if self._batched or not self._draws:
-            seed_host(derive_seed(ticket.seed, ticket.position))
-            return dataset.__getitems__(ticket.indices) if self._batched else [dataset[i] for i in ticket.indices]
+            seed_host(derive_seed(request.seed, request.position))
+            return dataset.__getitems__(request.indices) if self._batched else [dataset[i] for i in request.indices]
         samples = []
-        for position, index in enumerate(ticket.indices, ticket.position):
-            seed_host(derive_seed(ticket.seed, position))
+        for position, index in enumerate(request.indices, request.position):
+            seed_host(derive_seed(request.seed, position))
             samples.append(dataset[index])
         return samples
 
@@ -111,7 +111,7 @@ def worker_settings(loader: DataLoader, num_workers: int, collate: Callable[[Any
     return settings
 
 
-def copy_loader(loader: DataLoader, *, num_workers: int, **changes: Any) -> DataLoader:
+def copy_loader(loader: DataLoader, *, num_workers: int, **changes: object) -> DataLoader:
     """Copy without calling the constructor, which keeps any subclass and whatever it set up."""
     clone = copy.copy(loader)
     vars(clone).update(worker_settings(loader, num_workers, loader.collate_fn), _iterator=None, **changes)
@@ -123,10 +123,10 @@ def copy_loader(loader: DataLoader, *, num_workers: int, **changes: Any) -> Data
     return clone
 
 
-def ticket_loader(loader: DataLoader, tickets: Any, **changes: Any) -> DataLoader:
-    """A copy of a map-style loader that yields one collated piece for each ticket."""
+def request_loader(loader: DataLoader, sample_requests: Any, **changes: Any) -> DataLoader:
+    """A copy of a map-style loader that yields one collated micro-batch for each request."""
     slot = "sampler" if loader.batch_sampler is None else "batch_sampler"
-    return copy_loader(loader, dataset=SeededDataset(loader.dataset), **{slot: tickets}, **changes)
+    return copy_loader(loader, dataset=SeededDataset(loader.dataset), **{slot: sample_requests}, **changes)
 
 
 def stop_workers(loader: DataLoader | None) -> None:

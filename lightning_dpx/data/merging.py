@@ -1,4 +1,4 @@
-"""Put the batches or outputs of several pieces back together, as one device would have had them."""
+"""Put the batches or outputs of several parts back together, as one device would have had them."""
 
 import copy
 import dataclasses
@@ -11,10 +11,10 @@ from torch import Tensor
 
 
 class UnmergeableError(Exception):
-    """The pieces have no common shape, or are of a type whose rows cannot be found."""
+    """The parts have no common shape, or are of a type whose rows cannot be found."""
 
 
-def count_rows(batch: Any) -> int | None:
+def count_rows(batch: object) -> int | None:
     """The first dimension of the first array in a batch that somebody else collated."""
     if isinstance(batch, Tensor | np.ndarray):
         return len(batch) if batch.ndim else None
@@ -67,7 +67,7 @@ def _merge_arrays(parts: Sequence[Any], rows: Sequence[int]) -> Any:
         parts = [part.to(first.device) for part in parts]
     if all(part.ndim == 0 for part in parts) and max(rows) > 1:
         return sum(part * count for part, count in zip(parts, rows)) / sum(rows)
-    # squeeze() takes the batch dimension from a piece of one row.
+    # squeeze() takes the batch dimension from a part of one row.
     ndim = max(1, *(part.ndim for part in parts))
     parts = [part[None] if count == 1 and part.ndim == ndim - 1 else part for part, count in zip(parts, rows)]
     shapes = [tuple(part.shape) for part in parts]
@@ -78,12 +78,12 @@ def _merge_arrays(parts: Sequence[Any], rows: Sequence[int]) -> Any:
 
 
 def _row_dimension(shapes: list[tuple[int, ...]], rows: Sequence[int]) -> int:
-    """The first dimension, unless it is fixed and another has each piece's size, as in (time, batch, features)."""
+    """The first dimension, unless it is fixed and another has each part's size, as in (time, batch, features)."""
     columns = list(zip(*shapes))
     matches = [dim for dim, sizes in enumerate(columns) if sizes == tuple(rows)]
     if not matches or len(set(columns[0])) > 1:
         return 0
-    # With equal pieces, a multiple of their size is more likely flattened rows, as in (batch x tokens, classes).
+    # With equal parts, a multiple of their size is more likely flattened rows, as in (batch x tokens, classes).
     return 0 if len(set(rows)) == 1 and rows[0] > 1 and columns[0][0] % rows[0] == 0 else matches[0]
 
 

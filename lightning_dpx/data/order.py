@@ -17,7 +17,7 @@ from torch.utils.data import (
     WeightedRandomSampler,
 )
 
-from lightning_dpx.data.feed import Cursor, length_of
+from lightning_dpx.data.sliced_loader import Cursor, length_of
 from lightning_dpx.seeding import derive_seed, seed_host
 
 T = TypeVar("T")
@@ -69,12 +69,12 @@ def permutation(size: int, seed: int) -> torch.Tensor:
     return torch.randperm(size, generator=torch.Generator().manual_seed(seed), dtype=dtype, device="cpu")
 
 
-def is_index_list(index: Any) -> bool:
+def is_index_list(index: object) -> bool:
     """Whether a sampler's item is a batch of indices. A tuple is one structured index."""
     return isinstance(index, list | range) or getattr(index, "ndim", 0) > 0
 
 
-def sampler_parts(sampler: Any) -> list[Any]:
+def sampler_parts(sampler: object) -> list[Any]:
     """A sampler, with the samplers and generators that it holds at any depth."""
     found: dict[int, Any] = {}
     todo = [sampler]

@@ -1,15 +1,13 @@
 """Decide what becomes of each loader, and refuse data that cannot give the same run."""
 
-from typing import Any
-
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, default_collate, default_convert
 
-from lightning_dpx.data.feed import Context, Feed, length_of
 from lightning_dpx.data.fingerprint import dataset_checksums
-from lightning_dpx.data.indexed import IndexedFeed
+from lightning_dpx.data.indexed import IndexedLoader
 from lightning_dpx.data.loader_copy import fetches_in_batches
 from lightning_dpx.data.lockstep import agree_on_length
 from lightning_dpx.data.order import Order
+from lightning_dpx.data.sliced_loader import Context, SlicedLoader, length_of
 from lightning_dpx.data.streams import libraries
 from lightning_dpx.data.streams.batches import BatchStream
 from lightning_dpx.data.streams.samples import SampleStream
@@ -18,29 +16,29 @@ from lightning_dpx.errors import ConfigurationError
 from lightning_dpx.plan import LoaderPlan, Verdict
 
 
-def make_feed(loader: Any, name: str, context: Context, *, opted_out: bool, declared: int | None) -> Feed:
+def slice_loader(loader: object, name: str, context: Context, *, opted_out: bool, declared: int | None) -> SlicedLoader:
     """``opted_out`` is ``use_distributed_sampler=False``; ``declared`` is a batch size that the project has divided."""
-    feed: Feed
+    sliced: SlicedLoader
     if isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset):
-        feed = _indexed_feed(loader, name, context, opted_out, declared)
+        sliced = _indexed_loader(loader, name, context, opted_out, declared)
     else:
-        feed = _stream_feed(loader, name, context, opted_out, declared)
-    if feed.verdict != "sliced":
-        agree_on_length(feed)
-    elif not isinstance(feed, IndexedFeed):
-        _check_same_data(feed)
-    if feed.trains and feed.length == 0:
+        sliced = _stream_loader(loader, name, context, opted_out, declared)
+    if sliced.verdict != "sliced":
+        agree_on_length(sliced)
+    elif not isinstance(sliced, IndexedLoader):
+        _check_same_data(sliced)
+    if sliced.trains and sliced.length == 0:
         context.notes.warn(
             f"empty {name}",
-            f"The {name} loader has 0 batches, so nothing is trained: its dataset has {feed.samples or 0} samples on "
-            f"rank {context.group.rank} and the global batch is {feed.global_batch}. Check that the dataset is not "
-            "empty on any rank, and that drop_last=True does not drop its only batch.",
+            f"The {name} loader has 0 batches, so nothing is trained: its dataset has {sliced.samples or 0} samples "
+            f"on rank {context.group.rank} and the global batch is {sliced.global_batch_size}. Check that the dataset "
+            "is not empty on any rank, and that drop_last=True does not drop its only batch.",
         )
-    _note_limits(feed)
-    return feed
+    _note_limits(sliced)
+    return sliced
 
 
-def own_batch_size(loader: Any) -> int | None:
+def own_batch_size(loader: object) -> int | None:
     """The batch size that a loader was built with, wherever it keeps it."""
     for holder in (loader, getattr(loader, "batch_sampler", None), getattr(loader, "sampler", None)):
         if isinstance(size := getattr(holder, "batch_size", None), int):
@@ -48,9 +46,10 @@ def own_batch_size(loader: Any) -> int | None:
     return None
 
 
-def _growth(loader: Any, context: Context, declared: int | None) -> tuple[int, int | None, str]:
+def _growth(loader: object, context: Context, declared: int | None) -> tuple[int, int | None, str]:
     """How a loader's batches grow into global ones: the factor, the declared size if that applies, and why."""
-    devices, processes = context.layout.devices, context.group.size
+    devices = context.layout.devices
+    processes = context.group.size
     if declared and processes > 1 and own_batch_size(loader) == declared // processes:
         return processes, declared, f"the project divided its batch_size of {declared} by {processes}"
     if context.options.batch_size_is == "per_device":
@@ -58,46 +57,48 @@ def _growth(loader: Any, context: Context, declared: int | None) -> tuple[int, i
     return 1, None, ""
 
 
-def _indexed_feed(loader: DataLoader, name: str, context: Context, opted_out: bool, declared: int | None) -> Feed:
+def _indexed_loader(
+    loader: DataLoader, name: str, context: Context, opted_out: bool, declared: int | None
+) -> SlicedLoader:
     keep_last = name.startswith("predict")  # As in Lightning, a prediction is never dropped.
     order = Order(loader, keep_last=keep_last)
     distributed = any(isinstance(part, DistributedSampler) for part in order.parts)
     if context.group.size > 1 and (distributed or opted_out):
-        feed = IndexedFeed(loader, name, context, order, sharded=True)
-        feed.reason = "it has a DistributedSampler" if distributed else "use_distributed_sampler=False"
+        sliced = IndexedLoader(loader, name, context, order, sharded=True)
+        sliced.reason = "it has a DistributedSampler" if distributed else "use_distributed_sampler=False"
     else:
         times, batch_size, reason = _growth(loader, context, declared)
         order = Order(loader, times=times, batch_size=batch_size, keep_last=keep_last)
-        feed = IndexedFeed(loader, name, context, order, sharded=False)
-        feed.reason = reason
-        _check_same_data(feed)
+        sliced = IndexedLoader(loader, name, context, order, sharded=False)
+        sliced.reason = reason
+        _check_same_data(sliced)
     if context.options.num_workers == "auto":
         if context.measured_workers is not None:
-            feed.workers = min(context.measured_workers, feed.length or context.measured_workers)
+            sliced.workers = min(context.measured_workers, sliced.length or context.measured_workers)
         else:
-            feed.workers = search_workers(feed).workers if context.tunes_workers else 0
+            sliced.workers = search_workers(sliced).workers if context.tunes_workers else 0
     elif context.options.num_workers is not None:
-        feed.workers = context.options.num_workers
-    return feed
+        sliced.workers = context.options.num_workers
+    return sliced
 
 
-def _stream_feed(loader: Any, name: str, context: Context, opted_out: bool, declared: int | None) -> Feed:
+def _stream_loader(loader: object, name: str, context: Context, opted_out: bool, declared: int | None) -> SlicedLoader:
     times, batch_size, _ = _growth(loader, context, declared)
-    feed: BatchStream | SampleStream
+    sliced: BatchStream | SampleStream
     if isinstance(loader, DataLoader) and loader.batch_size and libraries.passes_batches_on(loader):
         global_batch = batch_size or loader.batch_size * times
-        feed = SampleStream(loader, name, context, global_batch, is_divided=batch_size is not None)
+        sliced = SampleStream(loader, name, context, global_batch, is_divided=batch_size is not None)
     else:
-        feed = BatchStream(loader, name, context, is_divided=batch_size is not None)
-    feed.decide(*_stream_verdict(feed, opted_out))
-    return feed
+        sliced = BatchStream(loader, name, context, is_divided=batch_size is not None)
+    sliced.decide(*_stream_verdict(sliced, opted_out))
+    return sliced
 
 
-def _stream_verdict(feed: Feed, opted_out: bool) -> tuple[Verdict, str]:
-    stream_is = feed.context.options.stream_is
-    if feed.context.group.size == 1:
+def _stream_verdict(sliced: SlicedLoader, opted_out: bool) -> tuple[Verdict, str]:
+    stream_is = sliced.context.options.stream_is
+    if sliced.context.group.size == 1:
         return "sliced", "a whole stream"
-    if _is_sharded_by_litdata(feed):
+    if _is_sharded_by_litdata(sliced):
         return "sharded", "LitData splits it by rank"
     if stream_is == "whole":
         return "sliced", "a whole stream"
@@ -108,25 +109,26 @@ def _stream_verdict(feed: Feed, opted_out: bool) -> tuple[Verdict, str]:
     return "undecided", "its first items will tell whether it is sharded"
 
 
-def _is_sharded_by_litdata(feed: Feed) -> bool:
-    group = feed.context.group
-    shards = group.exchange(f"setting up the {feed.name} loader", libraries.litdata_shards(feed.dataset))
+def _is_sharded_by_litdata(sliced: SlicedLoader) -> bool:
+    group = sliced.context.group
+    shards = group.exchange(f"setting up the {sliced.name} loader", libraries.litdata_shards(sliced.dataset))
     if all(own <= {(0, 1)} for own in shards):
         return False
     if all(own == {(rank, group.size)} for rank, own in enumerate(shards)):
         return True
     raise ConfigurationError(
-        f"The {feed.name} LitData dataset was made before the ranks were connected, and takes them for (rank, world "
+        f"The {sliced.name} LitData dataset was made before the ranks were connected, and takes them for (rank, world "
         f"size) {[sorted(own) for own in shards[:4]]}. Part of the data would never be read. Make it in setup() or in "
         "the dataloader hook."
     )
 
 
-def _check_same_data(feed: Feed) -> None:
-    name, context = feed.name, feed.context
+def _check_same_data(sliced: SlicedLoader) -> None:
+    name = sliced.name
+    context = sliced.context
     if context.group.size == 1:
         return
-    mine = (feed.samples, feed.global_batch, length_of(feed), *dataset_checksums(feed.dataset))
+    mine = (sliced.samples, sliced.global_batch_size, length_of(sliced), *dataset_checksums(sliced.dataset))
     samples, sizes, lengths, splits, contents = zip(*context.group.exchange(f"setting up the {name} loader", mine))
     for what, values in (("dataset's length", samples), ("batch size", sizes), ("number of batches", lengths)):
         if len(set(values)) > 1:
@@ -145,54 +147,59 @@ def _check_same_data(feed: Feed) -> None:
         context.notes.warn(f"content {name}", f"The {name} dataset holds other values on each rank. {remedy}")
 
 
-def _note_limits(feed: Feed) -> None:
-    layout, notes, loader = feed.context.layout, feed.context.notes, feed.loader
+def _note_limits(sliced: SlicedLoader) -> None:
+    layout = sliced.context.layout
+    notes = sliced.context.notes
+    loader = sliced.loader
     if layout.devices == 1:
         return
-    if feed.verdict == "sharded":
+    if sliced.verdict == "sharded":
         notes.add(
-            f"sharded {feed.name}",
-            f"The project shards the {feed.name} loader itself, so its batches, and any padding, depend on the device "
-            "count.",
+            f"sharded {sliced.name}",
+            f"The project shards the {sliced.name} loader itself, so its batches, and any padding, depend on the "
+            "device count.",
         )
         return
     collate = getattr(loader, "collate_fn", default_collate)
-    if collate not in (default_collate, default_convert) or fetches_in_batches(feed.dataset):
+    if collate not in (default_collate, default_convert) or fetches_in_batches(sliced.dataset):
         notes.add(
             "collation",
             "Each slice is collated on its own. If collate_fn or __getitems__ looks across samples (mixup, unmasked "
             "padding, random draws), the run depends on the device count.",
         )
-    if feed.trains and feed.global_batch and (idle := layout.slices(feed.global_batch).count(0)):
+    if sliced.trains and sliced.global_batch_size and (idle := layout.slices(sliced.global_batch_size).count(0)):
         cut = f" in micro-batches of {layout.micro_batch_size}" if layout.micro_batch_size else ""
         notes.add(
-            f"idle {feed.name}",
-            f"A global batch of {feed.global_batch}{cut} leaves {idle} of {layout.devices} devices idle. The result is "
-            "the same, but those devices add no speed.",
+            f"idle {sliced.name}",
+            f"A global batch of {sliced.global_batch_size}{cut} leaves {idle} of {layout.devices} devices idle. "
+            "The result is the same, but those devices add no speed.",
         )
 
 
-def describe(feed: Feed) -> LoaderPlan:
-    context, size = feed.context, feed.global_batch
+def describe(sliced: SlicedLoader) -> LoaderPlan:
+    context = sliced.context
+    size = sliced.global_batch_size
     micro = context.layout.micro_batch_size
     slices: tuple[int, ...] = ()
     if size:
         devices = context.layout.devices
-        if feed.is_dealt:
+        if sliced.is_dealt:
             slices = (size,)
-        elif feed.verdict == "sharded":
+        elif sliced.verdict == "sharded":
             slices = (size // devices,) * devices
         else:
             slices = context.layout.slices(size)
-    unmeasured = context.options.num_workers == "auto" and not context.tunes_workers and isinstance(feed, IndexedFeed)
+    unmeasured = (
+        context.options.num_workers == "auto" and not context.tunes_workers and isinstance(sliced, IndexedLoader)
+    )
     return LoaderPlan(
-        name=feed.name,
-        verdict="dealt" if feed.is_dealt else feed.verdict,
-        reason=feed.reason,
-        samples=feed.samples,
-        batches=feed.length,
+        name=sliced.name,
+        verdict="dealt" if sliced.is_dealt else sliced.verdict,
+        reason=sliced.reason,
+        samples=sliced.samples,
+        batches=sliced.length,
         global_batch=size,
         slices=slices,
         micro_batches=sum(-(-rows // micro) for rows in slices) if micro and size else None,
-        num_workers="auto" if unmeasured else feed.workers,
+        num_workers="auto" if unmeasured else sliced.workers,
     )

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 
-class Span(NamedTuple):
+class RowRange(NamedTuple):
     """Rows of a global batch that run in one forward.
 
-    A span of no rows is a stand-in: its device runs the batch's first sample, which counts for nothing, in order to
+    A range of no rows is a stand-in: its device runs the batch's first sample, which counts for nothing, in order to
     meet the other devices in every collective.
     """
 
@@ -19,8 +19,8 @@ class Span(NamedTuple):
         return slice(self.start, self.start + self.rows) if self.rows else slice(0, 1)
 
 
-def cut(batch_size: int, devices: int, device: int, micro_batch_size: int | None = None) -> list[Span]:
-    """One device's spans.
+def cut(batch_size: int, devices: int, device: int, micro_batch_size: int | None = None) -> list[RowRange]:
+    """One device's row ranges.
 
     10 rows on 2 devices are [0:5] and [5:10]. In micro-batches of 4 they are [0:4], [4:8] and [8:10], whatever the
     device count, and the first device runs two of them.
@@ -30,9 +30,9 @@ def cut(batch_size: int, devices: int, device: int, micro_batch_size: int | None
     start = (device * units + min(device, extra)) * unit
     stop = min(batch_size, start + (units + (device < extra)) * unit)
     if start >= stop:
-        return [Span(batch_size, 0)]
+        return [RowRange(batch_size, 0)]
     step = micro_batch_size or stop - start
-    return [Span(row, min(step, stop - row)) for row in range(start, stop, step)]
+    return [RowRange(row, min(step, stop - row)) for row in range(start, stop, step)]
 
 
 @dataclass
@@ -43,8 +43,8 @@ class Layout:
     own: tuple[int, ...]
     micro_batch_size: int | None = None
 
-    def spans(self, batch_size: int, *, sharded: bool = False) -> list[list[Span]]:
-        """The spans of each own device. A batch that the project has sharded is this device's already."""
+    def row_ranges(self, batch_size: int, *, sharded: bool = False) -> list[list[RowRange]]:
+        """The row ranges of each own device. A batch that the project has sharded is this device's already."""
         if sharded:
             return [cut(batch_size, 1, 0, self.micro_batch_size)]
         return [cut(batch_size, self.devices, device, self.micro_batch_size) for device in self.own]
@@ -56,4 +56,4 @@ class Layout:
     def slices(self, batch_size: int) -> tuple[int, ...]:
         """How many rows each device of the run gets."""
         cuts = (cut(batch_size, self.devices, device, self.micro_batch_size) for device in range(self.devices))
-        return tuple(sum(span.rows for span in spans) for spans in cuts)
+        return tuple(sum(row_range.rows for row_range in row_ranges) for row_ranges in cuts)

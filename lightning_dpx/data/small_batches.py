@@ -22,7 +22,7 @@ def _rebuild(data: bytearray, dtype: torch.dtype, shape: tuple[int, ...]) -> Ten
 
 
 class _Pickler(ForkingPickler):
-    def reducer_override(self, value: Any) -> Any:
+    def reducer_override(self, value: object) -> Any:
         if type(value) is not Tensor or value.layout != torch.strided or value.is_nested or value.is_quantized:
             return NotImplemented
         plain = (
@@ -36,7 +36,7 @@ class _Pickler(ForkingPickler):
 class _Parcel:
     """Unpickles as the batch itself, so nothing in the main process ever sees it."""
 
-    def __init__(self, batch: Any) -> None:
+    def __init__(self, batch: object) -> None:
         file = io.BytesIO()
         _Pickler(file).dump(batch)
         self._data = file.getvalue()
@@ -45,6 +45,6 @@ class _Parcel:
         return pickle.loads, (self._data,)
 
 
-def collate_for_sending(collate: Callable[[Any], Any], samples: Any) -> Any:
+def collate_for_sending(collate: Callable[[Any], Any], samples: object) -> Any:
     batch = collate(samples)
     return batch if get_worker_info() is None else _Parcel(batch)

@@ -20,10 +20,10 @@ import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch.utils.data import DataLoader, Subset
 
-from lightning_dpx.data.feed import Cursor
-from lightning_dpx.data.indexed import IndexedFeed
-from lightning_dpx.data.loader_copy import Ticket, stop_workers, ticket_loader
+from lightning_dpx.data.indexed import IndexedLoader
+from lightning_dpx.data.loader_copy import SampleRequest, request_loader, stop_workers
 from lightning_dpx.data.order import Order, is_index_list
+from lightning_dpx.data.sliced_loader import Cursor
 from lightning_dpx.machine import cpus_per_process, free_memory, free_shared_memory, usable_cpus
 from lightning_dpx.seeding import derive_seed
 
@@ -61,7 +61,7 @@ class _Measurement:
 
 
 def search_workers(
-    feed: IndexedFeed,
+    sliced: IndexedLoader,
     *,
     candidates: Sequence[int] = CANDIDATES,
     time_limit: float = TIME_LIMIT,
@@ -70,18 +70,19 @@ def search_workers(
     on_trial: Callable[[Trial], object] | None = None,
 ) -> Search:
     """Time ever more workers, on all ranks at once, and take the fewest within 5% of the best."""
-    group, processes = feed.context.group, feed.context.local_processes
-    key = _cache_key(feed, candidates, step_time)
+    group = sliced.context.group
+    processes = sliced.context.local_processes
+    key = _cache_key(sliced, candidates, step_time)
     cached = group.exchange("tuning workers", _read_cache().get(key) if use_cache else None)
     if None not in cached:
         return Search(min(cached), (), "this machine has measured the dataset before")
-    lengths = [length for length in group.exchange("tuning workers", feed.order.length()) if length is not None]
+    lengths = [length for length in group.exchange("tuning workers", sliced.order.length()) if length is not None]
     if lengths and min(lengths) < _FEWEST_BATCHES:
         return Search(0, (), f"{min(lengths)} batches are too few to measure")
     try:  # Reading the user's own sampler could change its state, and with it the run.
-        order = copy.deepcopy(feed.order, {id(feed.loader.dataset): feed.loader.dataset})
+        order = copy.deepcopy(sliced.order, {id(sliced.loader.dataset): sliced.loader.dataset})
     except (TypeError, RuntimeError, pickle.PickleError):
-        return Search(feed.workers, (), "its sampler cannot be copied, so the loader keeps its own count")
+        return Search(sliced.workers, (), "its sampler cannot be copied, so the loader keeps its own count")
     deadline = time.monotonic() + time_limit
     most = max(candidates)
     trials: list[Trial] = []
@@ -91,7 +92,7 @@ def search_workers(
             reason = "the cores, memory or length of an epoch allow no more"
             break
         began = time.monotonic()
-        mine = _measure(feed, order, workers, min(_TRIAL_SECONDS, time_limit / 12), deadline)
+        mine = _measure(sliced, order, workers, min(_TRIAL_SECONDS, time_limit / 12), deadline)
         # The next trial starts more workers and waits for a longer backlog.
         late = time.monotonic() + 1.5 * (time.monotonic() - began) > deadline
         allowed = _most_workers(mine, workers, processes)
@@ -132,30 +133,34 @@ def _most_workers(measured: _Measurement, workers: int, processes: int) -> int:
     return int(min(limits))
 
 
-def _endless_tickets(feed: IndexedFeed, order: Order, seed: int) -> Iterator[Ticket]:
+def _endless_requests(sliced: IndexedLoader, order: Order, seed: int) -> Iterator[SampleRequest]:
     """This process's rows of real batches. Each trial has its own order, lest it read what the last one cached."""
     for lap in count():
         for indices in order.batches(derive_seed(seed, lap), Cursor()):
             if is_index_list(indices):
-                spans = feed.context.layout.spans(len(indices), sharded=feed.verdict == "sharded")
-                indices = [index for own in spans for span in own for index in indices[span.window]]
-            yield Ticket(indices, seed, lap)
+                row_ranges = sliced.context.layout.row_ranges(len(indices), sharded=sliced.verdict == "sharded")
+                indices = [index for own in row_ranges for row_range in own for index in indices[row_range.window]]
+            yield SampleRequest(indices, seed, lap)
 
 
-def _measure(feed: IndexedFeed, order: Order, workers: int, seconds: float, deadline: float) -> _Measurement:
-    tickets = _endless_tickets(feed, order, derive_seed("tuning", workers))
-    loader = ticket_loader(feed.loader, tickets, num_workers=workers, persistent_workers=True, pin_memory=False)
+def _measure(sliced: IndexedLoader, order: Order, workers: int, seconds: float, deadline: float) -> _Measurement:
+    sample_requests = _endless_requests(sliced, order, derive_seed("tuning", workers))
+    loader = request_loader(
+        sliced.loader, sample_requests, num_workers=workers, persistent_workers=True, pin_memory=False
+    )
     batches = iter(loader)
     try:
         sizes: list[int] = []
         apply_to_collection(next(batches), torch.Tensor, lambda tensor: sizes.append(tensor.nbytes))
-        feed.context.group.exchange("tuning workers")
+        sliced.context.group.exchange("tuning workers")
         # Workers fill their queues while others start. Those batches arrive at once and would flatter the count.
         for _ in range(workers * ((loader.prefetch_factor or 0) + 1) - 1):
             if time.monotonic() > deadline:
                 return _Measurement(0.0, 1.0, _WORKER_BYTES, sum(sizes))
             next(batches)
-        began, cpu_began, done = time.perf_counter(), time.process_time(), 0
+        began = time.perf_counter()
+        cpu_began = time.process_time()
+        done = 0
         # Workers deliver in rounds, so time whole rounds.
         while not done or (done < 256 and time.perf_counter() - began < seconds and time.monotonic() < deadline):
             done += sum(1 for _ in islice(batches, workers or 1))
@@ -166,7 +171,7 @@ def _measure(feed: IndexedFeed, order: Order, workers: int, seconds: float, dead
         stop_workers(loader)
 
 
-def _worker_bytes(batches: Any) -> int:
+def _worker_bytes(batches: object) -> int:
     with contextlib.suppress(psutil.Error, IndexError):
         return psutil.Process(getattr(batches, "_workers", [])[0].pid).memory_full_info().uss
     return _WORKER_BYTES
@@ -176,7 +181,7 @@ def _cache_path() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "lightning_dpx" / "workers.json"
 
 
-def _describe(thing: Any, depth: int = 3) -> Any:
+def _describe(thing: object, depth: int = 3) -> Any:
     """What tells datasets apart from run to run: types, settings and shapes."""
     if isinstance(thing, bool | int | float | str | Path | None):
         return str(thing)[:200]
@@ -191,15 +196,15 @@ def _describe(thing: Any, depth: int = 3) -> Any:
     return [kind, {name: _describe(value, depth - 1) for name, value in settings.items()}]
 
 
-def _cache_key(feed: IndexedFeed, candidates: Sequence[int], step_time: float) -> str:
-    loader: DataLoader = feed.loader
+def _cache_key(sliced: IndexedLoader, candidates: Sequence[int], step_time: float) -> str:
+    loader: DataLoader = sliced.loader
     machine = [
         platform.node(),
         usable_cpus(),
-        feed.context.local_processes,
-        feed.context.layout.devices // len(feed.context.layout.own),
+        sliced.context.local_processes,
+        sliced.context.layout.devices // len(sliced.context.layout.own),
     ]
-    data = [_describe(loader.dataset), _describe(loader.collate_fn, 0), feed.samples, feed.global_batch]
+    data = [_describe(loader.dataset), _describe(loader.collate_fn, 0), sliced.samples, sliced.global_batch_size]
     return f"{type(loader.dataset).__name__}-{derive_seed(json.dumps([machine, data, candidates, step_time])):08x}"
 
 

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch.optim import Adam, AdamW, Optimizer
+from torch.optim.optimizer import StateDict
 
 # Fused SGD is left out: it fails when only some parameters have a momentum buffer, as after an idle branch.
 _FUSABLE = (Adam, AdamW)
@@ -44,7 +45,7 @@ class Fusing:
                 if parameter.grad is not None and parameter.grad.stride() != parameter.stride():
                     parameter.grad = torch.empty_like(parameter).copy_(parameter.grad)
 
-    def as_written(self, optimizer: Optimizer, state: dict[str, Any]) -> dict[str, Any]:
+    def as_written(self, optimizer: Optimizer, state: StateDict) -> StateDict:
         """An optimizer's saved state as the user's own settings would have left it."""
         for number in self._fused.get(optimizer, ()) if state else ():
             group = state["param_groups"][number]

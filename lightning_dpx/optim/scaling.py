@@ -42,7 +42,8 @@ class ScaledRates:
     def applied(self, optimizers: list[Optimizer], factors: list[float]) -> Iterator[None]:
         outer = self._active
         groups = [(group, factor) for each, factor in zip(optimizers, factors) for group in each.param_groups]
-        self._active, self._factor = [_scale(group, factor) for group, factor in groups], factors[0]
+        self._active = [_scale(group, factor) for group, factor in groups]
+        self._factor = factors[0]
         try:
             yield
         finally:

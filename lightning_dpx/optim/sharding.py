@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch.optim import LBFGS, Optimizer
+from torch.optim.optimizer import StateDict
 
+from lightning_dpx.comm.group import SAVING
+from lightning_dpx.comm.processes import ProcessGroup
 from lightning_dpx.errors import ConfigurationError
-from lightning_dpx.sync.group import SAVING
-from lightning_dpx.sync.processes import ProcessGroup
 
 
 def is_sharded(optimizer: Optimizer) -> bool:
@@ -29,7 +30,7 @@ def shard(optimizer: Optimizer, schedulers: Iterable[Any]) -> Optimizer:
             "shard_optimizer=True needs an optimizer that is built from `params` and updates each of them on its own, "
             f"and got {type(optimizer).__name__}. Leave shard_optimizer out."
         )
-    if any(map(torch.nn.parameter.is_lazy, _parameters(optimizer))):
+    if any(map(torch.nn.parameter.is_lazy, parameters_of(optimizer))):
         raise ConfigurationError(
             "shard_optimizer=True shares parameters out by their sizes, and the model has lazy layers, which have none "
             "yet. Run one batch through it in setup(), or leave shard_optimizer out."
@@ -46,13 +47,13 @@ def shard(optimizer: Optimizer, schedulers: Iterable[Any]) -> Optimizer:
     return sharded
 
 
-def _parameters(optimizer: Optimizer) -> list[torch.Tensor]:
+def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
-def whole_state(sharded: Any, group: ProcessGroup) -> dict[str, Any]:
+def whole_state(sharded: Any, group: ProcessGroup) -> StateDict:
     """The state of all shards on rank 0, and nothing on the others."""
-    own = {index: sharded.optim.state[p] for index, p in enumerate(_parameters(sharded)) if p in sharded.optim.state}
+    own = {index: sharded.optim.state[p] for index, p in enumerate(parameters_of(sharded)) if p in sharded.optim.state}
     shards = group.gather_to_first(SAVING, apply_to_collection(own, torch.Tensor, torch.Tensor.cpu))
     if not shards:
         return {}
@@ -60,9 +61,9 @@ def whole_state(sharded: Any, group: ProcessGroup) -> dict[str, Any]:
     return {**Optimizer.state_dict(sharded), "state": state}
 
 
-def load_whole_state(sharded: Any, saved: dict[str, Any]) -> None:
+def load_whole_state(sharded: Any, saved: StateDict) -> None:
     """Keep this rank's part. The optimizer's own ``load_state_dict`` would hold on to a second copy."""
-    index_of = {parameter: index for index, parameter in enumerate(_parameters(sharded))}
+    index_of = {parameter: index for index, parameter in enumerate(parameters_of(sharded))}
     groups = []
     for group, local, loaded in zip(
         sharded.param_groups, sharded.optim.param_groups, saved["param_groups"], strict=True

@@ -1,245 +1,277 @@
-"""What DP and DDP share, for either Lightning namespace."""
+"""What DP and DDP share, for either Lightning namespace: each of Lightning's calls goes to one of the parts."""
 
+from __future__ import annotations
+
+from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from torch import Tensor
+import torch.distributed as dist
+from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.optim.optimizer import StateDict
+from typing_extensions import override
 
-from lightning_dpx.call_seeds import Call, History, Seeds
-from lightning_dpx.checkpoint.entry import TENSORS_KEY, Entry
+from lightning_dpx.adapter.launch import CallState
+from lightning_dpx.adapter.loading import EarlyCheckpoint
+from lightning_dpx.adapter.patches import start_with
+from lightning_dpx.adapter.strategy_base import AdaptedStrategy
+from lightning_dpx.checkpoint.entry import TENSORS_KEY, Checkpoint, Entry
+from lightning_dpx.checkpoint.files import PathLike
 from lightning_dpx.checkpoint.pruning import pruned_names, with_plain_keys
-from lightning_dpx.options import Options
+from lightning_dpx.comm.group import Group, SoloGroup
+from lightning_dpx.comm.rank import current_rank
+from lightning_dpx.errors import Notes
+from lightning_dpx.exact.gather import all_gather_even
+from lightning_dpx.options import Options, takes_options
+from lightning_dpx.parallel.base import Parallelism
+from lightning_dpx.patching import Patches
 from lightning_dpx.plan import Plan
-from lightning_dpx.strategies import saving
-from lightning_dpx.strategies.crew import Crew
-from lightning_dpx.strategies.planning import make_plan
-from lightning_dpx.strategies.run import Run
-from lightning_dpx.strategies.seams import callbacks, host, tuner
-from lightning_dpx.sync.gather import all_gather_even
-from lightning_dpx.sync.group import Group, SoloGroup
-from lightning_dpx.sync.seat import current_seat
+from lightning_dpx.step.framework import BackwardRequest
+from lightning_dpx.strategies.assembly import Assembly
+from lightning_dpx.strategies.planning import Topology
 
 if TYPE_CHECKING:
-    from lightning.pytorch.strategies import ParallelStrategy as _Strategy
-else:
-    _Strategy = object  # The binding of a namespace supplies its own.
+    from lightning.pytorch import LightningModule, Trainer
+
+T = TypeVar("T")
 
 
-class SameRun(_Strategy):
+def is_whole_world(group: object) -> bool:
+    return group is None or group is dist.group.WORLD
+
+
+class SameRun(AdaptedStrategy):
     """Mixed in before a Lightning strategy."""
 
-    namespace: str
     tunes_workers = True
-    _atomic_io: type
 
-    def __init__(
-        self,
-        *args: Any,
-        batch_size_is: Literal["global", "per_device"] = "global",
-        lr_scaling: Literal["none", "linear", "sqrt"] = "none",
-        base_batch_size: int | None = None,
-        lr_warmup_steps: int = 0,
-        micro_batch_size: int | Literal["auto"] | None = None,
-        loss_weight: Literal["sum"] | Callable[[Any], Any] | None = None,
-        batch_norm: Literal["global", "per_device"] = "global",
-        seed: int | None = None,
-        stream_is: Literal["auto", "whole", "sharded"] = "auto",
-        num_workers: int | Literal["auto"] | None = None,
-        pin_memory: bool | None = None,
-        fuse_optimizer: bool = True,
-        shard_optimizer: bool = False,
-        grad_compression: Literal["bf16", "fp16"] | None = None,
-        stall_timeout: float = 1800,
-        on_nonfinite: Literal["warn", "skip", "error"] = "warn",
-        deal_batches: bool = False,
-        **kwargs: Any,
-    ) -> None:
-        # Spelled out, and not **options, so that editors and LightningCLI see them.
-        given = locals()
-        self.options = Options(**{name: given[name] for name in Options.__dataclass_fields__})
-        self._check_arguments(kwargs)
+    @takes_options
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self.options = Options(**{name: kwargs.pop(name) for name in Options.names() if name in kwargs})
+        self.check_arguments(kwargs)
         super().__init__(*args, **kwargs)
-        self.history = History()
-        self.call: Call | None = None  # The Trainer call under way, and its seeds.
-        self.seeds: Seeds | None = None
-        self._run: Run | None = None
-        self._plan: Plan | None = None
+        self.calls = CallState(self.options.seed)
+        self._assembly: Assembly | None = None  # Of the latest call.
+        self._processes: Group = SoloGroup()
+        self._early_checkpoint = EarlyCheckpoint()
 
-    def _check_arguments(self, kwargs: dict[str, Any]) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def check_arguments(self, kwargs: Mapping[str, object]) -> None:
+        """Refuse what is no option, and no argument of Lightning's strategy that we can honour."""
 
     @property
     def plan(self) -> Plan | None:
         """What the strategy decided for the latest fit, validate, test or predict. None before the first."""
-        return self._plan if self._run is None or self.lightning_module is None else make_plan(self._run)
+        if self._assembly is None or self.lightning_module is None:
+            return self.calls.plan_from_ranks
+        return self._assembly.plan()
 
     @property
     def last_seed(self) -> int | None:
-        return None if self.seeds is None else self.seeds.base
+        return None if self.calls.seeds is None else self.calls.seeds.base
 
     @property
-    def run(self) -> Run:
-        assert self._run is not None, "The Trainer has not started."
-        return self._run
+    def parts(self) -> Assembly:
+        assert self._assembly is not None, "The Trainer has not started."
+        return self._assembly
 
     @property
     def group(self) -> Group:
-        return SoloGroup() if self._run is None else self._run.crew.home.group
+        """The processes that take part in what this one is doing."""
+        rank = None if self._assembly is None else self._assembly.parallelism.home
+        return rank.group if rank is not None and rank.apart else self._processes
 
-    def _begin_run(self, trainer: Any, crew: Crew, name: str) -> Run:
-        self._run = Run(self, trainer, crew, name, fit=self._run and self._run.fit)
-        return self._run
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_run": None}
+    def __getstate__(self) -> dict[str, object]:
+        return {**super().__getstate__(), "_assembly": None, "_processes": SoloGroup()}
 
     # Set-up
 
+    def run_with_parts(
+        self,
+        trainer: Trainer,
+        call: Callable[[], object],
+        group: Group,
+        topology: Topology,
+        parallelize: Callable[[nn.Module, Notes], Parallelism],
+    ) -> object:
+        """Make the Trainer's call. The parts are built once it knows its model and its checkpoint."""
+        latest_fit = None if self._assembly is None else self._assembly.latest_fit
+        self._processes = group
+
+        def start(run: Callable[..., T], model: LightningModule, ckpt_path: PathLike | None = None, **how: object) -> T:
+            saved = self._early_checkpoint.read(trainer, group, ckpt_path, how) or Entry(None)
+            assert self.calls.call is not None
+            # Only a fit that goes on from a checkpoint takes the call's seed from it.
+            seeds = self.calls.call.seeds(saved.seed, saved.call_seed if trainer.state.fn == "fit" else None)
+            self.calls.seeds = group.broadcast("sharing the seed", seeds)
+            self._assembly = Assembly(
+                trainer,
+                model,
+                parallelism=parallelize(model, Notes(speaks=group.rank == 0)),
+                topology=topology,
+                seeds=self.calls.seeds,
+                latest_fit=latest_fit,
+                tunes_workers=self.tunes_workers,
+            )
+            with self._assembly.active():
+                return run(model, ckpt_path=ckpt_path, **how)
+
+        with Patches() as patches:
+            start_with(trainer, start, patches)
+            patches.callback(self._early_checkpoint.hand_over)  # Let go of one that a failure has left unused.
+            return call()
+
+    @override
     def setup_environment(self) -> None:
         super().setup_environment()
-        tuner.install(self.run)
-        callbacks.mend(self.run.trainer)
-        self.run.seed_for_setup()
+        self.parts.set_up_callbacks()
+        self.parts.seeder.seed_for_setup()
 
-    def setup(self, trainer: Any) -> None:
+    @override
+    def setup(self, trainer: Trainer) -> None:
         assert self.accelerator is not None and self.model is not None
         self.accelerator.setup(trainer)
         self.precision_plugin.convert_module(self.model)
         self.model_to_device()
-        self.run.set_up()
-        if self.run.trains:
+        self.parts.set_up_module()
+        if self.parts.trains:
             self.setup_optimizers(trainer)
         self.setup_precision_plugin()
 
+    @override
     def model_to_device(self) -> None:
         assert self.model is not None
         self.model.to(self.root_device)
 
-    def setup_optimizers(self, trainer: Any) -> None:
+    @override
+    def setup_optimizers(self, trainer: Trainer) -> None:
         super().setup_optimizers(trainer)
-        host.optimizers_to_device(self, self.optimizers)
-        self.run.optimizers.prepare()
+        self.parts.optimizers.prepare()
 
+    @override
     def process_dataloader(self, dataloader: object) -> object:
-        return self.run.loaders.make(dataloader)
+        return self.parts.loaders.slice(dataloader)
 
+    @override
     def on_train_start(self) -> None:
-        self.run.announce()
+        self.parts.announce()
 
+    @override
     def on_validation_start(self) -> None:
-        if not self.run.trains:
-            self.run.announce()
+        if not self.parts.trains:
+            self.parts.announce()
 
+    @override
     def on_test_start(self) -> None:
-        self.run.announce()
+        self.parts.announce()
 
+    @override
     def on_predict_start(self) -> None:
-        self.run.announce()
+        self.parts.announce()
 
-    # Steps
+    # Steps. They return whatever the user's do.
 
-    def training_step(self, *args: Any, **kwargs: Any) -> Any:
-        return self.run.stepper.step("training_step", args, self.run.backward)
+    @override
+    def training_step(self, *args: object, **kwargs: object) -> Any:
+        return self.parts.steps.train(args)
 
-    def validation_step(self, *args: Any, **kwargs: Any) -> Any:
-        return self.run.stepper.step("validation_step", args)
+    @override
+    def validation_step(self, *args: object, **kwargs: object) -> Any:
+        return self.parts.steps.evaluate("validation_step", args)
 
-    def test_step(self, *args: Any, **kwargs: Any) -> Any:
-        return self.run.stepper.step("test_step", args)
+    @override
+    def test_step(self, *args: object, **kwargs: object) -> Any:
+        return self.parts.steps.evaluate("test_step", args)
 
-    def predict_step(self, *args: Any, **kwargs: Any) -> Any:
-        return self.run.stepper.step("predict_step", args)
+    @override
+    def predict_step(self, *args: object, **kwargs: object) -> object:
+        return self.parts.steps.evaluate("predict_step", args)
 
-    def backward(self, closure_loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any) -> Tensor:
-        return self.run.stepper.manual_backward(closure_loss, optimizer, args, kwargs)
+    @override
+    def backward(self, closure_loss: Tensor, optimizer: Optimizer | None, *args: object, **kwargs: object) -> Tensor:
+        request = BackwardRequest(optimizer=optimizer, args=args, kwargs=kwargs)
+        return self.parts.steps.manual_backward(closure_loss, request)
 
+    @override
     @contextmanager
     def block_backward_sync(self) -> Iterator[None]:
-        run = self.run
-        outer, run.accumulating = run.accumulating, True
-        try:
+        with self.parts.steps.without_gradient_sync():
             yield
-        finally:
-            run.accumulating = outer
 
-    def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any) -> Any:
-        def completed() -> Any:
-            loss = closure()
-            self.run.crew.before_optimizer_step()
-            return loss
+    @override
+    def optimizer_step(
+        self, optimizer: Optimizer, closure: Callable[[], T], model: nn.Module | None = None, **kwargs: Any
+    ) -> T:
+        step = partial(super().optimizer_step, optimizer, model=model, **kwargs)
+        return self.parts.optimizers.step(optimizer, closure, step)
 
-        return self.run.optimizers.step(
-            optimizer, partial(super().optimizer_step, optimizer, completed, model, **kwargs)
-        )
+    # Collectives, which go through our group so that a rank out of step gets an error.
 
-    # Collectives, which go through the run's group so that a rank out of step gets an error.
-
-    def barrier(self, name: str | None = None, *args: Any, **kwargs: Any) -> None:
+    @override
+    def barrier(self, name: str | None = None, *args: object, **kwargs: object) -> None:
         self.group.exchange("a barrier")
         if name == "pre_setup":  # prepare_data has drawn on some ranks only.
-            self.run.seed_for_setup()
+            self.parts.seeder.seed_for_setup()
         elif name == "post_setup":
-            self.run.seed_after_setup()
+            self.parts.seeder.seed_after_setup()
 
-    def broadcast(self, obj: Any, src: int = 0) -> Any:
+    @override
+    def broadcast(self, obj: T, src: int = 0) -> T:
         return obj if self.group.broken else self.group.broadcast("a broadcast", obj, src)
 
+    @override
     def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
         decisions = self.group.exchange("a joint decision", bool(decision))
         return False not in decisions if all else True in decisions
 
-    def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
-        seat = current_seat() or (None if self._run is None else self._run.crew.home)
-        if seat is None or not host.is_whole_world(group):
+    @override
+    def all_gather(self, tensor: Tensor, group: object = None, sync_grads: bool = False) -> Tensor:
+        if self._assembly is None or not is_whole_world(group):
             return super().all_gather(tensor, group, sync_grads)
-        return all_gather_even(seat, tensor, sync_grads=sync_grads)
+        return all_gather_even(current_rank() or self._assembly.parallelism.home, tensor, sync_grads=sync_grads)
 
     # Checkpoints
 
-    @property
-    def checkpoint_io(self) -> Any:
-        """Supplied lazily: an own plugin set at construction would collide with the user's."""
-        holder: Any = self
-        while hasattr(holder._checkpoint_io, "_checkpoint_io"):  # A wrapper, such as AsyncCheckpointIO.
-            holder = holder._checkpoint_io
-        lightnings = host.find(self.namespace, "plugins.TorchCheckpointIO")
-        if holder._checkpoint_io is None or type(holder._checkpoint_io) is lightnings:
-            holder._checkpoint_io = self._atomic_io()
-        return self._checkpoint_io
+    @override
+    def load_checkpoint(self, *args: Any, **kwargs: Any) -> Checkpoint:
+        return self._early_checkpoint.hand_over() or super().load_checkpoint(*args, **kwargs)
 
-    @checkpoint_io.setter
-    def checkpoint_io(self, io: Any) -> None:
-        self._checkpoint_io = io
-
-    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
-        if self._run is None or self._run.fit is None:
-            return super().optimizer_state(optimizer)
-        return self._run.fit.optimizers.state(optimizer, self.group)
-
+    @override
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
-        assert self.lightning_module is not None
+        module = self.lightning_module
+        assert module is not None
         # Lightning converts the module only later, so float64 weights would be rounded to float32 on the way in.
-        self.precision_plugin.convert_module(self.lightning_module)
-        if self._run is not None and self._run.trains:
-            pruned = checkpoint.get(TENSORS_KEY, {}).get("pruning", {}).keys() - pruned_names(self.lightning_module)
+        self.precision_plugin.convert_module(module)
+        if self._assembly is not None and self._assembly.trains:
+            pruned = checkpoint.get(TENSORS_KEY, {}).get("pruning", {}).keys() - pruned_names(module)
             checkpoint = {**checkpoint, "state_dict": with_plain_keys(checkpoint["state_dict"], pruned)}
         super().load_model_state_dict(checkpoint, strict)
 
+    @override
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
-        self.run.optimizers.load(checkpoint)
+        self.parts.optimizers.load(checkpoint["optimizer_states"])
 
-    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
-        if self._run is not None:
-            saving.save(self._run, checkpoint, filepath, storage_options)
-        else:  # In the parent of spawned ranks, which has the weights and nothing else.
-            Entry.of_weights(self.seeds).write(checkpoint)
-            super().save_checkpoint(checkpoint, filepath, storage_options)
+    @override
+    def optimizer_state(self, optimizer: Optimizer) -> StateDict:
+        if self._assembly is None or self._assembly.latest_fit is None:
+            return super().optimizer_state(optimizer)
+        return self._assembly.latest_fit.optimizers.state(optimizer, self.group)
 
-    def remove_checkpoint(self, filepath: Any) -> None:
-        if self._run is None:
-            super().remove_checkpoint(filepath)
+    @override
+    def save_checkpoint(self, checkpoint: Checkpoint, filepath: PathLike, storage_options: object = None) -> None:
+        if self._assembly is not None:
+            self._assembly.saver.save(checkpoint, filepath, storage_options)
+            return
+        # In the parent of spawned ranks, which has the weights and nothing else.
+        Entry.of_weights(self.calls.seeds).write(checkpoint)
+        super().save_checkpoint(checkpoint, str(filepath), storage_options)
+
+    @override
+    def remove_checkpoint(self, filepath: PathLike) -> None:
+        if self._assembly is None:
+            super().remove_checkpoint(str(filepath))
         else:
-            saving.remove(self._run, str(filepath))
+            self._assembly.saver.remove(str(filepath))

@@ -3,7 +3,7 @@
 from lightning.pytorch.plugins import TorchCheckpointIO
 from lightning.pytorch.strategies import DDPStrategy, ParallelStrategy, StrategyRegistry
 
-from lightning_dpx.strategies.atomic_io import AtomicWrites
+from lightning_dpx.adapter.writers import AtomicWrites
 from lightning_dpx.strategies.ddp import DistributedRun
 from lightning_dpx.strategies.dp import ThreadedRun
 from lightning_dpx.strategies.registry import register
@@ -16,13 +16,15 @@ class AtomicCheckpointIO(AtomicWrites, TorchCheckpointIO):
 class DPXDDPStrategy(DistributedRun, DDPStrategy):
     """One process a device, and the same run on any number of them. It takes ``DDPStrategy``'s arguments too."""
 
-    namespace, _atomic_io = "lightning.pytorch", AtomicCheckpointIO
+    namespace = "lightning.pytorch"
+    atomic_io = AtomicCheckpointIO
 
 
 class DPXDataParallelStrategy(ThreadedRun, ParallelStrategy):
     """One process with a thread a device, and the same run as ``DPXDDPStrategy``."""
 
-    namespace, _atomic_io = "lightning.pytorch", AtomicCheckpointIO
+    namespace = "lightning.pytorch"
+    atomic_io = AtomicCheckpointIO
 
 
 register(StrategyRegistry, DPXDDPStrategy, DPXDataParallelStrategy)

@@ -13,15 +13,7 @@ BINDINGS = {
 }
 
 
-def namespace_of(module: object) -> str:
-    """The import namespace that a LightningModule or LightningDataModule was written in."""
-    for namespace in BINDINGS:
-        if any(cls.__module__.startswith(f"{namespace}.core.") for cls in type(module).__mro__):
-            return namespace
-    raise ConfigurationError(f"Expected a LightningModule, and got a {type(module).__name__}.")
-
-
-def make_strategy(name: str, namespace: str = "lightning.pytorch", **options: Any) -> Any:
+def make_strategy(name: str, namespace: str = "lightning.pytorch", **options: object) -> Any:
     if namespace not in BINDINGS:
         raise ConfigurationError(f"namespace={namespace!r} is not valid. Pass one of {', '.join(BINDINGS)}.")
     start_methods = {known: method for method, known in NAMES.items()}

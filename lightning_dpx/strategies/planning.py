@@ -1,55 +1,68 @@
 """Put a run's decisions into its plan, with notes on what depends on the device count."""
 
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from torch import nn
+from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
 
+from lightning_dpx.adapter.hooks import has_compiled_steps
+from lightning_dpx.adapter.loaders import STEP_OF_STAGE, Loaders
+from lightning_dpx.adapter.optimizers import Optimizers
+from lightning_dpx.call_seeds import Seeds
 from lightning_dpx.data.routing import describe
+from lightning_dpx.exact.batch_norm import batch_norm_layers
 from lightning_dpx.optim.memory import state_bytes
 from lightning_dpx.optim.sharding import is_sharded
+from lightning_dpx.parallel.base import Parallelism
 from lightning_dpx.plan import Plan
-from lightning_dpx.sync.batch_norm import batch_norm_layers
+from lightning_dpx.step.draws import note_about_draws
 
 if TYPE_CHECKING:
-    from lightning_dpx.strategies.run import Run
+    from lightning.pytorch import Trainer
 
 
-def note_random_draws(run: "Run", hook: str, *, late: bool = True) -> None:
-    say = run.notes.warn if late else run.notes.add
-    topic, what = f"draws in {hook}", f"{hook} draws random numbers, as dropout and sampling do"
-    if len(run.crew.seats) > 1 and run.crew.home.device.type == "cpu":
-        say(topic, f"{what}. CPU threads share one generator, so the run cannot be repeated. dpx_ddp can repeat it.")
-    elif run.crew.layout.devices > 1 and not isinstance(run.options.micro_batch_size, int):
-        say(topic, f"{what}. The draws depend on the device count, unless you fix micro_batch_size.")
+@dataclass(frozen=True, kw_only=True)
+class Topology:
+    """What a run is on. A dry run describes hardware that is not there."""
+
+    strategy: str
+    accelerator: str
+    nodes: int
 
 
 def _has_dropout(module: nn.Module) -> bool:
-    rates = (
-        layer.p if isinstance(layer, nn.modules.dropout._DropoutNd) else getattr(layer, "dropout", 0)
-        for layer in module.modules()
-        if layer.training
-    )
-    return any(isinstance(rate, float) and rate > 0 for rate in rates)
+    for layer in module.modules():
+        rate = layer.p if isinstance(layer, nn.modules.dropout._DropoutNd) else getattr(layer, "dropout", 0)
+        if layer.training and isinstance(rate, float) and rate > 0:
+            return True
+    return False
 
 
-def _note_limits(run: "Run") -> None:
-    options, notes, several = run.options, run.notes, run.crew.layout.devices > 1
-    if _has_dropout(run.module):
-        note_random_draws(run, "training_step", late=False)
-    if batch_norm_layers(run.module) and options.micro_batch_size is not None:
+def _note_limits(parallelism: Parallelism) -> None:
+    module = parallelism.module
+    options = parallelism.options
+    notes = parallelism.notes
+    if _has_dropout(module) and (note := note_about_draws(parallelism, "training_step")):
+        notes.add(*note)
+    if batch_norm_layers(module) and options.micro_batch_size is not None:
         notes.add(
             "batch norm",
             "BatchNorm uses the statistics of each micro-batch, and its running statistics depend on the device count.",
         )
-    elif batch_norm_layers(run.module) and several and options.batch_norm == "per_device":
+    if parallelism.layout.devices == 1:
+        return
+    if batch_norm_layers(module) and options.batch_norm == "per_device":
         notes.add("batch norm", "BatchNorm uses each device's own statistics, which depend on the device count.")
-    if several and options.batch_size_is == "per_device":
+    if options.batch_size_is == "per_device":
         notes.add("per device", 'With batch_size_is="per_device", the global batch grows with the device count.')
-    if several and options.grad_compression:
-        notes.add(
-            "compression", f"Gradients are rounded to {options.grad_compression} for the exchange, which is lossy."
-        )
-    if several and getattr(run.module, "_compiler_ctx", None) and options.loss_weight is None:
+    if compression := options.grad_compression:
+        notes.add("compression", f"Gradients are rounded to {compression} for the exchange, which is lossy.")
+    if has_compiled_steps(module) and options.loss_weight is None:
         notes.add(
             "unknown denominator",
             "A compiled training_step hides its loss's denominator, so slices are weighted by their samples. That is "
@@ -57,53 +70,72 @@ def _note_limits(run: "Run") -> None:
         )
 
 
-def make_plan(run: "Run") -> Plan:
-    trainer, strategy, crew, module = run.trainer, run.strategy, run.crew, run.module
-    loaders = tuple(
-        describe(feed) for stage in ("train", "val", "test", "predict") for feed in run.loaders.by_stage.get(stage, ())
-    )
-    training, devices = bool(run.loaders.training), crew.layout.devices
-    optimizers = strategy.optimizers if training else []
-    if training:
-        _note_limits(run)
-    accumulate, batches = trainer.accumulate_grad_batches, trainer.num_training_batches
-    factor = run.optimizers.full_factor() if training else 1.0
-    layers = (
-        sum(layer.training for layer in batch_norm_layers(module).values())
-        if training and crew.global_batch_norm
-        else 0
-    )
-    trained = [
-        parameter
-        for parameter in module.parameters()
-        if training and parameter.requires_grad and not nn.parameter.is_lazy(parameter)
-    ]
-    compressed = run.options.grad_compression is not None
-    sharded = run.processes > 1 and (run.options.shard_optimizer or any(map(is_sharded, optimizers)))
-    states = [state_bytes(optimizer) for optimizer in optimizers]
+def _gradient_bytes(parallelism: Parallelism) -> int:
+    if parallelism.layout.devices == 1:
+        return 0
+    trained = [each for each in parallelism.module.parameters() if each.requires_grad and not is_lazy(each)]
+    if parallelism.options.grad_compression is not None:
+        return sum(2 * parameter.numel() for parameter in trained)
+    return sum(parameter.nbytes for parameter in trained)
+
+
+def _optimizer_bytes(optimizers: list[Optimizer], shards: int) -> int | None:
+    sizes = [state_bytes(optimizer) for optimizer in optimizers]
+    return None if None in sizes else sum(filter(None, sizes)) // shards
+
+
+def make_plan(
+    trainer: Trainer,
+    topology: Topology,
+    parallelism: Parallelism,
+    loaders: Loaders,
+    optimizers: Optimizers,
+    seeds: Seeds,
+) -> Plan:
+    module = parallelism.module
+    options = parallelism.options
+    devices = parallelism.layout.devices
+    described = tuple(describe(sliced) for stage in STEP_OF_STAGE for sliced in loaders.by_stage.get(stage, ()))
+
+    factor = 1.0
+    layers = gradient_bytes = 0
+    steps_per_epoch = None
+    optimizer_bytes: int | None = 0
+    sharded = False
+    if loaders.training:
+        _note_limits(parallelism)
+        factor = optimizers.full_factor()
+        gradient_bytes = _gradient_bytes(parallelism)
+        if parallelism.global_batch_norm:
+            layers = sum(layer.training for layer in batch_norm_layers(module).values())
+        if math.isfinite(trainer.num_training_batches):
+            steps_per_epoch = math.ceil(trainer.num_training_batches / trainer.accumulate_grad_batches)
+        sharded = parallelism.group.size > 1 and (options.shard_optimizer or any(map(is_sharded, trainer.optimizers)))
+        optimizer_bytes = _optimizer_bytes(trainer.optimizers, devices if sharded else 1)
+
     return Plan(
-        strategy=run.name,
-        accelerator=run.accelerator,
+        strategy=topology.strategy,
+        accelerator=topology.accelerator,
         devices=devices,
-        nodes=run.nodes,
-        processes=run.processes,
-        seed=run.seeds.base,
-        loaders=loaders,
-        global_batch=loaders[0].global_batch if loaders else None,
-        slices=loaders[0].slices if loaders else (),
-        micro_batch_size=crew.layout.micro_batch_size or run.options.micro_batch_size,
-        accumulate_grad_batches=accumulate,
-        steps_per_epoch=-(-int(batches) // accumulate) if training and batches != float("inf") else None,
-        base_lr=run.optimizers.base_lr,
+        nodes=topology.nodes,
+        processes=parallelism.group.size,
+        seed=seeds.base,
+        loaders=described,
+        global_batch=described[0].global_batch if described else None,
+        slices=described[0].slices if described else (),
+        micro_batch_size=parallelism.layout.micro_batch_size or options.micro_batch_size,
+        accumulate_grad_batches=trainer.accumulate_grad_batches,
+        steps_per_epoch=steps_per_epoch,
+        base_lr=optimizers.base_lr,
         lr_factor=factor,
-        effective_lr=tuple(rate * factor for rate in run.optimizers.base_lr),
-        lr_warmup_steps=run.options.lr_warmup_steps,
+        effective_lr=tuple(rate * factor for rate in optimizers.base_lr),
+        lr_warmup_steps=options.lr_warmup_steps,
         global_batch_norm_layers=layers,
         batch_norm_exchanges=2 * layers,
-        fused_optimizer=bool(run.optimizers.fusing),
-        sharded_optimizer=sharded and training,
-        gradient_bytes=sum(2 * p.numel() if compressed else p.nbytes for p in trained) if devices > 1 else 0,
-        model_bytes=sum(t.nbytes for t in (*module.parameters(), *module.buffers()) if not nn.parameter.is_lazy(t)),
-        optimizer_bytes=None if None in states else sum(filter(None, states)) // (devices if sharded else 1),
-        warnings=tuple(run.notes.by_topic.values()),
+        fused_optimizer=bool(optimizers.fusing),
+        sharded_optimizer=sharded,
+        gradient_bytes=gradient_bytes,
+        model_bytes=sum(each.nbytes for each in (*module.parameters(), *module.buffers()) if not is_lazy(each)),
+        optimizer_bytes=optimizer_bytes,
+        warnings=tuple(parallelism.notes.by_topic.values()),
     )

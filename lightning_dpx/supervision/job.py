@@ -15,15 +15,15 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from lightning_dpx.errors import ConfigurationError, RankFailedError
+from lightning_dpx.comm.processes import PeerLostError, ProcessGroup
+from lightning_dpx.errors import ConfigurationError, RankFailedError, add_note
 from lightning_dpx.supervision import children
 from lightning_dpx.supervision.roll_call import check_in, reporting_missing_ranks
 from lightning_dpx.supervision.watchdog import Watchdog
-from lightning_dpx.sync.lone_metrics import keep_lone_metrics_local
-from lightning_dpx.sync.processes import PeerLostError, ProcessGroup
 
 # Every rank counts alike, so the numbers name the same connection or run on all of them.
-_connections, _runs = itertools.count(), itertools.count()
+_connections = itertools.count()
+_runs = itertools.count()
 _groups: list[tuple["weakref.ref[Any]", ProcessGroup]] = []  # Each strategy's, which serves it between its calls too.
 
 
@@ -50,7 +50,6 @@ def connect(backend: str, rank: int, size: int, device: torch.device, timeout: t
             store = dist.PrefixStore(prefix, next(dist.rendezvous("env://", rank, size, timeout=timeout))[0])
             check_in(store, rank)
             start(store=store)
-        keep_lone_metrics_local()
     children.connecting.clear()
     atexit.register(_disconnect_cleanly)
     return True
@@ -84,7 +83,8 @@ def start_anew() -> None:
     """Forget the last job of a sweep. The next job's ranks are new processes, which count from 0."""
     global _connections, _runs
     disconnect()
-    _connections, _runs = itertools.count(), itertools.count()
+    _connections = itertools.count()
+    _runs = itertools.count()
 
 
 @contextmanager
@@ -115,7 +115,7 @@ def supervised(
         summary = f"rank {group.rank} failed{at}: {type(error).__name__}: {message}"
         children.set_outcome(summary)
         watchdog.announce("".join(traceback.format_exception(error)) + summary)
-        error.add_note(summary)
+        add_note(error, summary)
         group.abandon(summary, patience=2)
         raise
     finally:

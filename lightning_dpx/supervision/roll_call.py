@@ -18,7 +18,8 @@ def check_in(store: dist.Store, rank: int) -> None:
 
 
 def _missing(prefix: str, rank: int, size: int) -> list[int]:
-    address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+    address = os.environ["MASTER_ADDR"]
+    port = int(os.environ["MASTER_PORT"])
     try:
         store = dist.PrefixStore(prefix, dist.TCPStore(address, port, timeout=timedelta(seconds=5)))
     except RuntimeError:

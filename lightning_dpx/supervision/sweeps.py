@@ -9,11 +9,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from lightning_dpx.errors import ConfigurationError
+import torch
+
+from lightning_dpx.errors import ConfigurationError, warn
+from lightning_dpx.machine import restore_environment
+from lightning_dpx.supervision import children, job
 
 _FLAGS_WITH_VALUE = ("--config-path", "-cp", "--config-name", "-cn", "--config-dir", "-cd", "--package", "-p")
 _SET_HERE = ("hydra.mode", "hydra.run.dir", "hydra.job.name", "hydra.job.num", "hydra.job.id", "hydra.output_subdir")
 _SWEEP_ONLY = ("hydra/sweeper", "hydra/launcher", "hydra.sweeper", "hydra.launcher")
+_LAUNCH_VARIABLES = ("MASTER_ADDR", "MASTER_PORT", "NODE_RANK", "LOCAL_RANK", "WORLD_SIZE", "OMP_NUM_THREADS")
 _LAUNCHERS_WORKERS = ("joblib.", "loky.", "submitit.", "ray.", "rq.")
 
 
@@ -58,6 +63,41 @@ def current_job() -> str | None:
     if (hydra := _hydra()) is None or getattr(hydra.mode, "name", None) != "MULTIRUN":
         return None
     return f"{hydra.runtime.output_dir} {hydra.job.num}"
+
+
+@dataclass(frozen=True)
+class _JobWithRanks:
+    """The sweep's job that this process has started ranks for, with the settings from before them."""
+
+    name: str
+    environment: dict[str, str | None]
+    threads: int
+
+
+_job_with_ranks: _JobWithRanks | None = None
+
+
+def before_starting_ranks() -> None:
+    global _job_with_ranks
+    if (name := current_job()) is not None:
+        environment = {variable: os.environ.get(variable) for variable in _LAUNCH_VARIABLES}
+        _job_with_ranks = _JobWithRanks(name, environment, torch.get_num_threads())
+
+
+def leave_finished_job() -> None:
+    """Once the sweep has moved on, let the last job's ranks end, and undo what starting them has set."""
+    global _job_with_ranks
+    finished = _job_with_ranks
+    if finished is None or finished.name == current_job():
+        return
+    _job_with_ranks = None
+    job.start_anew()
+    failure = children.release(3 if children.has_failed() else 3600)
+    if failure and not children.has_failed():
+        warn(f"In the sweep's previous job, {failure}.")
+    children.set_outcome(None)
+    restore_environment(finished.environment)
+    torch.set_num_threads(finished.threads)
 
 
 def quoted(text: str) -> str:

@@ -7,7 +7,7 @@ import socket
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
@@ -34,7 +34,7 @@ def on_processes(function: Callable[[], T], processes: int) -> list[T]:
         return [pickle.loads((Path(folder) / str(rank)).read_bytes()) for rank in range(processes)]
 
 
-def _as_rank(rank: int, function: Callable[[], Any], forked: bool, port: int, parent: int, folder: Path) -> None:
+def _as_rank(rank: int, function: Callable[[], object], forked: bool, port: int, parent: int, folder: Path) -> None:
     for name in ("TORCHELASTIC_RUN_ID", "TORCHELASTIC_USE_AGENT_STORE", "SLURM_NTASKS", "GROUP_RANK"):
         os.environ.pop(name, None)
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), NODE_RANK="0", LOCAL_RANK=str(rank))

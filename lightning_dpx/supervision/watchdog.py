@@ -36,8 +36,11 @@ class Watchdog:
     ) -> None:
         """``progress`` gives a count that grows with every exchange, the step (None at start-up), and whether the
         rank waits in one."""
-        self._store, self._rank, self._size = store, rank, size
-        self._timeout, self._progress = stall_timeout, progress
+        self._store = store
+        self._rank = rank
+        self._size = size
+        self._timeout = stall_timeout
+        self._progress = progress
         self._first_report = min(120.0, stall_timeout / 2)
         self._tick = min(_TICK, stall_timeout / 10)
         self._main = threading.get_ident()
@@ -62,7 +65,8 @@ class Watchdog:
     def _keep_store_until_released(self) -> None:
         """The store ends with rank 0, and a rank that did not know why would take rank 0 for dead."""
         self._store.set("rank 0 is leaving", "")
-        deadline, receipts = time.monotonic() + _ROLL_CALL, [f"released/{rank}" for rank in range(self._size)]
+        deadline = time.monotonic() + _ROLL_CALL
+        receipts = [f"released/{rank}" for rank in range(self._size)]
         while not self._store.check(receipts) and time.monotonic() < deadline:
             time.sleep(0.02)
 
@@ -125,9 +129,13 @@ class Watchdog:
         return self._progress()[2] or any(part in file for part in _WAITING_FILES)
 
     def _look_for_stall(self) -> None:
-        now, (exchanges, step, _) = time.monotonic(), self._progress()
+        now = time.monotonic()
+        (exchanges, step, _) = self._progress()
         if exchanges != self._mark:
-            self._mark, self._moved_at, self._waiting_since, self._reported = exchanges, now, None, False
+            self._mark = exchanges
+            self._moved_at = now
+            self._waiting_since = None
+            self._reported = False
             return
         waiting = self._waits()
         self._waiting_since = (self._waiting_since or now) if waiting else None

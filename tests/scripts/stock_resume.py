@@ -22,7 +22,8 @@ class Net(pl.LightningModule):
         return torch.optim.AdamW(self.parameters())
 
 
+torch.load(sys.argv[1], weights_only=True)
 trainer = pl.Trainer(accelerator="cpu", max_epochs=2, logger=False, enable_checkpointing=False)
-trainer.fit(Net(), torch.utils.data.DataLoader(torch.ones(16, 4), 8), ckpt_path=sys.argv[1], weights_only=True)
+trainer.fit(Net(), torch.utils.data.DataLoader(torch.ones(16, 4), 8), ckpt_path=sys.argv[1])
 assert trainer.optimizers[0].param_groups[0]["fused"] is None
 print("resumed to step", trainer.global_step)

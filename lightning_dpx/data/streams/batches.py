@@ -1,24 +1,23 @@
-"""The feed of any iterable of finished batches."""
+"""The sliced loader of any iterable of finished batches."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any
 
-from lightning_dpx.data.feed import Context, Cursor, Load, Piece, length_of
 from lightning_dpx.data.fingerprint import row_checksums, sparse_checksum
 from lightning_dpx.data.merging import count_rows
 from lightning_dpx.data.order import Seeded
-from lightning_dpx.data.streams.feed import StreamFeed
+from lightning_dpx.data.sliced_loader import Context, Cursor, GlobalBatch, MicroBatch, length_of
+from lightning_dpx.data.streams.base import StreamLoader
 from lightning_dpx.data.streams.reader import Item
 from lightning_dpx.plan import Verdict
 
 
-class BatchStream(StreamFeed):
+class BatchStream(StreamLoader):
     """Finished batches cannot be split. They must be sharded or dealt, or have one device."""
 
-    def __init__(self, loader: Any, name: str, context: Context, *, is_divided: bool) -> None:
+    def __init__(self, loader: object, name: str, context: Context, *, is_divided: bool) -> None:
         super().__init__(loader, name, context, is_divided=is_divided)
         self.length = length_of(loader)
-        self.global_batch = self._own_size
+        self.global_batch_size = self._own_size
 
     @property
     def is_too_small_to_slice(self) -> bool:
@@ -42,18 +41,18 @@ class BatchStream(StreamFeed):
         for batch in Seeded(self.loader, self._seed, first=taken.get(0, 0)):
             size = count_rows(batch) or 1
             rows = row_checksums(batch, size) if self._compares_rows else ()
-            yield Item(size, sparse_checksum(batch), pieces=[batch], row_checksums=rows)
+            yield Item(size, sparse_checksum(batch), micro_batches=[batch], row_checksums=rows)
 
-    def read(self, start: Cursor) -> Iterator[Load]:
+    def read(self, start: Cursor) -> Iterator[GlobalBatch]:
         items = self._items_from(start)
         if not self.is_dealt:
             yield from self._in_lockstep(items, start)
             return
         for number, item in enumerate(items):
-            load = self._load(item, start)
-            yield load.dealt(is_own=self.context.layout.is_dealt_here(number))
+            global_batch = self._global_batch(item, start)
+            yield global_batch.dealt(is_own=self.context.layout.is_dealt_here(number))
 
-    def _load(self, item: Item, cursor: Cursor) -> Load:
-        assert item.pieces is not None
-        piece = Piece(item.pieces[0], 0, item.size)
-        return Load([[piece]], item.size, cursor, item.checksum, bookmark=item.bookmark)
+    def _global_batch(self, item: Item, cursor: Cursor) -> GlobalBatch:
+        assert item.micro_batches is not None
+        micro_batch = MicroBatch(item.micro_batches[0], 0, item.size)
+        return GlobalBatch([[micro_batch]], item.size, cursor, item.checksum, bookmark=item.bookmark)

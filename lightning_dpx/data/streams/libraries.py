@@ -34,7 +34,7 @@ def split_collate(collate: Any) -> tuple[Callable[[Any], Any], Callable[[Any], A
     return collate, lambda inner: inner
 
 
-def litdata_parts(dataset: Any) -> list[Any]:
+def litdata_parts(dataset: object) -> list[Any]:
     """The ``StreamingDataset``s that a dataset is or combines."""
     if not is_litdata(dataset):
         return []
@@ -43,6 +43,6 @@ def litdata_parts(dataset: Any) -> list[Any]:
     return [part for inner in getattr(dataset, "_datasets", ()) for part in litdata_parts(inner)]
 
 
-def litdata_shards(dataset: Any) -> set[tuple[int, int]]:
+def litdata_shards(dataset: object) -> set[tuple[int, int]]:
     """The rank and world size that LitData found when the dataset was made."""
     return {(part.distributed_env.global_rank, part.distributed_env.world_size) for part in litdata_parts(dataset)}

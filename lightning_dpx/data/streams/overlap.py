@@ -3,8 +3,8 @@
 from collections import Counter
 from collections.abc import Iterable
 
+from lightning_dpx.comm.group import Group
 from lightning_dpx.errors import ConfigurationError, Notes
-from lightning_dpx.sync.group import Group
 
 # Each rank keeps its smallest checksums. Those are the same random sample of the data on every rank.
 _KEPT = 256

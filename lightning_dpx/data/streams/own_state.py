@@ -112,7 +112,7 @@ class _LitDataEpoch(OwnState):
             part.current_epoch = epoch
 
 
-def own_state(loader: Any) -> OwnState:
+def own_state(loader: object) -> OwnState:
     parts = libraries.litdata_parts(getattr(loader, "dataset", None))
     if not is_stateful(loader):
         return _LitDataEpoch(parts) if parts else OwnState()

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from lightning_dpx.data.bookmark import Bookmark
 from lightning_dpx.data.streams.own_state import OwnState
@@ -14,7 +14,7 @@ from lightning_dpx.data.streams.own_state import OwnState
 class Samples:
     """A batch that is not collated yet."""
 
-    items: list[Any]
+    items: list[object]
 
     def pin_memory(self) -> "Samples":
         """Collating would copy them out of pinned memory again."""
@@ -22,12 +22,12 @@ class Samples:
 
 
 class Item(NamedTuple):
-    """One batch of the loader: either its samples, or this process's collated pieces of it."""
+    """One batch of the loader: either its samples, or this process's collated micro-batches of it."""
 
     size: int
     checksum: int
     samples: Samples | None = None
-    pieces: list[Any] | None = None
+    micro_batches: list[object] | None = None
     row_checksums: tuple[int, ...] = ()  # Only while the ranks' streams are being compared.
     worker: int = 0
     taken: int = 1  # How many items of the worker's stream went into it.
@@ -103,7 +103,8 @@ class Reader:
         taken = dict(previous.taken)
         for item in self._open_pass(previous.taken):
             taken[item.worker] = taken.get(item.worker, 0) + item.taken
-            earlier, self._latest = self._latest, self._state.take()
+            earlier = self._latest
+            self._latest = self._state.take()
             follows_stream = self._state.seeks and self._latest != earlier
             previous.next_checksum = item.checksum
             previous = Bookmark(before_pass, self._latest if follows_stream else None, dict(taken), item.checksum)

@@ -1,4 +1,4 @@
-"""The feed of a DataLoader that batches an iterable dataset."""
+"""The sliced loader of a DataLoader that batches an iterable dataset."""
 
 import copy
 from collections.abc import Callable, Iterator, Mapping
@@ -10,10 +10,10 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from lightning_dpx.data.feed import Context, Cursor, Load, Piece, as_pieces, length_of
 from lightning_dpx.data.loader_copy import stop_workers, worker_settings
+from lightning_dpx.data.sliced_loader import Context, Cursor, GlobalBatch, MicroBatch, as_micro_batches, length_of
 from lightning_dpx.data.streams import libraries
-from lightning_dpx.data.streams.feed import StreamFeed
+from lightning_dpx.data.streams.base import StreamLoader
 from lightning_dpx.data.streams.own_state import is_stateful
 from lightning_dpx.data.streams.reader import Item, Samples, peek
 from lightning_dpx.data.streams.workers import Collation, Cutter, Orders, SeededStream, uncollated
@@ -21,14 +21,12 @@ from lightning_dpx.patching import Patches, attributes_set
 from lightning_dpx.plan import Verdict
 
 
-class SampleStream(StreamFeed):
+class SampleStream(StreamLoader):
     """Workers keep their number, which shapes the batches."""
 
-    def __init__(
-        self, loader: DataLoader[Any], name: str, context: Context, global_batch: int, *, is_divided: bool
-    ) -> None:
+    def __init__(self, loader: DataLoader, name: str, context: Context, global_batch: int, *, is_divided: bool) -> None:
         super().__init__(loader, name, context, is_divided=is_divided)
-        self.global_batch = global_batch
+        self.global_batch_size = global_batch
         self.length = length_of(loader)
         self._orders = Orders(self.workers)
         collate, self._wrap_collate = libraries.split_collate(loader.collate_fn)
@@ -44,7 +42,7 @@ class SampleStream(StreamFeed):
     @property
     def _regroups(self) -> bool:
         """Whether global batches are put together from several of the loader's."""
-        return self.verdict != "sharded" and self.global_batch != self._own_size
+        return self.verdict != "sharded" and self.global_batch_size != self._own_size
 
     def decide(self, verdict: Verdict, reason: str) -> None:
         was_regrouped = self.verdict == "undecided" and self._regroups
@@ -60,8 +58,8 @@ class SampleStream(StreamFeed):
             )
 
     def _batches_of(self, samples: int) -> int:
-        assert self.global_batch
-        return samples // self.global_batch if self.loader.drop_last else -(-samples // self.global_batch)
+        assert self.global_batch_size
+        return samples // self.global_batch_size if self.loader.drop_last else -(-samples // self.global_batch_size)
 
     def batches_before(self, cursor: Cursor) -> int:
         if self._regroups and None not in (self.length, self.samples, cursor.samples):
@@ -138,7 +136,7 @@ class SampleStream(StreamFeed):
                 self.reason = "a whole stream that does not repeat itself, so rank 0 reads it for all"
         self._instruct_workers()
 
-    def read(self, start: Cursor) -> Iterator[Load]:
+    def read(self, start: Cursor) -> Iterator[GlobalBatch]:
         reads = self.context.group.rank == 0 or not self._relays
         items = self._items_from(start) if reads else iter(())
         if self.verdict == "sharded":
@@ -154,16 +152,16 @@ class SampleStream(StreamFeed):
             samples += item.size
             cursor = Cursor(start.lap, number + 1, samples)
             if self.is_dealt and not self.context.layout.is_dealt_here(number):
-                yield Load([], item.size, cursor, hash((item.size, item.checksum))).dealt(is_own=False)
+                yield GlobalBatch([], item.size, cursor, hash((item.size, item.checksum))).dealt(is_own=False)
             else:
-                load = self._load(item, cursor)
-                yield load.dealt(is_own=True) if self.is_dealt else load
+                global_batch = self._global_batch(item, cursor)
+                yield global_batch.dealt(is_own=True) if self.is_dealt else global_batch
 
     def _skip(self, items: Iterator[Item], start: Cursor) -> tuple[Item | None, Iterator[Item]]:
         if not self._regroups:
             return super()._skip(items, start)
-        assert self.global_batch
-        left = start.batches * self.global_batch if start.samples is None else start.samples
+        assert self.global_batch_size
+        left = start.batches * self.global_batch_size if start.samples is None else start.samples
         last = None
         while left > 0 and (last := next(items, None)) is not None:
             left -= last.size
@@ -173,13 +171,13 @@ class SampleStream(StreamFeed):
         return last, items
 
     def _regrouped(self, items: Iterator[Item]) -> Iterator[Item]:
-        held: list[Any] = []
+        held: list[object] = []
         item = None
         for item in items:
             assert item.samples is not None and item.bookmark is not None
             for number, sample in enumerate(item.samples.items, 1):
                 held.append(sample)
-                if len(held) == self.global_batch:
+                if len(held) == self.global_batch_size:
                     # The loader has no state for a place within one of its batches.
                     bookmark = item.bookmark if number == item.size else replace(item.bookmark, state=None)
                     yield uncollated(held)._replace(bookmark=bookmark)
@@ -196,17 +194,23 @@ class SampleStream(StreamFeed):
         while (item := group.broadcast(f"reading the {self.name} loader", next(items, None))) is not None:
             yield item
 
-    def _load(self, item: Item, cursor: Cursor) -> Load:
+    def _global_batch(self, item: Item, cursor: Cursor) -> GlobalBatch:
         layout = self.context.layout
-        if item.pieces is None:
+        if item.micro_batches is None:
             recut = partial(self._cut, item)
-            pieces = recut()
+            micro_batches = recut()
         else:
             recut = None
-            pieces = as_pieces(layout.spans(item.size, sharded=self._keeps_batches_whole), item.pieces)
+            micro_batches = as_micro_batches(
+                layout.row_ranges(item.size, sharded=self._keeps_batches_whole), item.micro_batches
+            )
         checksum = hash((item.size, item.checksum))
-        return Load(pieces, item.size, cursor, checksum, None, recut, layout.micro_batch_size, item.bookmark)
+        return GlobalBatch(
+            micro_batches, item.size, cursor, checksum, None, recut, layout.micro_batch_size, item.bookmark
+        )
 
-    def _cut(self, item: Item) -> list[list[Piece]]:
+    def _cut(self, item: Item) -> list[list[MicroBatch]]:
         whole = self._keeps_batches_whole
-        return as_pieces(self.context.layout.spans(item.size, sharded=whole), self._cutter.cut(item, whole=whole))
+        return as_micro_batches(
+            self.context.layout.row_ranges(item.size, sharded=whole), self._cutter.cut(item, whole=whole)
+        )

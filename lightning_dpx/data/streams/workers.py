@@ -24,7 +24,7 @@ class Collation(IntEnum):
 
 
 class Orders:
-    """What a feed tells its workers. It lies in shared memory, since workers can outlive a pass."""
+    """What a sliced loader tells its workers. It lies in shared memory, since workers can outlive a pass."""
 
     _SEED, _COLLATION, _COMPARES_ROWS, _TAKEN = range(4)
 
@@ -68,10 +68,10 @@ def _share_state(source: Any, target: object) -> None:
         vars(target).update(state_dict=source.state_dict, load_state_dict=source.load_state_dict)
 
 
-class SeededStream(DatasetProxy, IterableDataset[Any]):
+class SeededStream(DatasetProxy, IterableDataset):
     """Seeds each sample by its place in its worker's stream."""
 
-    def __init__(self, dataset: Any, orders: Orders, *, is_read_again: bool) -> None:
+    def __init__(self, dataset: object, orders: Orders, *, is_read_again: bool) -> None:
         """``is_read_again``: the loader resumes a dataset that has no state by reading it from the start."""
         super().__init__(dataset, _orders=orders, _is_read_again=is_read_again)
         _share_state(dataset, self)
@@ -86,29 +86,29 @@ class SeededStream(DatasetProxy, IterableDataset[Any]):
 
 
 class Cutter:
-    """The loader's ``collate_fn`` while a feed reads it: it collates this process's pieces, and no others."""
+    """Stands in for the loader's ``collate_fn``: it collates this process's micro-batches, and no others."""
 
-    def __init__(self, collate: Callable[[list[Any]], Any], layout: Layout, orders: Orders) -> None:
+    def __init__(self, collate: Callable[[list[object]], object], layout: Layout, orders: Orders) -> None:
         self._collate = collate
         self._layout = layout
         self._orders = orders
 
-    def __call__(self, samples: list[Any]) -> Item:
+    def __call__(self, samples: list[object]) -> Item:
         rows = tuple(map(sparse_checksum, samples)) if self._orders.compares_rows else ()
         item = uncollated(samples)._replace(row_checksums=rows, worker=_worker_id())
         collation = self._orders.collation
         if collation == Collation.LATER:
             return item
-        return item._replace(samples=None, pieces=self.cut(item, whole=collation == Collation.WHOLE))
+        return item._replace(samples=None, micro_batches=self.cut(item, whole=collation == Collation.WHOLE))
 
-    def cut(self, item: Item, *, whole: bool) -> list[Any]:
+    def cut(self, item: Item, *, whole: bool) -> list[object]:
         assert item.samples is not None
-        pieces = []
-        for span in chain.from_iterable(self._layout.spans(item.size, sharded=whole)):
-            seed_host(derive_seed(self._orders.seed, item.checksum, span.start))
-            pieces.append(self._collate(item.samples.items[span.window]))
-        return pieces
+        micro_batches = []
+        for row_range in chain.from_iterable(self._layout.row_ranges(item.size, sharded=whole)):
+            seed_host(derive_seed(self._orders.seed, item.checksum, row_range.start))
+            micro_batches.append(self._collate(item.samples.items[row_range.window]))
+        return micro_batches
 
 
-def uncollated(samples: list[Any]) -> Item:
+def uncollated(samples: list[object]) -> Item:
     return Item(len(samples), content_checksum(samples[0]), Samples(samples), taken=len(samples))

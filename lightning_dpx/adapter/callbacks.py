@@ -1,0 +1,73 @@
+"""What Lightning's own callbacks need in order to resume, and do not save themselves."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from lightning_dpx.adapter import versions
+from lightning_dpx.adapter.namespace import callbacks_of, set_hyperparameter
+from lightning_dpx.checkpoint.entry import TENSORS_KEY
+from lightning_dpx.patching import Patches
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
+
+
+def unsaved_state(trainer: Trainer) -> dict[str, object]:
+    state: dict[str, object] = {}
+    for pruning in callbacks_of(trainer, "ModelPruning"):
+        if pruning._original_layers:  # The lottery ticket, which an unseeded script would draw anew.
+            state[pruning.state_key] = [layer["data"].state_dict() for layer in pruning._original_layers.values()]
+    for finder in callbacks_of(trainer, "BatchSizeFinder"):
+        state[finder.state_key] = finder.optimal_batch_size
+    for finder in callbacks_of(trainer, "LearningRateFinder"):
+        state[finder.state_key] = None  # The optimizer's state has the rate.
+    return state
+
+
+def mend(trainer: Trainer) -> None:
+    """Call before the callbacks' states are loaded."""
+    for detection in callbacks_of(trainer, "SpikeDetection"):
+        vars(detection).setdefault("running", detection.running_mean)  # Its load_state_dict misspells this name.
+
+
+def take_up(trainer: Trainer, patches: Patches) -> None:
+    """Call before ``on_fit_start``, where a finder would search again and Lightning would lose the position."""
+    state = trainer._checkpoint_connector._loaded_checkpoint.get(TENSORS_KEY, {}).get("callbacks", {})
+    for pruning in callbacks_of(trainer, "ModelPruning"):
+        for layer, saved in zip((pruning._original_layers or {}).values(), state.get(pruning.state_key, ())):
+            layer["data"].load_state_dict(saved, assign=True)
+    for finder in callbacks_of(trainer, "BatchSizeFinder", "LearningRateFinder"):
+        if finder.state_key in state:
+            patches.mute(finder, "on_fit_start")
+    for finder in callbacks_of(trainer, "BatchSizeFinder"):
+        if finder.state_key in state:
+            finder.optimal_batch_size = state[finder.state_key]
+            set_hyperparameter(trainer, finder._batch_arg_name, finder.optimal_batch_size)
+    for averaging in callbacks_of(trainer, "StochasticWeightAveraging"):
+        # on_train_end reads this, and a run that resumes after the BatchNorm epoch has never set it.
+        averaging._accumulate_grad_batches = trainer.accumulate_grad_batches
+
+
+def tie_lottery_tickets(trainer: Trainer) -> None:
+    """Call once the model is pruned again. Where the ticket is on the model's device, Lightning's reset has made the
+    two one tensor, which training then changed."""
+    for pruning in callbacks_of(trainer, "ModelPruning"):
+        for layer in (pruning._original_layers or {}).values():
+            for index, name in layer["names"]:
+                weight = getattr(pruning._parameters_to_prune[index][0], f"{name}_orig", None)
+                ticket = getattr(layer["data"], name)
+                if weight is not None and weight.device == ticket.device and weight.equal(ticket):
+                    weight.data = ticket.data
+
+
+def will_step_without_backward(trainer: Trainer) -> bool:
+    """SWA's BatchNorm epoch ends with an optimizer step on whatever gradients the epoch before it has left."""
+    return any(
+        averaging._model_contains_batch_norm and trainer.current_epoch >= averaging.swa_end
+        for averaging in callbacks_of(trainer, "StochasticWeightAveraging")
+    )
+
+
+def has_stopped_early(trainer: Trainer) -> bool:
+    return any(versions.has_stopped(stopping) for stopping in callbacks_of(trainer, "EarlyStopping"))

@@ -1,0 +1,97 @@
+"""Subclasses of the Trainer's connectors, and of the collection that ``self.log`` writes to."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+from torchmetrics import Metric
+from typing_extensions import override
+
+from lightning_dpx.adapter.grafting import Graft
+from lightning_dpx.adapter.hooks import AROUND_TRAINING_STEP, UserHooks
+from lightning_dpx.adapter.progress import Progress
+from lightning_dpx.adapter.results import Logs
+from lightning_dpx.adapter.resume import Resume
+from lightning_dpx.adapter.steps import Steps
+from lightning_dpx.data.sliced_loader import UserBatch
+
+if TYPE_CHECKING:
+    from lightning.pytorch.trainer.connectors.checkpoint_connector import _CheckpointConnector
+    from lightning.pytorch.trainer.connectors.data_connector import _DataConnector
+    from lightning.pytorch.trainer.connectors.logger_connector import _LoggerConnector
+    from lightning.pytorch.trainer.connectors.logger_connector.result import _ResultCollection
+else:
+    _CheckpointConnector = _DataConnector = _LoggerConnector = _ResultCollection = object
+
+
+@dataclass(eq=False, repr=False)
+class DataConnector(Graft, _DataConnector):
+    def __init__(self) -> None:
+        """It needs no parts."""
+
+    @override
+    def _prepare_dataloader(self, dataloader: object, shuffle: bool, mode: object) -> object:
+        """Lightning would inject a DistributedSampler here, and rebuild the loader through its constructor."""
+        return dataloader
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class CheckpointConnector(Graft, _CheckpointConnector):
+    resume: Resume
+
+    @override
+    def restore_loops(self) -> None:
+        super().restore_loops()
+        if self._loaded_checkpoint and self.trainer.state.fn == "fit":
+            self.resume.load(self._loaded_checkpoint)
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class HeldResults(Graft, _ResultCollection):
+    logs: Logs
+
+    @override
+    @torch.compiler.disable
+    def log(self, fx: str, name: str, value: Tensor | Metric, **settings: object) -> None:
+        self.logs.hold(self.training, fx, name, value, settings)
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class LoggerConnector(Graft, _LoggerConnector):
+    """Lightning calls it right before and after a batch's hooks, and an epoch's."""
+
+    steps: Steps
+    progress: Progress
+    hooks: UserHooks
+
+    @override
+    def on_batch_start(self, batch: UserBatch, dataloader_idx: int | None = None) -> None:
+        current = self.steps.batch
+        if self.trainer.training and current is not None and current.watched:
+            current.remember(batch)
+        super().on_batch_start(batch, dataloader_idx)
+
+    @override
+    def on_batch_end(self) -> None:
+        current = self.steps.batch
+        if self.trainer.training:
+            self.progress.end_change()
+            if self.hooks.any_of(*AROUND_TRAINING_STEP):
+                self.steps.agree("the end of a training batch")
+        elif current is not None and current.watched:
+            self.steps.agree(f"the end of a {'test' if self.trainer.testing else 'validation'} batch")
+        self.steps.release()
+        super().on_batch_end()
+
+    @override
+    def epoch_end_reached(self) -> None:
+        super().epoch_end_reached()
+        self.steps.agree_on_epoch("the end of an epoch's batches")
+
+    @override
+    def on_epoch_end(self) -> None:
+        self.steps.agree_on_epoch("the end of an epoch's hooks")
+        super().on_epoch_end()

@@ -1,0 +1,88 @@
+"""Lightning as the framework around a step: precision, transfer hooks and backward hooks."""
+
+from __future__ import annotations
+
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, cast
+
+import torch
+from torch import Tensor, nn
+
+from lightning_dpx.data.sliced_loader import UserBatch
+from lightning_dpx.step.framework import BackwardRequest
+
+if TYPE_CHECKING:
+    from lightning.pytorch import LightningModule, Trainer
+
+_STEP_CONTEXTS = {
+    "training_step": "train_step_context",
+    "validation_step": "val_step_context",
+    "test_step": "test_step_context",
+    "predict_step": "predict_step_context",
+}
+
+
+def fields_of_a_replica(device: torch.device) -> dict[str, object]:
+    """What a LightningModule's copy on another device must not take from the original."""
+    return {"_device": device, "_metric_attributes": None, "_current_fx_name": None}
+
+
+class LightningFramework:
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer = trainer
+        self._precision = trainer.precision_plugin
+        self._has_called_before_backward = False
+
+    @property
+    def step(self) -> int:
+        return self._trainer.global_step
+
+    @property
+    def epoch(self) -> int:
+        return self._trainer.current_epoch
+
+    def transfer(self, module: nn.Module, batch: UserBatch, device: torch.device, dataloader_idx: int) -> UserBatch:
+        """What Lightning's loops do to a batch before the step, with a replica's hooks in the place of the module's."""
+        selector = self._trainer._data_connector._datahook_selector
+        assert selector is not None
+
+        def call(name: str, *args: object) -> UserBatch:
+            owner: object = selector.get_instance(name)
+            if owner is self._trainer.lightning_module:
+                owner = module
+            return getattr(owner, name)(*args, dataloader_idx)
+
+        batch = call("on_before_batch_transfer", self._precision.convert_input(batch))
+        batch = call("transfer_batch_to_device", batch, device)
+        return call("on_after_batch_transfer", batch)
+
+    def call_step(self, module: nn.Module, hook: str, *args: object) -> object:
+        cast("LightningModule", module)._current_fx_name = hook  # self.log asks its own module, which may be a replica.
+        with getattr(self._precision, _STEP_CONTEXTS[hook])():
+            return getattr(module, hook)(*args)
+
+    def default_dtype(self) -> AbstractContextManager[object]:
+        return self._precision.tensor_init_context()
+
+    def start_scaler(self, device: torch.device) -> None:
+        """The gradient scaler starts lazily, which threads would race for."""
+        self.prepare_loss(torch.zeros((), device=device), with_hooks=False)
+
+    def prepare_loss(self, loss: Tensor, *, with_hooks: bool) -> Tensor:
+        if with_hooks:
+            self._has_called_before_backward = True
+            return self._precision.pre_backward(loss, self._trainer.lightning_module)
+        scaler: torch.amp.GradScaler | None = getattr(self._precision, "scaler", None)
+        return loss if scaler is None else scaler.scale(loss)
+
+    def backward(self, loss: Tensor, module: nn.Module, request: BackwardRequest) -> None:
+        own = cast("LightningModule", module)
+        self._precision.backward(loss, own, request.optimizer, *request.args, **request.kwargs)
+
+    def after_backward(self, loss: Tensor | None, request: BackwardRequest) -> None:
+        """Hooks and the gradient scaler must see a backward on every rank, also on one that had no loss of its own."""
+        if loss is not None:
+            if not self._has_called_before_backward:
+                self.prepare_loss(loss / request.accumulation, with_hooks=True)
+            self._precision.post_backward(loss, self._trainer.lightning_module)
+        self._has_called_before_backward = False

@@ -1,0 +1,209 @@
+"""Lightning starts the processes. These launchers add seeds, supervision, sweeps and results from spawned ranks."""
+
+from __future__ import annotations
+
+import os
+import signal
+import subprocess
+import tempfile
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import torch
+from torch.multiprocessing.spawn import ProcessExitedException
+from typing_extensions import override
+
+from lightning_dpx.adapter import tuner
+from lightning_dpx.adapter.hooks import call_callbacks
+from lightning_dpx.adapter.namespace import find
+from lightning_dpx.call_seeds import Call, History, Seeds, begin_call, end_call
+from lightning_dpx.errors import RankFailedError
+from lightning_dpx.machine import cpus_per_process, restore_environment
+from lightning_dpx.plan import Plan
+from lightning_dpx.supervision import children, job, sweeps
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
+    from lightning.pytorch.strategies import DDPStrategy
+    from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
+
+    RunHere = Callable[[Trainer, Callable[[], object]], object]
+
+
+@dataclass
+class CallState:
+    """What a strategy knows of its calls. It lives in the calling process, which outlives spawned ranks."""
+
+    seed_option: int | None
+    history: History = field(default_factory=History)
+    call: Call | None = None  # The latest.
+    seeds: Seeds | None = None
+    plan_from_ranks: Plan | None = None
+
+
+@dataclass(frozen=True)
+class _TrainerCall:
+    """Its arguments stay in plain containers, where Lightning's spawn launcher looks for the module."""
+
+    function: Callable[..., object]
+    args: tuple[object, ...]
+    kwargs: dict[str, object]
+
+    def __call__(self) -> object:
+        return self.function(*self.args, **self.kwargs)
+
+
+class Launcher:
+    """Runs the Trainer's call in this process."""
+
+    is_interactive_compatible = True
+
+    def __init__(self, calls: CallState, run_here: RunHere) -> None:
+        self._calls = calls
+        self._run_here = run_here
+
+    def launch(self, function: Callable[..., object], *args: object, trainer: Trainer, **kwargs: object) -> object:
+        sweeps.leave_finished_job()
+        calls = self._calls
+        calls.call = begin_call(calls.seed_option, calls.history)
+        calls.seeds = calls.call.seeds()
+        try:
+            return self._launch(trainer, _TrainerCall(function, args, kwargs))
+        finally:
+            end_call(calls.seeds, calls.history)
+
+    def _launch(self, trainer: Trainer, call: _TrainerCall) -> object:
+        return self._run_here(trainer, call)
+
+    def kill(self, signum: int) -> None:
+        """Ranks pass a stop on to each other in their exchanges."""
+
+
+def _share_cores(processes: int) -> None:
+    """Like Lightning, but mindful of the cgroup's quota."""
+    if "OMP_NUM_THREADS" not in os.environ and processes > 1:
+        os.environ["OMP_NUM_THREADS"] = str(cpus_per_process(processes))
+        torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
+
+
+class ScriptLauncher(Launcher):
+    """Starts the script again for each other rank of the node, unless torchrun or SLURM has."""
+
+    is_interactive_compatible = False
+
+    def __init__(self, calls: CallState, run_here: RunHere, strategy: DDPStrategy) -> None:
+        super().__init__(calls, run_here)
+        self._strategy = strategy
+
+    @override
+    def _launch(self, trainer: Trainer, call: _TrainerCall) -> object:
+        strategy = self._strategy
+        environment = strategy.cluster_environment
+        assert environment is not None
+        environment.validate_settings(num_devices=strategy.num_processes, num_nodes=strategy.num_nodes)
+        if children.is_child():
+            children.die_with_parent()
+        elif strategy.num_processes > 1 and not environment.creates_processes_externally:
+            self._start_children(environment.main_address, environment.main_port, environment.node_rank())
+        _share_cores(strategy.num_processes)
+        return super()._launch(trainer, call)
+
+    def _start_children(self, address: str, port: int, node: int) -> None:
+        processes = self._strategy.num_processes
+        command, folder = sweeps.command_for_rank()
+        sweeps.before_starting_ranks()
+        os.environ.update(
+            MASTER_ADDR=address,
+            MASTER_PORT=str(port),
+            NODE_RANK=str(node),
+            LOCAL_RANK="0",
+            WORLD_SIZE=str(processes * self._strategy.num_nodes),
+        )
+        _share_cores(processes)
+        started = {}
+        for local_rank in range(1, processes):
+            variables = {**os.environ, "LOCAL_RANK": str(local_rank), children.PARENT_VARIABLE: str(os.getpid())}
+            started[node * processes + local_rank] = subprocess.Popen(command, env=variables, cwd=folder)
+        children.adopt(started, job.disconnect)
+
+
+class SpawnLauncher(Launcher):
+    """Lightning's multiprocessing launcher, whose queue cannot carry large results: they come back in a file."""
+
+    def __init__(
+        self, calls: CallState, run_here: RunHere, strategy: DDPStrategy, namespace: str, start_method: str
+    ) -> None:
+        super().__init__(calls, run_here)
+        self.is_interactive_compatible = start_method == "fork"
+        self._strategy = strategy
+        lightnings = find(namespace, "strategies.launchers._MultiProcessingLauncher")
+        self._lightnings: _MultiProcessingLauncher = lightnings(strategy, start_method)
+
+    @override
+    def _launch(self, trainer: Trainer, call: _TrainerCall) -> object:
+        trainer.precision_plugin.convert_module(trainer.lightning_module)  # So that weights come back unrounded.
+        with tempfile.TemporaryDirectory(prefix="dpx-") as name, self._around_ranks():
+            folder = Path(name)
+            arguments = (trainer, call.function, call.args, call.kwargs, folder)
+            try:
+                self._lightnings.launch(self._in_rank, *arguments, trainer=trainer)
+            except ProcessExitedException as error:
+                raise self._explain(error, folder) from None
+            returned = torch.load(folder / "result", "cpu", weights_only=False)
+        result, self._calls.plan_from_ranks, self._calls.seeds = returned
+        if isinstance(result, tuner.Findings):
+            self._lightnings._already_fit = False  # The Tuner leaves no optimizer state behind.
+            result.adopt(trainer)
+            raise find(trainer, "utilities.exceptions._TunerExitException")
+        return result
+
+    def _explain(self, error: ProcessExitedException, folder: Path) -> BaseException:
+        if error.exit_code == children.TERMINATED:
+            return SystemExit(children.TERMINATED)
+        if error.exit_code > 0 and (folder / "cause").exists() and (said := (folder / "cause").read_text()):
+            return RankFailedError(said)
+        rank = self._strategy.node_rank * self._strategy.num_processes + error.error_index
+        return RankFailedError(children.describe_exit(rank, error.exit_code))
+
+    @contextmanager
+    def _around_ranks(self) -> Iterator[None]:
+        names = ("MASTER_PORT", "OMP_NUM_THREADS", children.PARENT_VARIABLE)
+        environment = {name: os.environ.get(name) for name in names}
+        os.environ[children.PARENT_VARIABLE] = str(os.getpid())
+        os.environ.setdefault("OMP_NUM_THREADS", str(cpus_per_process(self._strategy.num_processes)))
+        handler = None
+        if threading.current_thread() is threading.main_thread():
+            handler = signal.signal(signal.SIGTERM, lambda signum, _: self._lightnings.kill(signum))
+        try:
+            yield
+        finally:
+            restore_environment(environment)
+            if handler is not None:
+                signal.signal(signal.SIGTERM, handler)
+
+    def _in_rank(
+        self,
+        trainer: Trainer,
+        function: Callable[..., object],
+        args: tuple[object, ...],
+        kwargs: dict[str, object],
+        folder: Path,
+    ) -> None:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)  # A forked rank has its parent's handler.
+        torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
+        children.die_with_parent()
+        children.cause_file = folder / "cause"
+        try:
+            result = self._run_here(trainer, partial(function, *args, **kwargs))
+        except find(trainer, "utilities.exceptions._TunerExitException"):
+            result = tuner.Findings.of(trainer)
+        except Exception as error:  # Lightning calls these hooks only in the parent, which has no trained state.
+            call_callbacks(trainer, "on_exception", error)
+            raise
+        if self._strategy.local_rank == 0:
+            torch.save((result, getattr(self._strategy, "plan", None), self._calls.seeds), folder / "result")

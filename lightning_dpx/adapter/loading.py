@@ -1,0 +1,59 @@
+"""Read a call's checkpoint before ``setup``, whose random split needs the checkpoint's seed."""
+
+from __future__ import annotations
+
+import pickle
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING
+
+from lightning_dpx.adapter.namespace import find
+from lightning_dpx.checkpoint.entry import KEY, Checkpoint, Entry, read_entry
+from lightning_dpx.checkpoint.files import PathLike, damage_of, damaged
+from lightning_dpx.comm.group import Group
+from lightning_dpx.errors import ConfigurationError
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
+
+
+class EarlyCheckpoint:
+    """Holds the checkpoint until Lightning asks for it."""
+
+    def __init__(self) -> None:
+        self._checkpoint: Checkpoint | None = None
+
+    def read(
+        self, trainer: Trainer, group: Group, path: PathLike | None, options: Mapping[str, object]
+    ) -> Entry | None:
+        """All ranks call this, also without a path. ``options`` are those of the strategy's ``load_checkpoint``."""
+        own_damage = damage_of(path) if path and group.rank == 0 else None
+        if damage := group.broadcast("checking a checkpoint", own_damage):
+            raise damaged(str(path), damage)
+        self._checkpoint = None
+        checkpoint = _load(trainer, path, options) if path else None
+        steps = group.exchange("loading a checkpoint", checkpoint and checkpoint.get("global_step"))
+        if len(set(steps)) > 1:
+            raise ConfigurationError(
+                f"The ranks were given different checkpoints: by rank, they hold the steps {steps}. Pass the same "
+                "ckpt_path everywhere, on a file system that all nodes can read."
+            )
+        self._checkpoint = checkpoint
+        return read_entry(checkpoint) if checkpoint and KEY in checkpoint else None
+
+    def hand_over(self) -> Checkpoint | None:
+        checkpoint = self._checkpoint
+        self._checkpoint = None
+        return checkpoint
+
+
+def _load(trainer: Trainer, path: PathLike, options: Mapping[str, object]) -> Checkpoint | None:
+    load: Callable[..., Checkpoint] = trainer.strategy.load_checkpoint
+    try:
+        with find(trainer, "utilities.migration.pl_legacy_patch")():
+            return load(path, **options)
+    except FileNotFoundError:
+        return None  # prepare_data may yet fetch it, so this is left to Lightning.
+    except (EOFError, RuntimeError, KeyError, IndexError, pickle.UnpicklingError) as error:
+        if "Unsupported global" in str(error):  # The file is sound, and torch's own advice fits.
+            raise
+        raise damaged(path, f"{type(error).__name__}: {str(error).strip()[-200:]}") from error

@@ -1,0 +1,228 @@
+"""The loops of a fit: over epochs, over an epoch's batches, and around one optimizer step."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, cast
+
+from torch.optim import Optimizer
+from typing_extensions import override
+
+from lightning_dpx.adapter import versions
+from lightning_dpx.adapter.grafting import Graft
+from lightning_dpx.adapter.hooks import UserHooks
+from lightning_dpx.adapter.loaders import Loaders
+from lightning_dpx.adapter.namespace import find
+from lightning_dpx.adapter.optimizers import Optimizers
+from lightning_dpx.adapter.progress import Progress
+from lightning_dpx.adapter.resume import Resume
+from lightning_dpx.adapter.signals import Signals
+from lightning_dpx.adapter.steps import Steps
+from lightning_dpx.call_seeds import HookSeeder
+from lightning_dpx.data.combining import combine
+from lightning_dpx.data.sliced_loader import UserBatch
+from lightning_dpx.parallel.base import Parallelism
+from lightning_dpx.seeding import Place
+from lightning_dpx.step.framework import BackwardRequest
+
+if TYPE_CHECKING:
+    from lightning.pytorch.loops import _FitLoop, _TrainingEpochLoop
+    from lightning.pytorch.loops.fetchers import _DataFetcher
+    from lightning.pytorch.loops.optimization.automatic import Closure, ClosureResult, _AutomaticOptimization
+else:
+    _FitLoop = _TrainingEpochLoop = _AutomaticOptimization = object
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class FitLoop(Graft, _FitLoop):
+    parallelism: Parallelism
+    loaders: Loaders
+    steps: Steps
+    progress: Progress
+    resume: Resume
+    signals: Signals
+    seeder: HookSeeder
+
+    @override
+    def setup_data(self) -> None:
+        self.loaders.set_up(self, "train", super().setup_data)
+
+    @override
+    def run(self) -> None:
+        if self.resume.saved is not None:
+            self.resume.enter_fit(self.resume.saved)
+            if self.loaders.training and self.max_batches != 0 and self.done:
+                self._wind_up()
+                return
+        super().run()
+
+    def _wind_up(self) -> None:
+        """Lightning skips a fit that has no step left, and with it the hooks that were still due.
+
+        One of them puts averaged weights into the model.
+        """
+        position = self.progress.position
+        assert self.max_epochs is not None
+        in_epoch = position.batches > 0 and (self.max_epochs == -1 or position.epoch < self.max_epochs)
+        if in_epoch and position.ended != "nothing":
+            self.resume.set_epoch(position.epoch + 1)
+        if position.ended == "fit":
+            return
+        self.reset()
+        self.on_run_start()
+        if in_epoch and position.ended == "nothing":
+            self.on_advance_start()
+            self.advance()
+            self.on_advance_end()
+        self.on_run_end()
+
+    @override
+    def on_advance_start(self) -> None:
+        self.seeder.seed("epoch", self.trainer.current_epoch)
+        with self.progress.changing(), self.resume.starting_epoch():
+            super().on_advance_start()
+        self.steps.agree("the start of an epoch")
+        self.parallelism.before_epoch()
+
+    @override
+    def on_advance_end(self) -> None:
+        if self._data_fetcher is not None and self._data_fetcher.done:
+            self.progress.exhaust()
+        with self.progress.ending_epoch():
+            self.seeder.seed("epoch end", self.trainer.current_epoch)
+            super().on_advance_end()
+            self.parallelism.after_epoch()
+        self.signals.stop_if_asked()
+
+    @override
+    def on_run_end(self) -> None:
+        with self.progress.changing():
+            super().on_run_end()
+        self.progress.end_fit()
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class EpochLoop(Graft, _TrainingEpochLoop):
+    parallelism: Parallelism
+    loaders: Loaders
+    steps: Steps
+    progress: Progress
+    resume: Resume
+    optimizers: Optimizers
+    signals: Signals
+    hooks: UserHooks
+    has_validated: bool = False  # For the batch that a resume goes on from.
+
+    @override
+    def on_run_start(self, data_fetcher: _DataFetcher) -> None:
+        """Unlike Lightning's, this starts the first epoch's loaders again: only now do they know their place."""
+        data_fetcher._start_profiler = self._on_before_fetch
+        data_fetcher._stop_profiler = self._on_after_fetch
+        saved = self.resume.saved
+        self.resume.saved = None
+        self.progress.enter_epoch()
+        if saved is not None:
+            self.resume.restore_running_values(saved)
+        if saved is None or not self.progress.position.batches:
+            self.progress.start_at_first_batch()
+            iter(data_fetcher)
+            return
+
+        self.resume.go_to_batch(saved.entry, data_fetcher)
+        phase = self.progress.position.phase
+        if phase != "settled":
+            self.has_validated = phase == "validated"
+            self.on_advance_end(data_fetcher)
+            self.has_validated = False
+
+    def place(self) -> Place:
+        return "train", self.trainer.current_epoch, self.progress.position.batches
+
+    @override
+    def advance(self, data_fetcher: _DataFetcher) -> None:
+        self.progress.before_batch()
+        try:
+            if self.loaders.training[0].unwraps:
+                with self.steps.fetching_its_own(self.place()):
+                    super().advance(data_fetcher)
+            else:
+                super().advance(cast("_DataFetcher", _Fetcher(self, data_fetcher)))
+        except StopIteration:
+            self.progress.exhaust()
+            raise
+
+    @override
+    def _broadcast_sigterm_tensor(self) -> None:
+        """The flag travels with the step's report."""
+
+    @override
+    def update_lr_schedulers(self, interval: str, update_plateau_schedulers: bool) -> None:
+        if interval == "step" and not update_plateau_schedulers:  # Lightning's first call after a step.
+            fetcher = self.trainer.fit_loop._data_fetcher
+            assert fetcher is not None
+            self.progress.stepped(is_last=self._num_ready_batches_reached() or fetcher.done)
+        super().update_lr_schedulers(interval, update_plateau_schedulers)
+
+    @override
+    def _should_check_val_fx(self, data_fetcher: _DataFetcher) -> bool:
+        is_due = super()._should_check_val_fx(data_fetcher) and not self.has_validated
+        if versions.validates_by_the_clock(self.trainer):  # Each rank has its own.
+            return self.trainer.strategy.broadcast(is_due)
+        return is_due
+
+    @override
+    def on_advance_end(self, data_fetcher: _DataFetcher) -> None:
+        super().on_advance_end(data_fetcher)
+        self.progress.reach("settled")
+        self.progress.end_change()
+        is_accumulating = self.optimizers.has_pending_gradients and self.trainer.lightning_module.automatic_optimization
+        if not is_accumulating:
+            self.signals.stop_if_asked()
+
+
+class _Fetcher:
+    """Takes the global batches out of Lightning's fetcher, and hands on the batch that its hooks expect."""
+
+    def __init__(self, loop: EpochLoop, fetcher: _DataFetcher) -> None:
+        self._loop = loop
+        self._fetcher = fetcher
+
+    @property
+    def done(self) -> bool:
+        return self._fetcher.done
+
+    def __next__(self) -> tuple[UserBatch, int, int]:
+        loop = self._loop
+        fetched, batch_idx, dataloader_idx = next(self._fetcher)
+        loaded, by_loader = combine(fetched, loop.parallelism.layout.devices, loop.parallelism.notes)
+        loop.progress.note_fetched(by_loader)
+        batch = loop.steps.take(loaded, loop.place(), watched=loop.hooks.watch_batches("train"))
+        return batch, batch_idx, dataloader_idx
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class AutomaticOptimization(Graft, _AutomaticOptimization):
+    steps: Steps
+
+    @override
+    def _make_closure(self, kwargs: OrderedDict[str, object], optimizer: Optimizer, batch_idx: int) -> Closure:
+        """Lightning's closure runs one forward, then zero_grad, then one backward. The step engine does all three."""
+        trainer = self.trainer
+        closure = super()._make_closure(kwargs, optimizer, batch_idx)
+        request = BackwardRequest(
+            optimizer=optimizer,
+            zero_grad=closure._zero_grad_fn,
+            accumulation=trainer.accumulate_grad_batches,
+            wanted=closure._backward_fn is not None,
+        )
+
+        def step() -> ClosureResult:
+            with self.steps.with_backward(request):
+                output = find(trainer, "trainer.call._call_strategy_hook")(trainer, "training_step", *kwargs.values())
+            return self.output_result_cls.from_training_step_output(output, trainer.accumulate_grad_batches)
+
+        closure._step_fn = step
+        closure._zero_grad_fn = None
+        closure._backward_fn = None
+        return closure

@@ -1,0 +1,146 @@
+"""The optimizers of a run: sharded, fused and scaled as the options say, and the gradients that wait for them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, TypeVar
+
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.optimizer import StateDict
+
+from lightning_dpx.adapter.loaders import Loaders
+from lightning_dpx.adapter.namespace import find
+from lightning_dpx.comm.group import Group
+from lightning_dpx.comm.processes import ProcessGroup
+from lightning_dpx.optim.fusing import Fusing
+from lightning_dpx.optim.scaling import ScaledRates, factor_at, full_factor
+from lightning_dpx.optim.sharding import is_sharded, load_whole_state, parameters_of, shard, whole_state
+from lightning_dpx.parallel.base import Parallelism
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
+
+T = TypeVar("T")
+
+
+class Optimizers:
+    def __init__(self, trainer: Trainer, parallelism: Parallelism, loaders: Loaders) -> None:
+        self.fusing = Fusing()
+        self.steps: list[int] = []  # Of each optimizer, for the warm-up.
+        self.base_lr: tuple[float, ...] = ()
+        self.has_pending_gradients = False  # A backward has run since the last optimizer step.
+        self._trainer = trainer
+        self._parallelism = parallelism
+        self._options = parallelism.options
+        self._loaders = loaders
+        self._rates = ScaledRates()
+        self._unstepped: list[Optimizer] = []  # Those that have not used that backward yet.
+
+    def prepare(self) -> None:
+        """Call once ``configure_optimizers`` has run."""
+        trainer = self._trainer
+        parallelism = self._parallelism
+        find(trainer, "strategies.strategy._optimizers_to_device")(trainer.optimizers, parallelism.home.device)
+        if self._options.shard_optimizer and parallelism.group.size > 1:
+            schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
+            trainer.optimizers = [shard(optimizer, schedulers) for optimizer in trainer.optimizers]
+        self._fuse()
+        self.steps = [trainer.global_step] * len(trainer.optimizers)
+
+        optimized = {parameter for optimizer in trainer.optimizers for parameter in parameters_of(optimizer)}
+        if parallelism.layout.devices > 1 and not optimized <= set(parallelism.module.parameters()):
+            parallelism.notes.warn(
+                "outside parameters",
+                "The optimizer has parameters that the LightningModule does not hold, so their gradients are not "
+                "combined over devices. Make the module that owns them an attribute of the LightningModule.",
+            )
+        groups = [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
+        rates = (group.get("initial_lr", group["lr"]) for group in groups if group.get("lr") is not None)
+        self.base_lr = tuple(map(float, rates))
+
+    def _fuse(self) -> None:
+        if self._options.fuse_optimizer:
+            for optimizer in self._trainer.optimizers:
+                self.fusing.apply(optimizer)
+
+    # Scaled rates
+
+    def full_factor(self) -> float:
+        return full_factor(self._options, self._loaders.global_batch_size, self._trainer.accumulate_grad_batches)
+
+    @contextmanager
+    def scaled(self, optimizers: list[Optimizer]) -> Iterator[None]:
+        if self._options.lr_scaling == "none":
+            yield
+            return
+        steps = [self.steps[self._index(optimizer)] for optimizer in optimizers]
+        factors = [factor_at(step, self.full_factor(), self._options.lr_warmup_steps) for step in steps]
+        with self._rates.applied(optimizers, factors):
+            yield
+
+    def _index(self, optimizer: Optimizer) -> int:
+        known = self._trainer.optimizers
+        self.steps += [self._trainer.global_step] * (len(known) - len(self.steps))
+        return next((index for index, other in enumerate(known) if other is optimizer), 0)
+
+    # Steps
+
+    def step(self, optimizer: Optimizer, closure: Callable[[], T], step: Callable[[Callable[[], T]], T]) -> T:
+        """``step`` is Lightning's, and takes the closure."""
+
+        def completed() -> T:
+            loss = closure()
+            self._parallelism.before_optimizer_step()
+            return loss
+
+        with self.scaled([optimizer]):
+            result = step(completed)
+        self.steps[self._index(optimizer)] += 1
+        self.has_pending_gradients = False
+        self._unstepped = [other for other in self._unstepped if other is not optimizer]
+        return result
+
+    def before_update(self, optimizer: Optimizer) -> None:
+        """Call at the last moment before the weights change, after the user's hooks and clipping."""
+        self._rates.reapply()
+        self.fusing.align_gradients(optimizer)
+
+    def note_backward(self) -> None:
+        self.has_pending_gradients = True
+        self._unstepped = list(self._trainer.optimizers)
+
+    def forget_backward(self) -> None:
+        self.has_pending_gradients = False
+        self._unstepped = []
+
+    # Checkpoints
+
+    def unused_gradients(self) -> dict[str, Tensor]:
+        """Those that an optimizer has yet to use, by name. All ranks call this."""
+        parallelism = self._parallelism
+        if not self._unstepped or parallelism.group.broken:
+            return {}
+        parallelism.gradients.complete()
+        waiting = {parameter for optimizer in self._unstepped for parameter in parameters_of(optimizer)}
+        return {
+            name: parameter.grad.detach().to("cpu", copy=True)
+            for name, parameter in parallelism.module.named_parameters()
+            if parameter in waiting and parameter.grad is not None
+        }
+
+    def state(self, optimizer: Optimizer, group: Group) -> StateDict:
+        if not (is_sharded(optimizer) and isinstance(group, ProcessGroup)):
+            return self.fusing.as_written(optimizer, optimizer.state_dict())
+        if group.broken:
+            return {}
+        return self.fusing.as_written(optimizer, whole_state(optimizer, group))
+
+    def load(self, states: Sequence[StateDict]) -> None:
+        for optimizer, state in zip(self._trainer.optimizers, states):
+            if is_sharded(optimizer):
+                load_whole_state(optimizer, state)
+            else:
+                optimizer.load_state_dict(state)
+        self._fuse()

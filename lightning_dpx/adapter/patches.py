@@ -1,0 +1,102 @@
+"""Single methods that are replaced for the length of a call, on objects that cannot be given a subclass.
+
+The user's module, callbacks and plugins keep their classes, whose names go into checkpoints. No method is replaced
+twice, so the order here decides nothing.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING
+
+import torch
+from torch.optim import Optimizer
+
+from lightning_dpx.adapter.averaging import ValidationWeights
+from lightning_dpx.adapter.hooks import UserHooks, as_in_hook, has_compiled_steps
+from lightning_dpx.adapter.namespace import callbacks_of
+from lightning_dpx.adapter.optimizers import Optimizers
+from lightning_dpx.adapter.progress import Progress
+from lightning_dpx.adapter.saving import Saver
+from lightning_dpx.adapter.signals import Signals
+from lightning_dpx.adapter.steps import Steps
+from lightning_dpx.patching import Patches
+
+if TYPE_CHECKING:
+    from lightning.pytorch import LightningModule, Trainer
+
+
+def start_with(trainer: Trainer, start: Callable[..., object], patches: Patches) -> None:
+    """Make the Trainer call ``start(run, model, ckpt_path, ...)`` once it knows its model and checkpoint."""
+    patches.wrap(trainer, "_run", start)
+
+
+def for_every_call(trainer: Trainer, signals: Signals, patches: Patches) -> None:
+    # Lightning's own handlers run collectives, wherever the signal happens to interrupt. They stay registered a little
+    # longer than a subclass would last.
+    patches.replace(trainer._signal_connector, "_sigterm_notifier_fn", signals.on_sigterm)
+    patches.replace(trainer._signal_connector, "_slurm_sigusr_handler_fn", signals.on_requeue_signal)
+    module = trainer.lightning_module
+    if has_compiled_steps(module):  # Dynamo fails on the signature check inside self.log.
+        patches.replace(module, "log", torch.compiler.disable(module.log))
+
+
+def for_fit(
+    trainer: Trainer,
+    patches: Patches,
+    *,
+    steps: Steps,
+    progress: Progress,
+    optimizers: Optimizers,
+    saver: Saver,
+    hooks: UserHooks,
+    validation_weights: ValidationWeights,
+) -> None:
+    module = trainer.lightning_module
+
+    def after_epoch_hooks() -> None:
+        """Monitoring callbacks come right after the module's hook, and read what it has logged."""
+        steps.agree_on_epoch("on_train_epoch_end")
+        progress.after_epoch_hooks()
+
+    def before_update(hooks_and_clipping: Callable[..., None], model: LightningModule, optimizer: Optimizer) -> None:
+        hooks_and_clipping(model, optimizer)
+        progress.begin_change()
+        optimizers.before_update(optimizer)
+
+    def save_after_the_module(save: Callable[..., None], *args: object) -> None:
+        """Lightning would save before the module's own hook, which may update a moving average."""
+
+        def later() -> None:
+            with as_in_hook(module, "on_train_batch_end"):
+                save(*args)
+
+        steps.after_batch_hooks(later)
+
+    def link_unless_diverged(link: Callable[..., None], *args: object) -> None:
+        if saver.guard.bad_keys:
+            trainer.strategy.barrier()  # Linking ends with one too.
+        else:
+            link(*args)
+
+    def with_scaled_rates(read: Callable[..., object], *args: object) -> object:
+        with optimizers.scaled(trainer.optimizers):
+            return read(*args)
+
+    def with_trained_weights(save: Callable[..., None], *args: object, **kwargs: object) -> None:
+        with validation_weights.trained():
+            save(*args, **kwargs)
+
+    patches.after(module, "on_train_epoch_end", after_epoch_hooks)
+    patches.wrap(trainer.precision_plugin, "_after_closure", before_update)
+    patches.wrap(trainer, "save_checkpoint", with_trained_weights)
+    for callback in trainer.checkpoint_callbacks:
+        if hooks.watch_batches("train"):
+            patches.wrap(callback, "on_train_batch_end", save_after_the_module)
+        if getattr(callback, "save_last", None) == "link":
+            patches.wrap(callback, "_link_checkpoint", link_unless_diverged)
+    for monitor in callbacks_of(trainer, "LearningRateMonitor"):
+        patches.wrap(monitor, "_extract_stats", with_scaled_rates)
+    for averaging in callbacks_of(trainer, "WeightAveraging"):
+        patches.after(averaging, "_swap_models", partial(validation_weights.note_swap, averaging))

@@ -1,0 +1,208 @@
+"""What lies under ``self.log``: calls are held back, reduced over slices, and then played to Lightning."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import reduce
+from operator import or_
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torchmetrics import Metric
+
+from lightning_dpx.comm.rank import current_rank
+from lightning_dpx.errors import ConfigurationError
+from lightning_dpx.exact.logs import Log, LogKey, Reduced, reduce_logs
+from lightning_dpx.exact.metrics import Metrics, last_forward_value, set_last_forward_value
+from lightning_dpx.exact.step_report import exchange_logs
+from lightning_dpx.parallel.base import Parallelism
+from lightning_dpx.step.batch import StepBatch
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
+    from lightning.pytorch.loops import _EvaluationLoop
+    from lightning.pytorch.trainer.connectors.logger_connector.result import _ResultMetric
+
+_REDUCTIONS = {"mean": "mean", "avg": "mean", "sum": "sum", "min": "min", "max": "max"}
+
+
+class RunningValue(NamedTuple):
+    """One of the training epoch's reductions. Both tensors are None for a torchmetrics object."""
+
+    key: LogKey
+    total: Tensor | None
+    weight: Tensor | None
+
+
+def evaluation_loop(trainer: Trainer) -> _EvaluationLoop:
+    """The one that the Trainer's call uses."""
+    if trainer.state.fn == "fit":
+        return trainer.fit_loop.epoch_loop.val_loop
+    return trainer.test_loop if trainer.state.fn == "test" else trainer.validate_loop
+
+
+def is_scalar(value: object) -> bool:
+    return isinstance(value, Tensor) and value.numel() == 1
+
+
+class Logs:
+    """Dicts keyed by a bool have one entry for training, and one for evaluation."""
+
+    def __init__(self, trainer: Trainer, parallelism: Parallelism, metrics: Metrics) -> None:
+        self.results = {True: trainer.fit_loop.epoch_loop._results, False: evaluation_loop(trainer)._results}
+        self.rows_seen = {True: 0, False: 0}  # In the current training epoch, and in the current evaluation.
+        self.batch: StepBatch | None = None  # The one under way, whose rows weigh what hooks log.
+        self._trainer = trainer
+        self._parallelism = parallelism
+        self._metrics = metrics
+        self._lightnings_log: dict[bool, Callable[..., None]] = {key: own.log for key, own in self.results.items()}
+        self._held: list[Log] = []  # Logged by hooks since the ranks last met.
+        self._slots: dict[LogKey, str] = {}  # Where Lightning keeps each value.
+        self._logged_metrics: dict[str, Metric] = {}
+
+    # Holding back
+
+    def hold(self, training: bool, hook: str, name: str, value: Tensor | Metric, settings: dict[str, Any]) -> None:
+        rank = current_rank()
+        is_replica = rank is not None and rank.module is not self._parallelism.module
+        if settings["rank_zero_only"] or settings["sync_dist_group"] is not None:
+            if not is_replica:
+                self._lightnings_log[training](hook, name, value, **settings)
+            return
+
+        key = LogKey(
+            training,
+            hook,
+            name,
+            self.results[training].dataloader_idx,
+            settings["prog_bar"],
+            settings["logger"],
+            settings["on_step"],
+            settings["on_epoch"],
+            _reduction(name, settings["reduce_fx"]),
+            settings["add_dataloader_idx"],
+            settings["metric_attribute"] if isinstance(value, Metric) else None,
+        )
+        number: Tensor | None = None
+        state = None
+        if isinstance(value, Metric):
+            assert key.metric is not None
+            if not is_replica or key.metric not in self._metrics.by_name:
+                self._logged_metrics[key.metric] = value
+            if key.on_step:
+                number = last_forward_value(value)
+                state = self._metrics.batch_state(value)
+        else:
+            number = value
+        size = settings["batch_size"]
+        if hasattr(size, "item"):
+            size = size.item()
+        held = Log(tuple(key), number, size, number is not None and number.dtype == torch.float64, state)
+
+        if rank is not None and rank.forward.logs is not None:
+            rank.forward.logs.append(held)
+            return
+        self._held.append(held)
+        if self._parallelism.group.size == 1:
+            self.flush("", 0)
+
+    def flush(self, where: str, flags: int) -> int:
+        """Reduce what hooks have logged, weighted by the samples that each rank has behind it. Returns all flags."""
+        held = self._held
+        self._held = []
+        if self.batch is None:
+            rows = self.rows_seen[self._trainer.training]
+        elif not (rows := self.batch.rows):
+            held = []
+        reports = exchange_logs(self._parallelism.home, where, rows, held, flags)
+        self.apply([each._replace(batch_size=each.batch_size or 1) for each in reduce_logs(reports)])
+        return reduce(or_, (report.flags for report in reports))
+
+    def compute_epoch_metrics(self) -> None:
+        """On all ranks, now. Left to a progress bar, rank 0 would sync them alone."""
+        if self._parallelism.group.size == 1:
+            return
+        for _, result in self.results[self._trainer.training].valid_items():
+            if not result.is_tensor and result.meta.on_epoch and result.meta.sync.should:
+                result.compute()
+
+    # Playing to Lightning
+
+    def apply(self, values: Sequence[Reduced]) -> None:
+        for key, number, batch_size, is_double, states in values:
+            tensor = None
+            if number is not None:
+                dtype = torch.float64 if is_double else torch.float32
+                tensor = torch.full((), number, dtype=dtype, device=self._parallelism.home.device)
+            if key.metric is None:
+                assert tensor is not None
+                self._log(key, tensor, batch_size)
+                continue
+            metric = (self._metrics.by_name | self._logged_metrics)[key.metric]
+            if key.on_step:
+                if len(states) > 1:
+                    with self._trainer.precision_plugin.tensor_init_context():  # The default dtype of the step.
+                        tensor = self._metrics.value_of(metric, states)
+                set_last_forward_value(metric, tensor)
+            self._log(key, metric, batch_size)
+
+    def _log(self, key: LogKey, value: Tensor | Metric, batch_size: int) -> None:
+        results = self.results[key.training]
+        slot = self._slots.get(key)
+        if slot is not None and slot in results:  # Lightning's own path checks and moves the whole record each time.
+            results.update_metrics(slot, value, batch_size)
+            return
+        current = results.dataloader_idx
+        results.dataloader_idx = key.dataloader_idx
+        self._lightnings_log[key.training](
+            key.hook,
+            key.name,
+            value,
+            prog_bar=key.prog_bar,
+            logger=key.logger,
+            on_step=key.on_step,
+            on_epoch=key.on_epoch,
+            reduce_fx=key.reduction,
+            add_dataloader_idx=key.add_dataloader_idx,
+            batch_size=batch_size,
+            metric_attribute=key.metric,
+            # Together, these two mean that Lightning neither reduces the value again nor advises sync_dist.
+            sync_dist=True,
+            rank_zero_only=True,
+        )
+        results.dataloader_idx = current
+        self._slots[key] = f"{key.hook}.{key.name}"
+        if key.add_dataloader_idx and key.dataloader_idx is not None:
+            self._slots[key] += f".{key.dataloader_idx}"
+
+    # Checkpoints
+
+    def _live(self, training: bool) -> list[tuple[LogKey, _ResultMetric]]:
+        results = self.results[training]
+        slots = ((key, results.get(slot)) for key, slot in self._slots.items() if key.training == training)
+        return [(key, result) for key, result in slots if result is not None and not result.has_reset]
+
+    def running(self) -> list[RunningValue]:
+        return [
+            RunningValue(key, result.value if result.is_tensor else None, getattr(result, "cumulated_batch_size", None))
+            for key, result in self._live(True)
+            if key.on_epoch
+        ]
+
+    def metrics_to_be_reset(self, *, training: bool) -> set[str]:
+        return {key.metric for key, _ in self._live(training) if key.metric is not None}
+
+    def resume(self, saved: Sequence[Sequence[Any]]) -> None:
+        for fields, total, weight, is_double in saved:
+            key = LogKey(*fields)
+            if key.metric is None or key.metric in self._metrics.by_name:
+                self.apply([Reduced(key, total / weight if weight else total, weight or 0, is_double, [])])
+                set_last_forward_value(self.results[True][self._slots[key]], None)
+
+
+def _reduction(name: str, reduce_fx: object) -> str:
+    given = reduce_fx.lower() if isinstance(reduce_fx, str) else getattr(reduce_fx, "__name__", "")
+    if given not in _REDUCTIONS:
+        raise ConfigurationError(f"self.log({name!r}) has reduce_fx={reduce_fx!r}. Use mean, sum, min or max.")
+    return _REDUCTIONS[given]

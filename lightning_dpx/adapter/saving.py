@@ -1,0 +1,104 @@
+"""Rank-zero saving, with one outcome on all ranks."""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+from typing import TYPE_CHECKING
+
+from lightning_dpx.adapter.fit_entry import FitEntry
+from lightning_dpx.adapter.writers import after_successful_writes
+from lightning_dpx.call_seeds import Seeds
+from lightning_dpx.checkpoint.entry import TENSORS_KEY, Checkpoint, Entry
+from lightning_dpx.checkpoint.files import PathLike, exists, root_cause
+from lightning_dpx.checkpoint.finite import FiniteGuard
+from lightning_dpx.comm.group import SAVING, Group, remedy_for
+from lightning_dpx.errors import CheckpointError, say, warn
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
+
+_PATIENCE = 20.0
+
+
+class Saver:
+    def __init__(self, trainer: Trainer, group: Group, seeds: Seeds, fit: FitEntry | None) -> None:
+        """``fit`` is of the strategy's latest fit, which may be this call."""
+        self.guard = FiniteGuard({})
+        self._trainer = trainer
+        self._group = group
+        self._seeds = seeds
+        self._fit = fit
+        self._last_written: str | None = None  # On rank 0.
+
+    def guard_weights(self) -> None:
+        """Call before training, to tell infinities by design from divergence."""
+        if self._group.rank == 0:
+            self.guard = FiniteGuard(self._trainer.lightning_module.state_dict())
+
+    def save(self, checkpoint: Checkpoint, path: PathLike, storage_options: object) -> None:
+        self._meet()
+        entry = Entry.of_weights(self._seeds)
+        if self._fit is not None and "optimizer_states" in checkpoint:
+            entry, tensors = self._fit.gather(self._group)
+            if needed := {name: value for name, value in tensors.items() if value}:
+                checkpoint[TENSORS_KEY] = needed
+
+        failure: Exception | None = None
+        if self._group.rank == 0:
+            self.guard.inspect(checkpoint.get("state_dict", {}))
+            entry.finite = not self.guard.bad_keys
+            entry.write(checkpoint)
+            try:
+                self._write(checkpoint, os.fspath(path), storage_options)
+            except Exception as error:
+                failure = error
+        own_cause = None if failure is None else root_cause(failure)
+        if cause := self._group.broadcast("the end of a checkpoint's write", own_cause):
+            raise CheckpointError(
+                f"Could not write the checkpoint {path} ({cause}). Check the folder's permissions and free space."
+            ) from failure
+
+    def _meet(self) -> None:
+        """Ranks in a collective of the user's own never answer, and no watchdog runs between Trainer calls."""
+        message = f"dpx: rank 0 is waiting for the other ranks to save. {remedy_for([SAVING])}"
+        reminder = threading.Timer(_PATIENCE, say, [message, sys.stderr])
+        if self._group.rank == 0 and self._group.size > 1:
+            reminder.start()
+        try:
+            self._group.exchange(SAVING)
+        finally:
+            reminder.cancel()
+
+    def _write(self, checkpoint: Checkpoint, path: str, storage_options: object) -> None:
+        if self._group.broken and {} in checkpoint.get("optimizer_states", ()):
+            warn(f"Not writing {path}: the optimizer is sharded, and its state went with the rank that failed.")
+            return
+        if self.guard.protects(path):
+            problem = (
+                f"The weights {sorted(self.guard.bad_keys)[:3]} are not finite at step {self._trainer.global_step}"
+            )
+            if exists(path):
+                warn(f"{problem}: {path} is left as it is.")
+                return
+            warn(f"{problem}: {path} is marked, and older checkpoints are kept.")
+        self._trainer.strategy.checkpoint_io.save_checkpoint(checkpoint, path, storage_options=storage_options)
+        self.guard.written(path)
+        self._last_written = path
+
+    def remove(self, path: str) -> None:
+        """Lightning removes the previous checkpoint right after a save, whose write may be under way or have failed."""
+        if self._group.rank != 0 or self.guard.protects(path):
+            return
+        io = self._trainer.strategy.checkpoint_io
+        replacement = self._last_written
+        if replacement == path:
+            self._last_written = None
+
+        def remove_if_replaced() -> None:
+            # A plugin may keep its files under other names, and then neither path exists.
+            if replacement is None or exists(replacement) or not exists(path):
+                io.remove_checkpoint(path)
+
+        after_successful_writes(io, remove_if_replaced)

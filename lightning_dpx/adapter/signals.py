@@ -1,0 +1,88 @@
+"""Signal handlers only raise a flag. The ranks agree on it in their next exchange, and act between steps."""
+
+from __future__ import annotations
+
+import os
+from typing import TYPE_CHECKING
+
+from lightning_dpx.adapter.averaging import ValidationWeights
+from lightning_dpx.adapter.namespace import callbacks_of, find
+from lightning_dpx.adapter.writers import wait_for_writes
+from lightning_dpx.comm.group import Group
+from lightning_dpx.errors import say
+from lightning_dpx.exact.reports import REQUEUE, STOP, TERMINATE
+from lightning_dpx.patching import Patches
+from lightning_dpx.supervision.children import TERMINATED
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
+
+TERMINATION_FILE = "sigterm.ckpt"
+
+
+class Signals:
+    def __init__(self, trainer: Trainer, group: Group, validation_weights: ValidationWeights) -> None:
+        self._trainer = trainer
+        self._group = group
+        self._validation_weights = validation_weights
+        self._got_sigterm = False
+        self._requeue_signals = 0  # That this rank has got. Another rank may have got the same one earlier.
+        self._requeues = 0
+        self._agreed = 0  # Flags that all ranks know of.
+
+    def on_sigterm(self, *_: object) -> None:
+        self._got_sigterm = True
+
+    def on_requeue_signal(self, *_: object) -> None:
+        self._requeue_signals += 1
+
+    def flags(self) -> int:
+        """Those that this rank has raised."""
+        flags = 0
+        if self._got_sigterm:
+            flags |= TERMINATE
+        if self._trainer.should_stop:
+            flags |= STOP
+        if self._requeue_signals > self._requeues:
+            flags |= REQUEUE
+        return flags
+
+    def obey(self, flags: int) -> None:
+        """Take in the flags of all ranks."""
+        self._agreed |= flags & ~STOP
+        if flags & STOP:
+            self._trainer.should_stop = True
+
+    def stop_if_asked(self) -> None:
+        if not self._agreed or self._validation_weights.are_out_of_reach():
+            return
+        if self._agreed & REQUEUE:
+            self._requeue()
+        if self._agreed & TERMINATE:
+            self._terminate()
+
+    def _requeue(self) -> None:
+        trainer = self._trainer
+        connector = trainer._signal_connector
+        self._agreed &= ~REQUEUE
+        self._requeues += 1
+        signum = getattr(trainer._accelerator_connector.cluster_environment, "requeue_signal", 0)
+        with Patches() as patches:  # SLURM ends the job at once, so an asynchronous write must be done by then.
+            patches.after(trainer, "save_checkpoint", lambda: wait_for_writes(trainer.strategy.checkpoint_io))
+            type(connector)._slurm_sigusr_handler_fn(connector, signum, None)  # type: ignore[arg-type]
+
+    def _terminate(self) -> None:
+        trainer = self._trainer
+        trainer._signal_connector.received_sigterm = True
+        if trainer.state.fn == "fit":
+            folder = getattr(trainer.checkpoint_callback, "dirpath", None) or trainer.default_root_dir
+            path = os.path.join(folder, TERMINATION_FILE)
+            trainer.save_checkpoint(path, weights_only=False)
+            for callback in callbacks_of(trainer, "ModelCheckpoint"):  # So that ckpt_path="last" finds this place too.
+                if callback.save_last is True:
+                    callback._save_last_checkpoint(trainer, callback._monitor_candidates(trainer))
+            wait_for_writes(trainer.strategy.checkpoint_io)
+            if self._group.rank == 0:
+                say(f"dpx: got SIGTERM, and saved step {trainer.global_step} to {path}")
+        self._group.exchange("stopping for SIGTERM")
+        raise find(trainer, "utilities.exceptions.SIGTERMException")(TERMINATED)

@@ -1,0 +1,72 @@
+"""Lightning's ``CheckpointIO`` plugins: the default one, and waiting for an asynchronous one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from typing_extensions import override
+
+from lightning_dpx.adapter.namespace import find
+from lightning_dpx.checkpoint.entry import Checkpoint
+from lightning_dpx.checkpoint.files import PathLike, save_atomically
+
+if TYPE_CHECKING:
+    from lightning.pytorch.plugins import AsyncCheckpointIO, CheckpointIO, TorchCheckpointIO
+    from lightning.pytorch.strategies import Strategy
+else:
+    TorchCheckpointIO = object  # The binding of a namespace supplies its own.
+
+
+class AtomicWrites(TorchCheckpointIO):
+    """Lightning's own writer stages the file in the system's temp folder, and swallows a PermissionError."""
+
+    @override
+    def save_checkpoint(self, checkpoint: Checkpoint, path: PathLike, storage_options: object = None) -> None:
+        if storage_options is not None:
+            raise TypeError("storage_options needs a CheckpointIO plugin of your own, which knows what they mean.")
+        save_atomically(checkpoint, path)
+
+
+def with_atomic_writer(strategy: Strategy, namespace: str, atomic: type[CheckpointIO]) -> CheckpointIO:
+    """The strategy's plugin, with ``atomic`` wherever Lightning's own writer would be."""
+    holder: Any = strategy
+    while hasattr(holder._checkpoint_io, "_checkpoint_io"):  # A wrapper, such as AsyncCheckpointIO.
+        holder = holder._checkpoint_io
+    if holder._checkpoint_io is None or type(holder._checkpoint_io) is find(namespace, "plugins.TorchCheckpointIO"):
+        holder._checkpoint_io = atomic()
+    assert strategy._checkpoint_io is not None
+    return strategy._checkpoint_io
+
+
+def _asynchronous(io: CheckpointIO) -> AsyncCheckpointIO | None:
+    inner: Any = io
+    while inner is not None and not hasattr(inner, "_executor"):
+        inner = getattr(inner, "checkpoint_io", None)
+    found: AsyncCheckpointIO | None = inner
+    return found
+
+
+def after_successful_writes(io: CheckpointIO, action: Callable[[], None]) -> None:
+    """Queue ``action`` behind the writes of an ``AsyncCheckpointIO``. With any other plugin they are done."""
+    writer = _asynchronous(io)
+
+    def guarded() -> None:
+        if writer is None or writer._error is None:
+            action()
+
+    if writer is None or writer._executor is None:
+        guarded()
+    else:
+        writer._executor.submit(guarded)
+
+
+def wait_for_writes(io: CheckpointIO) -> None:
+    writer = _asynchronous(io)
+    if writer is None:
+        io.teardown()  # A plugin of the user's own may write in the background too.
+        return
+    if writer._executor is not None:
+        writer._executor.submit(int).result()
+    if writer._error is not None:
+        raise writer._error

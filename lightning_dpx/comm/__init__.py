@@ -1,0 +1,1 @@
+"""How ranks talk: one group interface, over processes and over threads."""

@@ -1,0 +1,57 @@
+"""Exchanges among only those devices that have rows, while the idle ones wait.
+
+In prediction an idle device runs no stand-in, because ``predict_step`` often writes files.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from torch import Tensor
+
+from lightning_dpx.comm.group import Group, check_tags
+from lightning_dpx.comm.rank import Rank
+
+_TAG = "predicting a batch that leaves some devices idle"
+_DONE = "the end of the batch"
+
+
+class _BusyGroup(Group):
+    def __init__(self, whole: Group, busy: Sequence[int]) -> None:
+        self._whole = whole
+        self._busy = busy
+        self.rank = busy.index(whole.rank)
+        self.size = len(busy)
+
+    def start(self, tag: str, value: object = None) -> Callable[[], list[Any]]:
+        wait = self._whole.start(_TAG, (tag, value))
+
+        def collect() -> list[Any]:
+            said = wait()
+            tags, values = zip(*(said[rank] for rank in self._busy))
+            check_tags(tags)
+            return list(values)
+
+        return collect
+
+    def all_gather(self, tag: str, tensor: Tensor) -> Tensor:
+        return super().all_gather(tag, tensor.cpu()).to(tensor.device)  # A pickle would name the sender's GPU.
+
+
+@contextmanager
+def among_the_busy(rank: Rank, idle: Sequence[int]) -> Iterator[None]:
+    whole = rank.group
+    busy = _BusyGroup(whole, sorted(set(range(whole.size)) - set(idle)))
+    rank.group = busy
+    rank.apart = True
+    try:
+        yield
+        busy.exchange(_DONE)
+    finally:
+        rank.group = whole
+        rank.apart = False
+
+
+def wait_for_the_busy(group: Group) -> None:
+    while not any(said and said[0] == _DONE for said in group.exchange(_TAG)):
+        pass

@@ -1,0 +1,83 @@
+"""The one interface through which ranks talk, whether they are processes or threads."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from lightning_dpx.errors import OutOfStepError
+
+T = TypeVar("T")
+
+SAVING = "saving a checkpoint"
+BATCH_NORM = "BatchNorm layer"
+UNBUILT = "without having reached the lazy layers"
+
+
+class Group(ABC):
+    """Every exchange carries a tag that says what the rank is doing.
+
+    Ranks that arrive with different tags get an error that explains it, in place of a hang or of each other's data.
+    """
+
+    rank = 0
+    size = 1
+    broken = False  # After a rank has failed.
+
+    @abstractmethod
+    def start(self, tag: str, value: object = None) -> Callable[[], list[Any]]:
+        """Begin an exchange. The returned function waits for it and gives each rank's value."""
+
+    def exchange(self, tag: str, value: object = None) -> list[Any]:
+        return self.start(tag, value)()
+
+    def broadcast(self, tag: str, value: T, source: int = 0) -> T:
+        values: list[T] = self.exchange(tag, value if self.rank == source else None)
+        return values[source]
+
+    def all_gather(self, tag: str, tensor: Tensor) -> Tensor:
+        """Stack the ranks' tensors, which have one shape."""
+        return torch.stack([part.to(tensor.device) for part in self.exchange(tag, tensor)])
+
+    def reduce_scatter(self, tag: str, stacked: Tensor) -> Tensor:
+        """Sum the ranks' stacks and keep this rank's row: the transpose of ``all_gather``."""
+        return torch.stack([part[self.rank].to(stacked.device) for part in self.exchange(tag, stacked)]).sum(0)
+
+    def settle(self) -> None:  # noqa: B027
+        """Check tags that were sent without waiting. Call it before the host waits for the device."""
+
+
+class SoloGroup(Group):
+    def start(self, tag: str, value: object = None) -> Callable[[], list[Any]]:
+        return lambda: [value]
+
+
+def check_tags(tags: Sequence[str]) -> None:
+    if len(set(tags)) == 1:
+        return
+    ranks: dict[str, list[int]] = {}
+    for rank, tag in enumerate(tags):
+        ranks.setdefault(tag, []).append(rank)
+    where = "; ".join(f"rank {', '.join(map(str, own[:8]))}: {tag}" for tag, own in ranks.items())
+    raise OutOfStepError(f"The ranks are out of step ({where}). {remedy_for(tags)}")
+
+
+def remedy_for(tags: Sequence[str]) -> str:
+    if SAVING in tags:
+        return (
+            "trainer.save_checkpoint must be called on every rank, although only rank 0 writes. Move the call out of "
+            "`if trainer.is_global_zero`."
+        )
+    if any(tag.startswith(BATCH_NORM) for tag in tags):
+        return (
+            "Statistics over the global batch need every rank to reach the same BatchNorm layers. Run the layer on "
+            'every slice, or pass batch_norm="per_device".'
+        )
+    if any(UNBUILT in tag for tag in tags):
+        return "A lazy layer must get its first input on all ranks at once. Run one batch through it in setup()."
+    return (
+        "Every rank must make the same calls in the same order. Look for code that only some ranks run, and that "
+        "calls manual_backward, gather_batch, all_gather, a metric's compute(), a barrier or trainer.log_dir."
+    )

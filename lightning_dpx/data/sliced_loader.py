@@ -1,0 +1,244 @@
+"""A sliced loader takes the place of the user's, and yields this process's part of each global batch."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, TypeAlias
+
+from lightning_dpx.comm.group import Group
+from lightning_dpx.data.bookmark import Bookmark
+from lightning_dpx.data.saved_place import LoaderRecord, SavedPlace, compare
+from lightning_dpx.data.slicing import Layout, RowRange
+from lightning_dpx.errors import ConfigurationError, IdleDevicesWarning, Notes
+from lightning_dpx.options import Options
+from lightning_dpx.plan import Verdict
+from lightning_dpx.seeding import derive_seed
+
+UserBatch: TypeAlias = Any  # Whatever the user's loader collates, or the user's step returns.
+
+
+class Cursor(NamedTuple):
+    """A place within an epoch. ``lap`` counts restarts of a loader that cycles beside a longer one."""
+
+    lap: int = 0
+    batches: int = 0
+    samples: int | None = 0  # None: unknown, so go by batches.
+
+
+class MicroBatch(NamedTuple):
+    """One collated slice or micro-batch. ``rows`` is 0 for a stand-in."""
+
+    batch: UserBatch
+    start: int
+    rows: int
+
+
+@dataclass(slots=True)
+class GlobalBatch:
+    """This process's part of one global batch."""
+
+    micro_batches: list[list[MicroBatch]]  # For each own device.
+    size: int  # Of the global batch.
+    cursor: Cursor = field(default_factory=Cursor)  # Just after this batch.
+    checksum: int = 0  # Equal on ranks that sliced the same global batch.
+    indices: Any = None
+    recut: Callable[[], list[list[MicroBatch]]] | None = None  # Collates again, at the micro-batch size now in force.
+    micro_batch_size: int | None = None  # What `micro_batches` were cut at.
+    bookmark: Bookmark | None = None  # Of a stream, just after this batch.
+    is_dealt: bool = False  # It runs whole on one device. In the other processes it has no micro-batches.
+    idle_ranks: tuple[int, ...] | None = None  # Of sharded data: the ranks that have run out.
+
+    def index_list(self) -> list[int]:
+        if self.indices is None:
+            return []
+        return list(self.indices.tolist() if hasattr(self.indices, "tolist") else self.indices)
+
+    def dealt(self, *, is_own: bool) -> "GlobalBatch":
+        return replace(self, micro_batches=self.micro_batches if is_own else [], is_dealt=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Context:
+    """What all sliced loaders of a run share."""
+
+    options: Options
+    layout: Layout
+    group: Group
+    seed: int
+    notes: Notes
+    local_processes: int = 1
+    on_gpu: bool = False
+    tunes_workers: bool = True
+    measured_workers: int | None = None  # The training loader's, which validation takes over.
+
+
+def as_micro_batches(row_ranges: list[list[RowRange]], batches: list[UserBatch]) -> list[list[MicroBatch]]:
+    """Pair the row ranges of each device with their batches, which come in the same order."""
+    remaining = iter(batches)
+    return [[MicroBatch(next(remaining), *row_range) for row_range in own] for own in row_ranges]
+
+
+def length_of(thing: Any) -> int | None:
+    try:
+        return len(thing)
+    except (TypeError, NotImplementedError):
+        return None
+
+
+class SlicedLoader(ABC):
+    """Yields nothing until ``set_epoch``, because Lightning starts loaders before it knows where a run resumes."""
+
+    verdict: Verdict = "sliced"
+    reason = ""
+    length: int | None = None
+    global_batch_size: int | None = None
+    has_own_state = False
+    may_deal = False
+    unwraps = False  # For a step that fetches for itself: yield plain batches, and keep the latest one.
+    last_batch: GlobalBatch | None = None
+
+    def __init__(self, loader: Any, name: str, context: Context) -> None:
+        self.loader = loader
+        self.name = name
+        self.context = context
+        self.samples = length_of(self.dataset)
+        self.workers: int = getattr(loader, "num_workers", 0)
+        self.epoch: int | None = None
+        self._next = Cursor()
+        self._saved: SavedPlace | None = None
+
+    @property
+    def trains(self) -> bool:
+        return self.name.startswith("train")
+
+    @property
+    def dataset(self) -> Any:
+        """Lightning's batch-size finder asks for it."""
+        return getattr(self.loader, "dataset", None)
+
+    @property
+    def pins_memory(self) -> bool:
+        wanted = self.context.options.pin_memory
+        return self.context.on_gpu and (self.loader.pin_memory if wanted is None else wanted)
+
+    @property
+    def sampler(self) -> "SlicedLoader":
+        """Lightning announces each epoch through ``loader.sampler.set_epoch``."""
+        return self
+
+    def set_epoch(self, epoch: int) -> None:
+        self.epoch = epoch
+        self._next = Cursor()
+
+    def seek(self, cursor: Cursor) -> None:
+        """Start the next pass at ``cursor``."""
+        self._next = cursor
+
+    def batches_before(self, cursor: Cursor) -> int:
+        """How many batches of today's size lie wholly before ``cursor``."""
+        if cursor.samples is None or self.global_batch_size is None:
+            return cursor.batches
+        return cursor.samples // self.global_batch_size
+
+    @property
+    def is_too_small_to_slice(self) -> bool:
+        """Whether its batches would leave devices idle, and each runs in one forward."""
+        size = self.global_batch_size
+        micro = self.context.options.micro_batch_size
+        if size is None or size >= self.context.layout.devices:
+            return False
+        return micro is None or size <= (1 if micro == "auto" else micro)
+
+    @property
+    def is_dealt(self) -> bool:
+        return self.may_deal and self.verdict == "sliced" and self.is_too_small_to_slice
+
+    def say_if_devices_idle(self) -> None:
+        context = self.context
+        evaluates = self.name.startswith(("val", "test"))
+        if evaluates and self.verdict == "sliced" and self.is_too_small_to_slice and not context.options.deal_batches:
+            size = self.global_batch_size
+            assert size
+            devices = context.layout.devices
+            context.notes.warn(
+                f"idle {self.name}",
+                f"The {self.name} loader's batch of {size} leaves {devices - size} of "
+                f"{devices} devices idle. Pass deal_batches=True to give each device whole batches. Lists and counters "
+                "that the step keeps by hand are then each rank's own.",
+                IdleDevicesWarning,
+            )
+
+    @property
+    def shards(self) -> int | None:
+        if self.verdict == "undecided":
+            return None
+        return self.context.group.size if self.verdict == "sharded" else 1
+
+    @property
+    def can_reshard(self) -> bool:
+        """Whether a number of samples marks the same place for any number of shards."""
+        return False
+
+    def record(self) -> LoaderRecord:
+        return LoaderRecord(self.samples, self.global_batch_size, self.shards, None)
+
+    def between_passes(self) -> Bookmark | None:
+        """Where the next pass would start."""
+        return None
+
+    def saved_bookmark(self) -> Bookmark | None:
+        return None
+
+    def has_other_batch_size(self, record: LoaderRecord) -> bool:
+        is_comparable = self.verdict != "undecided" or record.shards == 1
+        return is_comparable and record.global_batch != self.global_batch_size
+
+    def resume(self, saved: SavedPlace) -> None:
+        self._saved = saved
+        self.compare_with_checkpoint()
+
+    def compare_with_checkpoint(self) -> None:
+        if self._saved is not None and self.verdict != "undecided":
+            compare(
+                self.name, self._saved, self.record(), self.context.layout.devices, self.can_reshard, self.context.notes
+            )
+
+    def replay(self, epochs: range) -> None:  # noqa: B027
+        """Bring a sampler that keeps state of its own to where these epochs would have left it."""
+
+    def close(self) -> None:  # noqa: B027
+        """End worker processes."""
+
+    def __len__(self) -> int:
+        if self.length is None:
+            raise TypeError(f"The {self.name} loader has no length.")
+        return self.length
+
+    def __iter__(self) -> Iterator[GlobalBatch | UserBatch]:
+        if self.epoch is None:
+            return
+        start = self._next
+        self._next = Cursor(lap=self._next.lap + 1)
+        if not self.unwraps:
+            yield from self.read(start)
+            return
+        for global_batch in self.read(start):
+            self.last_batch = global_batch
+            yield global_batch.micro_batches[0][0].batch
+
+    @abstractmethod
+    def read(self, start: Cursor) -> Iterator[GlobalBatch]:
+        """One pass over the loader."""
+
+    def pass_seed(self, epoch: int | None, lap: int) -> int:
+        return derive_seed(self.context.seed, self.name, epoch or 0, lap)
+
+    def refusal(self, because: str) -> ConfigurationError:
+        message = (
+            f"The {self.name} loader ({type(self.loader).__name__}) cannot be split: {because}. Every device would "
+            "run all of it. Use a DataLoader that does the batching, over a dataset of single samples. If each rank "
+            "already gets its own data, use dpx_ddp with Trainer(use_distributed_sampler=False)."
+        )
+        if self.name.startswith(("val", "test")):
+            message += " Or pass deal_batches=True, which gives each device whole batches."
+        return ConfigurationError(message)

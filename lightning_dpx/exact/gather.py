@@ -1,0 +1,116 @@
+"""Differentiable gathers."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from lightning_dpx.comm.group import Group
+from lightning_dpx.comm.rank import Rank, current_rank
+from lightning_dpx.errors import ConfigurationError, DPXError
+
+
+class _Collective(torch.autograd.Function):
+    """``all_gather`` and ``reduce_scatter`` are each other's gradient, so this differentiates to any order."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, group: Group, tag: str, gathers: bool) -> Tensor:
+        ctx.arguments = group, f"{tag}, backward", not gathers
+        return group.all_gather(tag, tensor) if gathers else group.reduce_scatter(tag, tensor)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+        return _Collective.apply(gradient, *ctx.arguments), None, None, None
+
+
+def gather_stacked(rank: Rank, tag: str, tensor: Tensor) -> Tensor:
+    """Stack the ranks' tensors, so that gradients flow back to the rank that each came from."""
+    stacked = _Collective.apply(tensor, rank.group, tag, True)
+    if rank.forward.in_step:
+        rank.forward.coupled = True
+        if stacked.requires_grad:
+            rank.forward.anchors.append(stacked)
+    return stacked
+
+
+def backward_without_loss(rank: Rank, loss: Tensor | None) -> Tensor | None:
+    """A zero whose backward meets the other ranks in the exchanges that ``loss`` would have reached.
+
+    A slice with no loss, or a NaN one of weight 0, still owes the others the gradients that pass through its rows.
+    """
+    anchors = rank.forward.anchors
+    if loss is not None:
+        reached = set()
+        todo = [loss.grad_fn]
+        while todo:
+            if (node := todo.pop()) is not None and node not in reached:
+                reached.add(node)
+                todo += [child for child, _ in node.next_functions]
+        anchors = [anchor for anchor in anchors if anchor.grad_fn in reached]
+    return torch.stack([anchor.sum().float() for anchor in anchors]).sum() * 0 if anchors else None
+
+
+def _require_one_forward(rank: Rank, function: str) -> None:
+    if rank.forward.in_step and rank.micro_batched:
+        raise ConfigurationError(
+            f"{function} needs the whole global batch in one forward, and micro_batch_size runs it in pieces. "
+            "Leave micro_batch_size out, and use more devices or a smaller batch if memory is short."
+        )
+
+
+@torch.compiler.disable
+def gather_batch(tensor: Tensor) -> Tensor:
+    """Join the slices of ``tensor`` along its first dimension, in the order of the global batch.
+
+    Slices may be uneven, and gradients flow back to each. Use it where samples are compared with each other::
+
+        a, b = gather_batch(self.encode(x)), gather_batch(self.encode(y))
+        loss = F.cross_entropy(a @ b.T, torch.arange(len(a), device=a.device))
+
+    Every rank must call it. On one device it returns ``tensor``.
+    """
+    if tensor.ndim == 0:
+        raise ConfigurationError("gather_batch joins rows, and got a scalar. Pass tensor[None] to gather one a device.")
+    rank = current_rank()
+    if rank is None:
+        if dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
+            raise DPXError("gather_batch works only while a Trainer with a dpx strategy is running. Use dpx_ddp.")
+        return tensor
+    _require_one_forward(rank, "gather_batch")
+    if rank.group.size == 1:
+        return tensor
+    rows = 0 if rank.forward.standing_in else len(tensor)
+    needs_grad = tensor.requires_grad and torch.is_grad_enabled()
+    headers = rank.group.exchange("gather_batch", (rows, (tuple(tensor.shape[1:]), tensor.dtype), needs_grad))
+    sizes = [size for size, _, _ in headers]
+    kinds = {kind for size, kind, _ in headers if size} or {headers[0][1]}
+    if len(kinds) > 1:
+        raise ConfigurationError(
+            f"gather_batch got rows of different shapes or types: {sorted(map(str, kinds))}. Pad them to one shape."
+        )
+    shape, dtype = kinds.pop()
+    padding = tensor.new_zeros(max(sizes) - rows, *shape, dtype=dtype)
+    fits = tensor.shape[1:] == shape and tensor.dtype == dtype
+    padded = torch.cat([tensor[:rows], padding]) if fits else padding
+    if not padded.requires_grad and any(grad for _, _, grad in headers):
+        padded.requires_grad_()  # This rank has to take part in the backward too.
+    stacked = gather_stacked(rank, "gather_batch", padded)
+    return torch.cat([part[:size] for part, size in zip(stacked, sizes)])
+
+
+def all_gather_even(rank: Rank, tensor: Tensor, *, sync_grads: bool) -> Tensor:
+    """``LightningModule.all_gather``, with an error where uneven slices would crash it or repeat a row."""
+    _require_one_forward(rank, "all_gather")
+    shape = (0, *tensor.shape[1:]) if rank.forward.standing_in and tensor.ndim else tuple(tensor.shape)
+    shapes = rank.group.exchange("all_gather", shape)
+    if len(set(shapes)) > 1:
+        raise ConfigurationError(
+            f"all_gather needs one shape on every rank, and got {shapes}: slices can be uneven. "
+            "Use lightning_dpx.gather_batch(tensor), which joins them along the first dimension."
+        )
+    return (
+        gather_stacked(rank, "all_gather", tensor)
+        if sync_grads
+        else rank.group.all_gather("all_gather", tensor.detach())
+    )

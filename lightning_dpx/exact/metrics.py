@@ -1,0 +1,195 @@
+"""torchmetrics over slices: each process keeps its own state, and states are joined when a value is needed."""
+
+import copy
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from itertools import zip_longest
+from typing import Any
+
+import torch
+from lightning_utilities.core.apply_func import apply_to_collection
+from torch import Tensor, nn
+from torchmetrics import Metric, MetricCollection
+from torchmetrics.utilities.data import _squeeze_if_scalar, dim_zero_cat, dim_zero_max, dim_zero_min, dim_zero_sum
+
+from lightning_dpx.comm.group import Group
+from lightning_dpx.comm.rank import current_rank
+from lightning_dpx.errors import Notes
+from lightning_dpx.patching import Patches
+
+State = dict[str, Any]
+
+
+def _state(metric: Metric) -> State:
+    return {
+        name: copy.copy(value) if isinstance(value := getattr(metric, name), list) else value
+        for name in metric._defaults
+    }
+
+
+def _cloned(state: State) -> State:
+    return {name: value.clone() if isinstance(value, Tensor) else list(value) for name, value in state.items()}
+
+
+def on_device(state: object, device: torch.device | str) -> Any:
+    return apply_to_collection(state, Tensor, lambda tensor: tensor.detach().to(device))
+
+
+def _load(metric: Metric, state: State) -> None:
+    for name, value in state.items():
+        setattr(metric, name, value)
+    metric._computed = None
+
+
+def last_forward_value(metric: Metric) -> Tensor | None:
+    """What the metric's latest call returned, if that is one number."""
+    value = metric._forward_cache
+    return value if isinstance(value, Tensor) and value.numel() == 1 else None
+
+
+def set_last_forward_value(metric: Metric, value: Tensor | None) -> None:
+    metric._forward_cache = value  # type: ignore[assignment]
+
+
+def _is_blank(metric: Metric, state: State) -> bool:
+    return all(
+        not value
+        if isinstance(value, list)
+        else torch.equal(value.cpu(), metric._defaults[name].to("cpu", value.dtype))  # type: ignore[union-attr]
+        for name, value in state.items()
+    )
+
+
+def _join(metric: Metric, states: Sequence[State]) -> State:
+    """What torchmetrics' own synchronisation gives, but without the ranks that saw nothing, and in batch order."""
+    states = [state for state in states if not _is_blank(metric, state)] or states[:1]
+    joined = {}
+    for name, reduction in metric._reductions.items():
+        values: Any = on_device([state[name] for state in states], metric.device)
+        if isinstance(values[0], list):
+            values = [item for batch in zip_longest(*values) for item in batch if item is not None]
+        elif reduction is not dim_zero_cat:
+            values = torch.stack(torch.broadcast_tensors(*values))  # One sample can leave a state without its axis.
+        joined[name] = reduction(values) if callable(reduction) and len(values) else values
+    return joined
+
+
+class Metrics:
+    """The torchmetrics of a module and its callbacks, by name."""
+
+    def __init__(self) -> None:
+        self.by_name: dict[str, Metric] = {}
+        self._collections: list[MetricCollection] = []
+        self._batch_states: dict[int, State] = {}
+
+    def _collect(self, holders: dict[str, nn.Module]) -> None:
+        for prefix, holder in holders.items():
+            for name, module in holder.named_modules(prefix=prefix):
+                if isinstance(module, Metric) and not any(module is known for known in self.by_name.values()):
+                    self.by_name[name] = module
+                elif isinstance(module, MetricCollection):
+                    self._collections.append(module)
+
+    def install(
+        self, holders: dict[str, nn.Module], group: Group, replicas: Sequence[nn.Module], patches: Patches
+    ) -> None:
+        """``replicas`` are the module's copies in other threads."""
+        self._collect(holders)
+        copies = [metric for replica in replicas for metric in replica.modules() if isinstance(metric, Metric)]
+        for metric in (*self.by_name.values(), *copies):
+            patches.wrap(metric, "sync", partial(self._note_batch_state, metric))
+        for name, metric in self.by_name.items():
+            standard = type(metric)._sync_dist is Metric._sync_dist and not (
+                metric.dist_sync_fn or metric.process_group
+            )
+            if standard and group.size > 1 and metric._defaults:
+                patches.replace(metric, "_sync_dist", partial(self._sync, group, name, metric))
+
+    def _note_batch_state(self, metric: Metric, sync: Callable[..., None], *args: object, **kwargs: object) -> None:
+        if not metric._should_unsync:  # Only within forward(), while the state is that of the batch alone.
+            self._batch_states[id(metric)] = _state(metric)
+        sync(*args, **kwargs)
+
+    @staticmethod
+    def _sync(group: Group, name: str, metric: Metric, *_: object, **__: object) -> None:
+        if (rank := current_rank()) is not None and rank.apart:
+            group = rank.group
+        _load(metric, _join(metric, group.exchange(f"computing the metric '{name}'", on_device(_state(metric), "cpu"))))
+
+    def batch_state(self, metric: Metric) -> State | None:
+        return self._batch_states.get(id(metric)) or None
+
+    @staticmethod
+    def value_of(metric: Metric, states: Sequence[State]) -> Any:
+        """The metric over some micro-batches, leaving its running state alone."""
+        running = _state(metric)
+        computed = metric._computed
+        _load(metric, _join(metric, states))
+        try:
+            return _squeeze_if_scalar(type(metric).compute(metric))
+        finally:
+            _load(metric, running)
+            metric._computed = computed
+
+    def snapshot(self) -> "Snapshot":
+        return Snapshot(self.by_name, self._collections)
+
+    def resume(self, saved: dict[str, list[State]], group: Group, notes: Notes) -> None:
+        """Deal the saved states of any number of ranks to today's ranks."""
+        for name, states in saved.items():
+            if (metric := self.by_name.get(name)) is None:
+                continue
+            metric.reset()  # A persistent state has come back with the weights, as rank 0 had it.
+            own = on_device(states[group.rank :: group.size], metric.device)
+            if len(states) > group.size and not _can_continue_joined(metric):
+                notes.warn(
+                    f"metric {name}",
+                    f"The state of the metric '{name}' from {len(states)} ranks cannot be joined and then updated. "
+                    "Its value for this epoch covers only the batches after the resume.",
+                )
+            elif own:
+                state = own[0] if len(own) == 1 else _join(metric, own)
+                lists = {key for key, default in metric._defaults.items() if isinstance(default, list)}
+                _load(
+                    metric, {k: [v] if k in lists and isinstance(v, Tensor) else v for k, v in _cloned(state).items()}
+                )
+                metric._update_count = max(1, metric._update_count)
+
+
+def _can_continue_joined(metric: Metric) -> bool:
+    return all(
+        isinstance(metric._defaults[name], list) or reduction in (dim_zero_sum, dim_zero_min, dim_zero_max)
+        for name, reduction in metric._reductions.items()
+    )
+
+
+class Snapshot:
+    """The metrics' states at one moment, to undo a stand-in or a step that is run again."""
+
+    def __init__(self, metrics: dict[str, Metric], collections: Iterable[MetricCollection]) -> None:
+        self._metrics = metrics
+        self._states = {name: (_cloned(_state(metric)), metric._update_count) for name, metric in metrics.items()}
+        # A collection groups metrics whose first update gave equal states, which one row says little about.
+        self._unchecked = [(each, copy.deepcopy(each._groups)) for each in collections if not each._groups_checked]
+
+    def restore(self) -> None:
+        for name, (state, updates) in self._states.items():
+            _load(self._metrics[name], _cloned(state))
+            self._metrics[name]._update_count = updates
+        for collection, groups in self._unchecked:
+            collection._groups = copy.deepcopy(groups)
+            collection._groups_checked = False
+
+    def states(self) -> dict[str, State]:
+        """The states that hold anything, on the CPU."""
+        held = {name: state for name, (state, _) in self._states.items() if not _is_blank(self._metrics[name], state)}
+        return on_device(held, "cpu")
+
+
+def metric_holders(module: nn.Module, callbacks: Sequence[Any]) -> dict[str, nn.Module]:
+    holders = {"": module}
+    for callback in callbacks:
+        for name, value in vars(callback).items():
+            if isinstance(value, Metric | MetricCollection):
+                holders[f"{callback.state_key}.{name}"] = value
+    return holders

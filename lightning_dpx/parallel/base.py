@@ -1,0 +1,75 @@
+"""The interface of every kind of parallelism, and its simplest case: one device on its own."""
+
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+import torch
+from torch import nn
+
+from lightning_dpx.comm.group import Group
+from lightning_dpx.comm.rank import Rank
+from lightning_dpx.data.slicing import Layout
+from lightning_dpx.errors import Notes
+from lightning_dpx.exact.batch_norm import install_batch_norm
+from lightning_dpx.exact.reports import RankReport
+from lightning_dpx.options import Options
+from lightning_dpx.parallel.gradients import Gradients, LocalGradients
+from lightning_dpx.parallel.replicas import parameter_copies
+from lightning_dpx.patching import Patches
+
+T = TypeVar("T")
+
+
+class Parallelism:
+    """The ranks that this process drives, and what keeps their copies of the model together."""
+
+    def __init__(self, module: nn.Module, options: Options, device: torch.device, group: Group, notes: Notes) -> None:
+        self.module = module
+        self.options = options
+        self.group = group  # Of the job's processes.
+        self.notes = notes
+        micro = options.micro_batch_size
+        self.layout = Layout(group.size, (group.rank,), micro if isinstance(micro, int) else None)
+        self.home = Rank(group, device, module, micro_batched=micro is not None)  # Where hooks between steps run.
+        self.ranks = [self.home]
+        self.local_processes = 1
+        self.gradients: Gradients = LocalGradients(lambda: parameter_copies(module, ()))
+
+    @property
+    def global_batch_norm(self) -> bool:
+        return self.options.batch_norm == "global" and self.options.micro_batch_size is None and self.layout.devices > 1
+
+    def set_up(self, patches: Patches, *, training: bool, manual_optimization: bool) -> None:
+        """Call once the module is on its device, before the optimizers are made."""
+        if self.home.micro_batched:
+            install_batch_norm(self.home, patches, across_slices=False)
+
+    def run(self, work: Callable[[int], T]) -> list[T]:
+        """Call ``work`` with the index of each rank, as that rank."""
+        return [work(0)]
+
+    def describe_model(self) -> str:
+        """For the tag of a step's exchange: whatever must be alike on all ranks before gradients can be combined."""
+        return ""
+
+    def changed_buffers(self) -> tuple[int, ...]:
+        """For the step's report."""
+        return ()
+
+    def before_step(self) -> None:
+        pass
+
+    def after_step(self, reports: Sequence[RankReport]) -> None:
+        pass
+
+    def before_evaluation(self) -> None:
+        pass
+
+    def before_epoch(self) -> None:
+        pass
+
+    def after_epoch(self) -> None:
+        pass
+
+    def before_optimizer_step(self) -> None:
+        """Leave the gradients of the global batch in ``.grad``."""

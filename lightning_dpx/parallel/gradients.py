@@ -1,0 +1,67 @@
+"""How the gradients of one backward become those of the global batch."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+
+from torch import Tensor, nn
+
+from lightning_dpx.exact.step_report import Correction
+
+
+class Gradients(ABC):
+    """Keeps earlier gradients aside during a backward, so that the correction touches the fresh ones alone."""
+
+    @abstractmethod
+    def begin(self, correction: Callable[[], Correction] | None, *, sync: bool) -> None:
+        """Call before a global batch's first backward."""
+
+    def expect_last_backward(self) -> None:  # noqa: B027
+        """From here on a gradient that arrives is complete, and may leave while the backward still runs."""
+
+    @abstractmethod
+    def discard(self) -> None:
+        """Drop the fresh gradients, to run the batch again."""
+
+    @abstractmethod
+    def finish(self, corrections: Sequence[Correction]) -> None:
+        """Leave the result in ``.grad``. There is a correction for each rank of this process."""
+
+    def complete(self) -> None:  # noqa: B027
+        """Exchange whatever accumulated without ``sync``. Every rank must call it."""
+
+    def close(self) -> None:  # noqa: B027
+        """Remove hooks."""
+
+
+class LocalGradients(Gradients):
+    """For one process: the first rank's parameters collect the gradients of all ranks."""
+
+    def __init__(self, parameters: Callable[[], list[Sequence[nn.Parameter]]]) -> None:
+        """``parameters`` gives each parameter as the ranks' copies of it."""
+        self._parameters = parameters
+        self._held: list[tuple[Sequence[nn.Parameter], Tensor | None]] = []
+
+    def begin(self, correction: Callable[[], Correction] | None, *, sync: bool) -> None:
+        self._held = [(copies, copies[0].grad) for copies in self._parameters()]
+        for copies, _ in self._held:
+            copies[0].grad = None
+
+    def discard(self) -> None:
+        for copies, _ in self._held:
+            for parameter in copies:
+                parameter.grad = None
+
+    def finish(self, corrections: Sequence[Correction]) -> None:
+        for copies, total in self._held:
+            for parameter, (factor, counted) in zip(copies, corrections):
+                fresh = parameter.grad
+                parameter.grad = None
+                if fresh is None or not counted:
+                    continue
+                fresh = fresh.to(copies[0].device)
+                if total is None:
+                    total = fresh if factor == 1 else fresh.mul_(factor) if factor else fresh.zero_()
+                elif factor:
+                    total = total.add_(fresh, alpha=factor)
+            copies[0].grad = total
+        self._held = []

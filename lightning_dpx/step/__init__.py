@@ -1,0 +1,1 @@
+"""One global batch in, one result out. Nothing here sees a Trainer."""

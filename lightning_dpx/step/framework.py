@@ -1,0 +1,48 @@
+"""What a step needs of the training framework around it."""
+
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from lightning_dpx.data.sliced_loader import UserBatch
+
+
+@dataclass(frozen=True, kw_only=True)
+class BackwardRequest:
+    """How the backward of one global batch is to run."""
+
+    optimizer: Optimizer | None = None
+    zero_grad: Callable[[], None] | None = None  # Comes after the first forward, as in Lightning.
+    accumulation: int = 1  # The loss is divided by it.
+    wanted: bool = True  # Weight averaging turns the backward off while it updates BatchNorm.
+    sync: bool = True  # If not, gradients stay on their ranks until a later backward.
+    expects_out_of_memory: bool = False  # Gradients then leave only once every rank is known to have its own.
+    args: tuple[object, ...] = ()
+    kwargs: Mapping[str, object] = field(default_factory=dict)
+
+
+class Framework(Protocol):
+    @property
+    def step(self) -> int: ...
+
+    @property
+    def epoch(self) -> int: ...
+
+    def transfer(self, module: nn.Module, batch: UserBatch, device: torch.device, dataloader_idx: int) -> UserBatch:
+        """Bring a batch to a device, through the user's hooks."""
+
+    def call_step(self, module: nn.Module, hook: str, *args: object) -> object:
+        """Call the user's step at the run's precision."""
+
+    def default_dtype(self) -> AbstractContextManager[object]:
+        """Sets the default dtype that a step would."""
+
+    def prepare_loss(self, loss: Tensor, *, with_hooks: bool) -> Tensor:
+        """Scale a loss for mixed precision. Only a process's first rank calls the user's hooks."""
+
+    def backward(self, loss: Tensor, module: nn.Module, request: BackwardRequest) -> None: ...

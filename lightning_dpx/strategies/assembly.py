@@ -1,0 +1,263 @@
+"""The one place that builds the parts of a fit, validate, test or predict. It is passed to none of them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from lightning_dpx.adapter import callbacks, patches, tuner
+from lightning_dpx.adapter.averaging import ValidationWeights
+from lightning_dpx.adapter.connectors import CheckpointConnector, HeldResults, LoggerConnector
+from lightning_dpx.adapter.dealing import Dealer
+from lightning_dpx.adapter.fit_entry import FitEntry
+from lightning_dpx.adapter.framework import LightningFramework
+from lightning_dpx.adapter.grafts import Grafts
+from lightning_dpx.adapter.hooks import UserHooks
+from lightning_dpx.adapter.loaders import Loaders
+from lightning_dpx.adapter.loops.evaluation import EvaluationLoop, ValidationInFit
+from lightning_dpx.adapter.loops.fit import AutomaticOptimization, EpochLoop, FitLoop
+from lightning_dpx.adapter.loops.prediction import PredictionLoop
+from lightning_dpx.adapter.namespace import all_callbacks, is_orderly_exit
+from lightning_dpx.adapter.optimizers import Optimizers
+from lightning_dpx.adapter.progress import Progress
+from lightning_dpx.adapter.results import Logs
+from lightning_dpx.adapter.resume import Resume
+from lightning_dpx.adapter.saving import Saver
+from lightning_dpx.adapter.signals import Signals
+from lightning_dpx.adapter.steps import Steps
+from lightning_dpx.call_seeds import HookSeeder, Seeds
+from lightning_dpx.comm.rank import acting_as
+from lightning_dpx.data.shared_memory import lacks_shared_memory, shared_memory_error
+from lightning_dpx.data.sliced_loader import Context
+from lightning_dpx.errors import ConfigurationError, say
+from lightning_dpx.exact.lazy_layers import seed_lazy_layers
+from lightning_dpx.exact.metrics import Metrics, metric_holders
+from lightning_dpx.parallel.base import Parallelism
+from lightning_dpx.patching import Patches
+from lightning_dpx.plan import Plan
+from lightning_dpx.step.engine import StepEngine
+from lightning_dpx.strategies.planning import Topology, make_plan
+
+if TYPE_CHECKING:
+    from lightning.pytorch import LightningModule, Trainer
+
+
+class Assembly:
+    """The parts of one call in one process, in the order in which they depend on each other."""
+
+    def __init__(
+        self,
+        trainer: Trainer,
+        module: LightningModule,
+        *,
+        parallelism: Parallelism,
+        topology: Topology,
+        seeds: Seeds,
+        latest_fit: FitEntry | None,
+        tunes_workers: bool,
+    ) -> None:
+        self.parallelism = parallelism
+        self.trains = trainer.state.fn == "fit"
+        self._trainer = trainer
+        self._module = module
+        self._topology = topology
+        self._seeds = seeds
+        self._patches = Patches()
+        self._has_announced = False
+        group = parallelism.group
+
+        self.seeder = HookSeeder(seeds, parallelism.home.device)
+        self._hooks = UserHooks()
+        self._metrics = Metrics()
+        self._framework = LightningFramework(trainer)
+        self._validation_weights = ValidationWeights(module, self._hooks)
+        self._signals = Signals(trainer, group, self._validation_weights)
+        self._logs = Logs(trainer, parallelism, self._metrics)
+        context = Context(
+            options=parallelism.options,
+            layout=parallelism.layout,
+            group=group,
+            seed=seeds.call,
+            notes=parallelism.notes,
+            local_processes=parallelism.local_processes,
+            on_gpu=parallelism.home.device.type == "cuda",
+            tunes_workers=tunes_workers,
+        )
+        self.loaders = Loaders(trainer, context, self.seeder)
+        self.optimizers = Optimizers(trainer, parallelism, self.loaders)
+        self.steps = Steps(
+            trainer,
+            engine=StepEngine(parallelism, self._framework, self._metrics, self._signals.flags),
+            parallelism=parallelism,
+            framework=self._framework,
+            metrics=self._metrics,
+            logs=self._logs,
+            optimizers=self.optimizers,
+            signals=self._signals,
+            seed=seeds.call,
+        )
+        self._progress = Progress(
+            trainer, loaders=self.loaders, logs=self._logs, metrics=self._metrics, optimizers=self.optimizers
+        )
+        self._resume = Resume(
+            trainer,
+            parallelism=parallelism,
+            progress=self._progress,
+            loaders=self.loaders,
+            logs=self._logs,
+            metrics=self._metrics,
+            optimizers=self.optimizers,
+        )
+        self.latest_fit = latest_fit
+        if self.trains:
+            self.latest_fit = FitEntry(
+                trainer,
+                module,
+                progress=self._progress,
+                resume=self._resume,
+                loaders=self.loaders,
+                optimizers=self.optimizers,
+                seeds=seeds,
+                devices=parallelism.layout.devices,
+            )
+        self.saver = Saver(trainer, group, seeds, self.latest_fit)
+
+    def _grafts(self) -> Grafts:
+        parallelism = self.parallelism
+        loaders = self.loaders
+        steps = self.steps
+        logs = self._logs
+        signals = self._signals
+        hooks = self._hooks
+        progress = self._progress
+        dealer = Dealer(
+            self._trainer,
+            parallelism=parallelism,
+            framework=self._framework,
+            steps=steps,
+            logs=logs,
+            signals=signals,
+            hooks=hooks,
+        )
+        evaluation = EvaluationLoop(
+            parallelism=parallelism,
+            loaders=loaders,
+            steps=steps,
+            logs=logs,
+            signals=signals,
+            hooks=hooks,
+            dealer=dealer,
+        )
+        return Grafts(
+            fit_loop=FitLoop(
+                parallelism=parallelism,
+                loaders=loaders,
+                steps=steps,
+                progress=progress,
+                resume=self._resume,
+                signals=signals,
+                seeder=self.seeder,
+            ),
+            epoch_loop=EpochLoop(
+                parallelism=parallelism,
+                loaders=loaders,
+                steps=steps,
+                progress=progress,
+                resume=self._resume,
+                optimizers=self.optimizers,
+                signals=signals,
+                hooks=hooks,
+            ),
+            optimization=AutomaticOptimization(steps=steps),
+            validation_in_fit=ValidationInFit(
+                **vars(evaluation), progress=progress, validation_weights=self._validation_weights
+            ),
+            evaluation=evaluation,
+            prediction=PredictionLoop(
+                parallelism=parallelism, loaders=loaders, steps=steps, signals=signals, hooks=hooks, dealer=dealer
+            ),
+            logger_connector=LoggerConnector(steps=steps, progress=progress, hooks=hooks),
+            checkpoint_connector=CheckpointConnector(resume=self._resume),
+            results=HeldResults(logs=logs),
+        )
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        """The Trainer works through these parts in here, and is as it was afterwards."""
+        with self._patches, acting_as(self.parallelism.home):
+            self._grafts().apply(self._trainer, self._patches)
+            self._patches.callback(self.loaders.close)
+            try:
+                yield
+                assert self._trainer.state.fn is not None
+                self.steps.agree(f"the end of {self._trainer.state.fn.value}")
+                self._signals.stop_if_asked()
+            except BaseException as error:
+                self._prepare_for_last_save(error)
+                if lacks_shared_memory(error):
+                    raise shared_memory_error() from error
+                raise
+
+    def _prepare_for_last_save(self, error: BaseException) -> None:
+        """Callbacks may save once more, in ``on_exception``."""
+        self._validation_weights.swap_back()
+        if self.trains and not is_orderly_exit(error):
+            self._progress.roll_back(
+                has_all_ranks=not self.parallelism.group.broken,
+                has_trained_weights=not self._validation_weights.are_out_of_reach(),
+            )
+
+    def set_up_callbacks(self) -> None:
+        """Call once the module has added its own, before their ``setup``."""
+        tuner.agree_on_batch_size(self._trainer, self.parallelism.group, self.steps, self._patches)
+        callbacks.mend(self._trainer)
+
+    def set_up_module(self) -> None:
+        """Call once the module is on its device, before the optimizers are made."""
+        trainer = self._trainer
+        module = self._module
+        parallelism = self.parallelism
+        is_manual = not module.automatic_optimization
+        micro_batch_size = parallelism.options.micro_batch_size
+        if self.trains and is_manual and micro_batch_size is not None:
+            raise ConfigurationError(
+                f"micro_batch_size={micro_batch_size!r} calls training_step once for each piece, and under manual "
+                "optimization each call would step the optimizer. Leave micro_batch_size out."
+            )
+        self._hooks.scan(trainer)
+        seed_lazy_layers(module, self._seeds.call, parallelism.home.device, self._patches)
+        parallelism.set_up(self._patches, training=self.trains, manual_optimization=is_manual)
+        replicas = [rank.module for rank in parallelism.ranks[1:]]
+        self._metrics.install(
+            metric_holders(module, all_callbacks(trainer)), parallelism.group, replicas, self._patches
+        )
+        patches.for_every_call(trainer, self._signals, self._patches)
+        if not self.trains:
+            return
+
+        self.saver.guard_weights()
+        self._framework.start_scaler(parallelism.home.device)
+        self._progress.set_up()
+        callbacks.take_up(trainer, self._patches)
+        patches.for_fit(
+            trainer,
+            self._patches,
+            steps=self.steps,
+            progress=self._progress,
+            optimizers=self.optimizers,
+            saver=self.saver,
+            hooks=self._hooks,
+            validation_weights=self._validation_weights,
+        )
+
+    def plan(self) -> Plan:
+        return make_plan(self._trainer, self._topology, self.parallelism, self.loaders, self.optimizers, self._seeds)
+
+    def announce(self) -> None:
+        if self._has_announced:
+            return
+        self._has_announced = True
+        plan = self.plan()
+        if self.parallelism.group.rank == 0:
+            say(str(plan))

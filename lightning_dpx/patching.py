@@ -4,7 +4,6 @@ import operator
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
 
 
 class Override:
@@ -17,10 +16,10 @@ class Override:
         self._name = name
         self._shadows = name in vars(owner)
 
-    def __call__(self, *args: object, **kwargs: object) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> object:
         return self._replacement(self.__wrapped__, *args, **kwargs)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         if self._shadows:
             return operator.getitem, ([self.__wrapped__], 0)
         return partial, (getattr(type(self._owner), self._name), self._owner)
@@ -55,14 +54,14 @@ class Patches(ExitStack):
         self.callback(override.remove)
 
     def before(self, owner: object, name: str, action: Callable[[], object]) -> None:
-        def replacement(original: Callable[..., object], *args: object, **kwargs: object) -> Any:
+        def replacement(original: Callable[..., object], *args: object, **kwargs: object) -> object:
             action()
             return original(*args, **kwargs)
 
         self.wrap(owner, name, replacement)
 
     def after(self, owner: object, name: str, action: Callable[[], object]) -> None:
-        def replacement(original: Callable[..., object], *args: object, **kwargs: object) -> Any:
+        def replacement(original: Callable[..., object], *args: object, **kwargs: object) -> object:
             result = original(*args, **kwargs)
             action()
             return result

@@ -6,11 +6,11 @@ of Lightning's class. At run time it is put in front of whatever class the objec
 
 import dataclasses
 from contextlib import ExitStack
-from typing import Any, SupportsIndex
+from typing import SupportsIndex
 
 
 class Graft:
-    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[object, ...]:
         """Copies and pickles are of Lightning's own class."""
         ours, lightnings = type(self).__bases__
         reduced = super().__reduce_ex__(2)

@@ -67,7 +67,7 @@ class Saver:
         if self._group.rank == 0 and self._group.size > 1:
             reminder.start()
         try:
-            self._group.exchange(SAVING)
+            self._group.barrier(SAVING)
         finally:
             reminder.cancel()
 

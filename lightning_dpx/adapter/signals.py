@@ -84,5 +84,5 @@ class Signals:
             wait_for_writes(trainer.strategy.checkpoint_io)
             if self._group.rank == 0:
                 say(f"dpx: got SIGTERM, and saved step {trainer.global_step} to {path}")
-        self._group.exchange("stopping for SIGTERM")
+        self._group.barrier("stopping for SIGTERM")
         raise find(trainer, "utilities.exceptions.SIGTERMException")(TERMINATED)

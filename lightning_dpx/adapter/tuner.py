@@ -75,7 +75,7 @@ def _trial(group: Group, steps: Steps, run_loop: Callable[[], object]) -> object
     """A rank that runs out of memory says so in its next exchange, which the others meet wherever they are."""
     try:
         result = run_loop()
-        group.exchange("the end of a trial batch size")
+        group.barrier("the end of a trial batch size")
     except OutOfStepError as error:
         if _OUT_OF_MEMORY not in str(error):
             raise
@@ -83,7 +83,7 @@ def _trial(group: Group, steps: Steps, run_loop: Callable[[], object]) -> object
         if not is_out_of_memory(error):
             raise
         with suppress(OutOfStepError):
-            group.exchange(_OUT_OF_MEMORY)
+            group.barrier(_OUT_OF_MEMORY)
     else:
         return result
     steps.abandon()

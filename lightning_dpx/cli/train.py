@@ -1,9 +1,11 @@
 """``dpx train``."""
 
+from __future__ import annotations
+
 import json
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
@@ -13,6 +15,9 @@ from lightning_dpx.checkpoint.files import is_file, latest_checkpoint
 from lightning_dpx.checkpoint.weights import export_weights
 from lightning_dpx.cli.job import Job, check_machine
 from lightning_dpx.errors import ConfigurationError
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
 
 
 def train(config: DictConfig) -> None:
@@ -45,7 +50,7 @@ def _checkpoint(resume: object, folder: Path) -> str | None:
     return found
 
 
-def _trainer(job: Job, folder: Path) -> Any:
+def _trainer(job: Job, folder: Path) -> Trainer:
     hardware = job.config.hardware
     callbacks = job.lightning.callbacks
     settings = dict(job.settings)
@@ -68,7 +73,7 @@ def _trainer(job: Job, folder: Path) -> Any:
         raise ConfigurationError(f"The trainer's settings {settings} are not valid: {error}") from error
 
 
-def _describe(folder: Path, config: str, trainer: Any, _: Any) -> None:
+def _describe(folder: Path, config: str, trainer: Any, _: object) -> None:
     if trainer.is_global_zero:
         (folder / "config.yaml").write_text(config, encoding="utf-8")
         (folder / "plan.json").write_text(json.dumps(trainer.strategy.plan.to_dict(), indent=2), encoding="utf-8")

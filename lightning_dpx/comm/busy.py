@@ -5,13 +5,14 @@ In prediction an idle device runs no stand-in, because ``predict_step`` often wr
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import TypeVar
 
 from torch import Tensor
 
 from lightning_dpx.comm.group import Group, check_tags
 from lightning_dpx.comm.rank import Rank
 
+T = TypeVar("T")
 _TAG = "predicting a batch that leaves some devices idle"
 _DONE = "the end of the batch"
 
@@ -23,10 +24,10 @@ class _BusyGroup(Group):
         self.rank = busy.index(whole.rank)
         self.size = len(busy)
 
-    def start(self, tag: str, value: object = None) -> Callable[[], list[Any]]:
+    def start(self, tag: str, value: T) -> Callable[[], list[T]]:
         wait = self._whole.start(_TAG, (tag, value))
 
-        def collect() -> list[Any]:
+        def collect() -> list[T]:
             said = wait()
             tags, values = zip(*(said[rank] for rank in self._busy))
             check_tags(tags)
@@ -46,12 +47,13 @@ def among_the_busy(rank: Rank, idle: Sequence[int]) -> Iterator[None]:
     rank.apart = True
     try:
         yield
-        busy.exchange(_DONE)
+        busy.barrier(_DONE)
     finally:
         rank.group = whole
         rank.apart = False
 
 
 def wait_for_the_busy(group: Group) -> None:
-    while not any(said and said[0] == _DONE for said in group.exchange(_TAG)):
+    nothing: tuple[str, object] | None = None
+    while not any(said and said[0] == _DONE for said in group.exchange(_TAG, nothing)):
         pass

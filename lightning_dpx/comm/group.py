@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -27,15 +27,17 @@ class Group(ABC):
     broken = False  # After a rank has failed.
 
     @abstractmethod
-    def start(self, tag: str, value: object = None) -> Callable[[], list[Any]]:
+    def start(self, tag: str, value: T) -> Callable[[], list[T]]:
         """Begin an exchange. The returned function waits for it and gives each rank's value."""
 
-    def exchange(self, tag: str, value: object = None) -> list[Any]:
+    def exchange(self, tag: str, value: T) -> list[T]:
         return self.start(tag, value)()
 
+    def barrier(self, tag: str) -> None:
+        self.exchange(tag, None)
+
     def broadcast(self, tag: str, value: T, source: int = 0) -> T:
-        values: list[T] = self.exchange(tag, value if self.rank == source else None)
-        return values[source]
+        return cast(T, self.exchange(tag, value if self.rank == source else None)[source])
 
     def all_gather(self, tag: str, tensor: Tensor) -> Tensor:
         """Stack the ranks' tensors, which have one shape."""
@@ -50,7 +52,7 @@ class Group(ABC):
 
 
 class SoloGroup(Group):
-    def start(self, tag: str, value: object = None) -> Callable[[], list[Any]]:
+    def start(self, tag: str, value: T) -> Callable[[], list[T]]:
         return lambda: [value]
 
 

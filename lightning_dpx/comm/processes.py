@@ -8,7 +8,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -17,6 +17,7 @@ from torch import Tensor
 from lightning_dpx.comm.group import SAVING, Group, check_tags, remedy_for
 from lightning_dpx.errors import RankFailedError
 
+T = TypeVar("T")
 _HEADER = struct.Struct("<q")  # The length of a frame's message, negative for a rank's last words.
 _INLINE_BYTES = 2**16  # Up to here, a CPU tensor travels with its tag.
 
@@ -64,14 +65,14 @@ class ProcessGroup(Group):
         self.gradients = dist.new_group(timeout=timeout)
         self._open: deque[_Exchange] = deque()
 
-    def start(self, tag: str, value: object = None) -> Callable[[], list[Any]]:
+    def start(self, tag: str, value: T) -> Callable[[], list[T]]:
         self.broken |= self._world() is None or self._world() is not dist.group.WORLD  # The user has destroyed it.
         if self.broken:  # Lets code that runs after the others have gone, such as save_on_exception, finish alone.
             return lambda: [value] * self.size
         self.settle()
         exchange = self._post(tag, value)
 
-        def wait() -> list[Any]:
+        def wait() -> list[T]:
             self.settle()
             return exchange.values
 
@@ -153,9 +154,9 @@ class ProcessGroup(Group):
         self.wait(dist.all_to_all_single(rows, stacked, group=self._carrier(stacked), async_op=True), tag)
         return rows.sum(0)
 
-    def gather_to_first(self, tag: str, value: object) -> list[Any]:
+    def gather_to_first(self, tag: str, value: T) -> list[T]:
         """Like ``exchange`` for values too large to give to everyone: only rank 0 gets them."""
-        self.exchange(tag)
+        self.barrier(tag)
         values: list[Any] = [None] * self.size if self.rank == 0 else []
         dist.gather_object(value, values or None, dst=0, group=self._bulk)
         return values

@@ -40,7 +40,7 @@ class ThreadGroup(Group):
         self.size = board.size
         self.round = 0
 
-    def start(self, tag: str, value: object = None) -> Callable[[], list[Any]]:
+    def start(self, tag: str, value: T) -> Callable[[], list[T]]:
         board = self._board
         with board.changed:
             if self.round == len(board.rounds):
@@ -50,7 +50,7 @@ class ThreadGroup(Group):
             self.round += 1
             board.changed.notify_all()
 
-        def collect() -> list[Any]:
+        def collect() -> list[T]:
             with board.changed:
                 if not board.changed.wait_for(lambda: len(entries) == self.size or board.aborted, board.timeout):
                     missing = sorted(set(range(self.size)) - set(entries))

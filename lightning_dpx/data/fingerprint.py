@@ -98,7 +98,7 @@ class _Checksum:
 
     value = size = 0
 
-    def write(self, data: Any) -> None:
+    def write(self, data: bytes | pickle.PickleBuffer) -> None:
         view = data.raw() if isinstance(data, pickle.PickleBuffer) else memoryview(data)
         self.size += view.nbytes
         if self.size > _STATE_BUDGET:

@@ -31,7 +31,7 @@ class DatasetProxy:
     def __init__(self, dataset: object, **own: object) -> None:
         vars(self).update(own, _dataset=dataset)
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         if name.startswith("__") or name == "_dataset":
             raise AttributeError(name)
         return getattr(self._dataset, name)
@@ -64,11 +64,11 @@ class SeededDataset(DatasetProxy):
     def __init__(self, dataset: object) -> None:
         super().__init__(dataset, _batched=fetches_in_batches(dataset), _draws=not _never_draws(dataset))
 
-    def __getitem__(self, request: SampleRequest) -> Any:
+    def __getitem__(self, request: SampleRequest) -> object:
         seed_host(derive_seed(request.seed, request.position))
         return self._dataset[request.indices]
 
-    def __getitems__(self, request: SampleRequest) -> Any:
+    def __getitems__(self, request: SampleRequest) -> object:
         dataset = self._dataset
         if self._batched or not self._draws:
             seed_host(derive_seed(request.seed, request.position))
@@ -96,7 +96,7 @@ def _start_worker(user_init: Callable[[int], None] | None, worker_id: int) -> No
         user_init(worker_id)
 
 
-def worker_settings(loader: DataLoader, num_workers: int, collate: Callable[[Any], Any]) -> dict[str, Any]:
+def worker_settings(loader: DataLoader, num_workers: int, collate: Callable[..., object]) -> dict[str, Any]:
     """The attributes that make a loader read with this many of our workers."""
     settings: dict[str, Any] = {
         "num_workers": num_workers,

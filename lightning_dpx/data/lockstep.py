@@ -10,8 +10,9 @@ from lightning_dpx.data.sliced_loader import Cursor, GlobalBatch, MicroBatch, Sl
 
 def agree_on_length(sliced: SlicedLoader) -> None:
     """Give a sliced loader whose length may differ by rank the length at which ``in_lockstep`` ends."""
-    lengths = sliced.context.group.exchange(f"setting up the {sliced.name} loader", sliced.length)
-    if None in lengths:
+    by_rank = sliced.context.group.exchange(f"setting up the {sliced.name} loader", sliced.length)
+    lengths = [length for length in by_rank if length is not None]
+    if len(lengths) < len(by_rank):
         sliced.length = None
         return
     sliced.length = min(lengths) if sliced.trains else max(lengths)

@@ -37,10 +37,10 @@ def merge(parts: Sequence[Any], rows: Sequence[int]) -> Any:
     if isinstance(first, Tensor | np.ndarray):
         return _merge_arrays(parts, rows)
     if any(type(part) is not type(first) for part in parts):
-        raise UnmergeableError("the pieces gave values of different types")
+        raise UnmergeableError("the slices gave values of different types")
     if isinstance(first, Mapping):
         if any(part.keys() != first.keys() for part in parts):
-            raise UnmergeableError("the pieces gave different keys")
+            raise UnmergeableError("the slices gave different keys")
         merged: Any = copy.copy(first)
         for key in first:
             merged[key] = merge([part[key] for part in parts], rows)
@@ -59,10 +59,10 @@ def merge(parts: Sequence[Any], rows: Sequence[int]) -> Any:
     raise UnmergeableError(f"there is no rule for joining values of type {type(first).__name__}")
 
 
-def _merge_arrays(parts: Sequence[Any], rows: Sequence[int]) -> Any:
+def _merge_arrays(parts: Sequence[Any], rows: Sequence[int]) -> object:
     first = parts[0]
     if not all(isinstance(part, Tensor if isinstance(first, Tensor) else np.ndarray) for part in parts):
-        raise UnmergeableError("the pieces gave values of different types")
+        raise UnmergeableError("the slices gave values of different types")
     if isinstance(first, Tensor):
         parts = [part.to(first.device) for part in parts]
     if all(part.ndim == 0 for part in parts) and max(rows) > 1:
@@ -73,7 +73,7 @@ def _merge_arrays(parts: Sequence[Any], rows: Sequence[int]) -> Any:
     shapes = [tuple(part.shape) for part in parts]
     dim = _row_dimension(shapes, rows)
     if len({(len(shape), shape[:dim], shape[dim + 1 :]) for shape in shapes}) > 1:
-        raise UnmergeableError(f"the pieces have the shapes {shapes}")
+        raise UnmergeableError(f"the slices have the shapes {shapes}")
     return torch.cat(list(parts), dim) if isinstance(first, Tensor) else np.concatenate(parts, dim)
 
 
@@ -87,7 +87,7 @@ def _row_dimension(shapes: list[tuple[int, ...]], rows: Sequence[int]) -> int:
     return 0 if len(set(rows)) == 1 and rows[0] > 1 and columns[0][0] % rows[0] == 0 else matches[0]
 
 
-def _merge_sequences(parts: Sequence[Any], rows: Sequence[int]) -> Any:
+def _merge_sequences(parts: Sequence[Any], rows: Sequence[int]) -> object:
     first = parts[0]
     same_length = all(len(part) == len(first) for part in parts)
     per_sample = all(len(part) == count for part, count in zip(parts, rows))

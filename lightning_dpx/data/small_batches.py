@@ -41,10 +41,10 @@ class _Parcel:
         _Pickler(file).dump(batch)
         self._data = file.getvalue()
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return pickle.loads, (self._data,)
 
 
-def collate_for_sending(collate: Callable[[Any], Any], samples: object) -> Any:
+def collate_for_sending(collate: Callable[..., object], samples: object) -> object:
     batch = collate(samples)
     return batch if get_worker_info() is None else _Parcel(batch)

@@ -12,7 +12,6 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import count, islice
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import psutil
@@ -73,8 +72,9 @@ def search_workers(
     group = sliced.context.group
     processes = sliced.context.local_processes
     key = _cache_key(sliced, candidates, step_time)
-    cached = group.exchange("tuning workers", _read_cache().get(key) if use_cache else None)
-    if None not in cached:
+    by_rank = group.exchange("tuning workers", _read_cache().get(key) if use_cache else None)
+    cached = [workers for workers in by_rank if workers is not None]
+    if len(cached) == len(by_rank):
         return Search(min(cached), (), "this machine has measured the dataset before")
     lengths = [length for length in group.exchange("tuning workers", sliced.order.length()) if length is not None]
     if lengths and min(lengths) < _FEWEST_BATCHES:
@@ -152,7 +152,7 @@ def _measure(sliced: IndexedLoader, order: Order, workers: int, seconds: float, 
     try:
         sizes: list[int] = []
         apply_to_collection(next(batches), torch.Tensor, lambda tensor: sizes.append(tensor.nbytes))
-        sliced.context.group.exchange("tuning workers")
+        sliced.context.group.barrier("tuning workers")
         # Workers fill their queues while others start. Those batches arrive at once and would flatter the count.
         for _ in range(workers * ((loader.prefetch_factor or 0) + 1) - 1):
             if time.monotonic() > deadline:
@@ -181,7 +181,7 @@ def _cache_path() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "lightning_dpx" / "workers.json"
 
 
-def _describe(thing: object, depth: int = 3) -> Any:
+def _describe(thing: object, depth: int = 3) -> object:
     """What tells datasets apart from run to run: types, settings and shapes."""
     if isinstance(thing, bool | int | float | str | Path | None):
         return str(thing)[:200]

@@ -23,7 +23,7 @@ _CAUSES = {
     ),
     "dropout": (
         "the step draws random numbers, as dropout does, and each slice draws its own",
-        "set micro_batch_size under dpx_ddp, which seeds each piece; or accept a run that is statistically alike",
+        "set micro_batch_size under dpx_ddp, which seeds each micro-batch; or accept a run that is statistically alike",
     ),
     "batch norm": (
         "per-device BatchNorm uses each slice's own statistics",

@@ -3,7 +3,7 @@
 import importlib
 from collections.abc import Callable
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 
@@ -30,6 +30,8 @@ BARE_TRAINER = {
     "num_sanity_val_steps": 0,
 }
 
+T = TypeVar("T")
+
 
 class _MirrorGroup(Group):
     """Ranks that are not there, and that would all say what this one says."""
@@ -37,7 +39,7 @@ class _MirrorGroup(Group):
     def __init__(self, size: int) -> None:
         self.size = size
 
-    def start(self, tag: str, value: object = None) -> Callable[[], list[Any]]:
+    def start(self, tag: str, value: T) -> Callable[[], list[T]]:
         return lambda: [value] * self.size
 
 

@@ -73,7 +73,12 @@ def search(
 
 
 def _search_as_rank(
-    loader: DataLoader, processes: int, world: int, times: int, on_trial: Any, settings: dict[str, Any]
+    loader: DataLoader,
+    processes: int,
+    world: int,
+    times: int,
+    on_trial: Callable[[tuning.Trial], object] | None,
+    settings: dict[str, Any],
 ) -> tuning.Search:
     rank = int(os.environ["LOCAL_RANK"])
     cpu = torch.device("cpu")

@@ -55,7 +55,9 @@ class _Reroute(TorchFunctionMode):
         super().__init__()
         self._batch_norm = batch_norm
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Callable[..., object], types: object, args: Any = (), kwargs: Any = None
+    ) -> object:
         kwargs = kwargs or {}
         # F.batch_norm hands on its first three arguments by position, and the rest by name.
         if func is F.batch_norm and kwargs["training"]:

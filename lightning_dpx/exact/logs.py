@@ -53,10 +53,10 @@ class _Entry(NamedTuple):
 def reduce_logs(reports: Sequence[RankReport], losses: Sequence[Shares] = ()) -> list[Reduced]:
     """One value for each name, in the order of first appearance. ``losses`` are the step's weighed losses."""
     any_loss = any(micro_batch.loss is not None for report in reports for micro_batch in report.micro_batches)
-    entries: dict[tuple[Any, int], list[_Entry]] = {}
+    entries: dict[tuple[tuple[Any, ...], int], list[_Entry]] = {}
     for rank, report in enumerate(reports):
         for number, micro_batch in enumerate(report.micro_batches):
-            seen: Counter[Any] = Counter()  # A name logged twice in a step stays two values.
+            seen: Counter[object] = Counter()  # A name logged twice in a step stays two values.
             for log in map(Log._make, micro_batch.logs):
                 seen[log.key] += 1
                 entry = _Entry(log, rank, number, micro_batch.rows, any_loss and micro_batch.loss is None)

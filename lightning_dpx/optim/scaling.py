@@ -5,10 +5,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_dpx.errors import ConfigurationError
 from lightning_dpx.options import Options
+
+_Scaled = tuple[dict[str, Any], float | Tensor, float | Tensor]  # A group, its own rate, and its scaled one.
 
 
 def full_factor(options: Options, global_batch: int | None, accumulate: int) -> float:
@@ -35,7 +38,7 @@ class ScaledRates:
     """
 
     def __init__(self) -> None:
-        self._active: list[tuple[dict[str, Any], Any, Any]] = []  # A group, its own rate, and its scaled one.
+        self._active: list[_Scaled] = []
         self._factor = 1.0
 
     @contextmanager
@@ -59,7 +62,7 @@ class ScaledRates:
         ]
 
 
-def _scale(group: dict[str, Any], factor: float) -> tuple[dict[str, Any], Any, Any]:
+def _scale(group: dict[str, Any], factor: float) -> _Scaled:
     own = group["lr"]
     if own is None:
         raise ConfigurationError("lr_scaling needs a learning rate, and the optimizer's is None. Leave lr_scaling out.")

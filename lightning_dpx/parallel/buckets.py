@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from lightning_dpx.comm.processes import ProcessGroup
 from lightning_dpx.errors import ConfigurationError
@@ -136,7 +137,7 @@ class BucketedGradients(Gradients):
         self._bucket_of: dict[nn.Parameter, Bucket] = {}
         self._sparse: dict[nn.Parameter, Tensor | None] = {}
         self._frozen: list[nn.Parameter] = []
-        self._handles: list[Any] = []
+        self._handles: list[RemovableHandle] = []
         self._active: list[Bucket] = []
         self._sent = 0
         self._correction: Callable[[], Correction] | None = None

@@ -40,7 +40,7 @@ class Replica:
         self._twins: dict[int, Any] = {}
         self._modules: list[tuple[nn.Module, nn.Module]] = []
         self._metrics: list[Any] = []
-        self._updates: list[tuple[Any, tuple[Any, ...], dict[str, Any]]] = []
+        self._updates: list[tuple[Any, tuple[object, ...], dict[str, object]]] = []
         self._given: list[tuple[nn.Module, nn.Module, dict[str, Any], dict[str, int]]] = []
         self._depth = 0
         self._patches = patches
@@ -91,7 +91,7 @@ class Replica:
         twin._forward_pre_hooks = OrderedDict({**original._forward_pre_hooks, key: build_and_copy})
         twin._forward_pre_hooks_with_kwargs = OrderedDict(original._forward_pre_hooks_with_kwargs)
 
-    def _record(self, original: object, method: Callable[..., object], *args: object, **kwargs: object) -> Any:
+    def _record(self, original: object, method: Callable[..., object], *args: object, **kwargs: object) -> object:
         if not self._depth:  # forward() calls update() itself, once or twice.
             self._updates.append((original, args, kwargs))
         self._depth += 1
@@ -179,7 +179,7 @@ class Replica:
             if compare:
                 self._say_what_is_dropped(original, twin, given)
 
-    def _say_what_is_dropped(self, original: nn.Module, twin: nn.Module, given: dict[str, Any]) -> None:
+    def _say_what_is_dropped(self, original: nn.Module, twin: nn.Module, given: dict[str, object]) -> None:
         for name in vars(twin).keys() - _MODULE_FIELDS - self._own_fields.keys():
             value = vars(twin)[name]
             kept = vars(original).get(name)

@@ -62,7 +62,7 @@ class Backward:
     def finish(self, reports: Sequence[StepReport]) -> None:
         """Complete the gradients. There is a report for each rank of this process."""
         if self._request.expects_out_of_memory:
-            self._parallelism.group.exchange("the end of a backward")
+            self._parallelism.group.barrier("the end of a backward")
         if self._request.wanted:
             self._begin()
             self._parallelism.gradients.finish([report.correction() for report in reports])

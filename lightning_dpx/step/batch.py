@@ -87,8 +87,8 @@ class StepBatch:
         except UnmergeableError as error:
             self._parallelism.notes.warn(
                 f"joining {what}",
-                f"Hooks such as on_train_batch_end get only the first piece's {what}, because {error}. The step "
-                "itself sees every piece.",
+                f"Hooks such as on_train_batch_end get only the first slice's {what}, because {error}. The step "
+                "itself sees every slice.",
             )
             return parts[0]
 
@@ -101,7 +101,7 @@ class StepBatch:
         """Every rank's micro-batches, taken through the user's transfer hooks. ``for_hooks`` has been through them."""
         if self._marks is not None and self._marks != _marks(for_hooks):
             raise ConfigurationError(
-                "A batch-start hook changes the batch in place, and the step runs on separate pieces that would not "
+                "A batch-start hook changes the batch in place, and the step runs on separate slices that would not "
                 "get the change. Move it to on_after_batch_transfer, or use dpx_ddp without micro_batch_size."
             )
         if self._on_device is None:

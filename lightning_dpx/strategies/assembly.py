@@ -222,7 +222,7 @@ class Assembly:
         micro_batch_size = parallelism.options.micro_batch_size
         if self.trains and is_manual and micro_batch_size is not None:
             raise ConfigurationError(
-                f"micro_batch_size={micro_batch_size!r} calls training_step once for each piece, and under manual "
+                f"micro_batch_size={micro_batch_size!r} calls training_step once a micro-batch, and under manual "
                 "optimization each call would step the optimizer. Leave micro_batch_size out."
             )
         self._hooks.scan(trainer)

@@ -212,7 +212,7 @@ class SameRun(AdaptedStrategy):
 
     @override
     def barrier(self, name: str | None = None, *args: object, **kwargs: object) -> None:
-        self.group.exchange("a barrier")
+        self.group.barrier("a barrier")
         if name == "pre_setup":  # prepare_data has drawn on some ranks only.
             self.parts.seeder.seed_for_setup()
         elif name == "post_setup":

@@ -112,5 +112,5 @@ class DistributedRun(SameRun, AdaptedDDPStrategy):
         if not isinstance(tensor, Tensor) or self.group.broken:
             return tensor
         if is_whole_world(group):
-            self.group.exchange("a reduction")
+            self.group.barrier("a reduction")
         return super().reduce(tensor, group, reduce_op)

@@ -24,7 +24,7 @@ from lightning_dpx.supervision.watchdog import Watchdog
 # Every rank counts alike, so the numbers name the same connection or run on all of them.
 _connections = itertools.count()
 _runs = itertools.count()
-_groups: list[tuple["weakref.ref[Any]", ProcessGroup]] = []  # Each strategy's, which serves it between its calls too.
+_groups: list[tuple["weakref.ref[object]", ProcessGroup]] = []  # Each strategy's, kept between its calls too.
 
 
 def connect(backend: str, rank: int, size: int, device: torch.device, timeout: timedelta) -> bool:
@@ -58,7 +58,7 @@ def connect(backend: str, rank: int, size: int, device: torch.device, timeout: t
 def new_group(owner: object, device: torch.device, timeout: timedelta) -> ProcessGroup:
     """A fresh group for one Trainer call, since a failed call may have left collectives open in the last."""
     if _groups:
-        _groups[-1][1].exchange("the start of the next Trainer call")  # A rank that is elsewhere gets an error.
+        _groups[-1][1].barrier("the start of the next Trainer call")  # A rank that is elsewhere gets an error.
     if any(other() is not owner for other, _ in _groups):
         gc.collect()  # So that all ranks find the same strategies gone.
     for other, group in list(_groups):

@@ -47,7 +47,7 @@ def travel_with_hydra_jobs() -> None:
     """
     from hydra.core.singleton import Singleton
 
-    instances: dict[Any, Any] = Singleton._instances
+    instances: dict[type, Any] = Singleton._instances
     if not (command := Command.of_this_process()).is_a_launchers:
         instances.setdefault(Command, command)
 
@@ -121,7 +121,7 @@ def _users_command() -> Command:
     command = Command.of_this_process()
     if not command.is_a_launchers:
         return command
-    instances: dict[Any, Any] = Singleton._instances
+    instances: dict[type, Any] = Singleton._instances
     if Command not in instances:
         raise ConfigurationError(
             f"dpx_ddp starts the script again for each rank, and this process is Hydra's launcher ({command.module}), "

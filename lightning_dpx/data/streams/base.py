@@ -86,7 +86,7 @@ class StreamLoader(SlicedLoader):
         self.say_if_devices_idle()
 
     def _in_lockstep(self, items: Iterator[Item], start: Cursor) -> Iterator[GlobalBatch]:
-        """The loads of a sharded stream. Its first pass also shows whether the shards are really different data."""
+        """The global batches of a sharded stream. Its first pass also shows whether the shards really differ."""
         overlap = self._overlap
 
         def global_batches() -> Iterator[GlobalBatch]:
@@ -105,7 +105,7 @@ class StreamLoader(SlicedLoader):
 
     @abstractmethod
     def _global_batch(self, item: Item, cursor: Cursor) -> GlobalBatch:
-        """The load of a batch, after which the stream stands at ``cursor``."""
+        """The global batch after which the stream stands at ``cursor``."""
 
     # Resuming
 

@@ -22,7 +22,7 @@ def is_hugging_face(dataset: object) -> bool:
     return _is_from(dataset, "datasets")
 
 
-def passes_batches_on(loader: DataLoader[Any]) -> bool:
+def passes_batches_on(loader: DataLoader) -> bool:
     """Whether the loader's ``__iter__`` is known to yield whatever its ``collate_fn`` returns."""
     return type(loader).__iter__.__module__.partition(".")[0] in ("torch", "torchdata", "litdata")
 

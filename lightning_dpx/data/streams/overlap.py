@@ -39,7 +39,7 @@ class OverlapWatch:
         is_power_of_two = batches & (batches - 1) == 0
         if not (is_last or is_power_of_two):
             return
-        own = self._seen if self._group.rank < 2 else None
+        own = self._seen if self._group.rank < 2 else Counter()
         first, second, *_ = self._group.exchange(f"comparing the {self._name} stream's shards", own)
         share = shared_part(first, second)
         message = _CAUSE.format(name=self._name, share=share)

@@ -71,6 +71,9 @@ def _share_state(source: Any, target: object) -> None:
 class SeededStream(DatasetProxy, IterableDataset):
     """Seeds each sample by its place in its worker's stream."""
 
+    _orders: Orders
+    _is_read_again: bool
+
     def __init__(self, dataset: object, orders: Orders, *, is_read_again: bool) -> None:
         """``is_read_again``: the loader resumes a dataset that has no state by reading it from the start."""
         super().__init__(dataset, _orders=orders, _is_read_again=is_read_again)

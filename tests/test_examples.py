@@ -13,6 +13,7 @@ def result(output):
     return float(re.search(r"result: (\S+)", output)[1])
 
 
+@pytest.mark.slow
 def test_same_run():
     lines = run_script(EXAMPLES / "same_run.py").strip().splitlines()
     stock, dpx = (float(line.split()[-1]) for line in lines[-2:])
@@ -31,6 +32,7 @@ def test_notebook_dp():
     assert result(output) > 0.9
 
 
+@pytest.mark.slow
 def test_another_apps_sweep_gives_each_job_its_own_world_and_one_folder():
     run_script(EXAMPLES / "hydra_app" / "train.py", "--multirun", "hardware.devices=2,1,3", "strategy=ddp,dp")
     (sweep,) = Path("multirun").glob("*/*")

@@ -34,6 +34,8 @@ from toys import (
     trainer,
 )
 
+from lightning_dpx.errors import add_note
+
 FIXTURE = ROOT / "tests" / "fixtures" / "format-1.ckpt"
 SCALED = {"seed": 0, "lr_scaling": "linear", "base_batch_size": 2, "lr_warmup_steps": 5}
 
@@ -120,7 +122,7 @@ def assert_every_checkpoint_resumes(folder, setup, save, at_least):
             assert_same(resumed, unbroken)
             assert resumed["warnings"] == []
         except AssertionError as error:
-            error.add_note(f"Resumed from {path.name} under {kind} on {devices}.")
+            add_note(error, f"Resumed from {path.name} under {kind} on {devices}.")
             raise
 
 

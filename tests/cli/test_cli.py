@@ -93,6 +93,7 @@ def weights(folder):
     return torch.load(Path(folder) / "model.pt")
 
 
+@pytest.mark.slow
 def test_a_sweep_over_devices_and_strategies():
     dpx("train", *SHORT, "hydra.run.dir=alone")
     run_script(
@@ -110,6 +111,7 @@ def test_a_sweep_over_devices_and_strategies():
         assert_close(weights(sweep / str(job)), weights("alone"))
 
 
+@pytest.mark.slow
 def test_a_sweep_over_seeds_under_torchrun_has_one_folder_a_job():
     launch = [
         "-m",

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 import time
 from functools import partial
 from pathlib import Path
@@ -79,6 +80,7 @@ def test_sigterm_finishes_the_optimizer_step_saves_and_exits_143(tmp_path, kind,
 
 
 @pytest.mark.parametrize("strategy", ["dpx_ddp", "dpx_ddp_spawn"])
+@pytest.mark.slow
 def test_sigterm_to_every_process_and_a_restart(strategy):
     status, last = after_fault(strategy, 2, "term all", 1)
     assert status == 143, last
@@ -218,15 +220,17 @@ def test_many_trainers_in_one_script_do_not_pile_up_connections():
     assert counts[-1] - counts[2] <= 2
 
 
-def test_an_error_in_a_replica_comes_with_its_traceback():
+def test_an_error_in_a_replica_comes_with_its_traceback(capfd):
     def fails_on_the_second_slice(self, batch):
         loss = Net.loss(self, batch)
         return loss if batch[2][0] == 0 else 1 / 0
 
     results = attempt("dp", 2, model=lambda: with_loss(fails_on_the_second_slice)(nn.BatchNorm1d(6)))
-    assert_all_fail(results, "ZeroDivisionError", "in fails_on_the_second_slice", "replica 1")
+    assert_all_fail(results, "ZeroDivisionError", "in fails_on_the_second_slice")
+    assert "replica 1" in (results[0].error if sys.version_info >= (3, 11) else capfd.readouterr().err)
 
 
+@pytest.mark.slow
 def test_torchrun_restarts_continue_the_same_run():
     launch = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--max-restarts=1", "--master-addr=127.0.0.1"]
     run_script(*launch, f"--master-port={free_port()}", JOB, "dpx_ddp", 2, "kill", 1)
@@ -234,6 +238,7 @@ def test_torchrun_restarts_continue_the_same_run():
     assert_job_ended_as_if_unbroken()
 
 
+@pytest.mark.slow
 def test_two_nodes_on_loopback():
     shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "NODES": "2"}
     nodes = [start_script(JOB, "dpx_ddp", 2, env={**shared, "NODE_RANK": str(node)}) for node in range(2)]

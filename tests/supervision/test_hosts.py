@@ -49,6 +49,7 @@ def test_a_real_jupyter_kernel_with_rich(monkeypatch):
     ],
     ids=["joblib, config group", "submitit, plain name"],
 )
+@pytest.mark.slow
 def test_each_job_of_a_launchers_sweep_trains_on_its_own_ranks(launcher, script, key):
     run_script(ROOT / script, "--multirun", f"hydra/launcher={launcher[0]}", *launcher[1:], f"{key}=2,1", fresh=True)
     (sweep,) = Path("multirun").glob("*/*")

@@ -5,12 +5,13 @@ import pytest
 import torch
 from adapter.test_evaluation import Predicting, Scored
 from exact.test_losses import GAN, contrastive
+from ranks import on_ranks
 from torch import nn
 from toys import QUIET, Net, PlainSGD, assert_close, loader
 
 from lightning_dpx.strategies.factory import make_strategy
 
-GPUS = torch.cuda.device_count()
+GPUS = on_ranks(torch.cuda.device_count)[0]  # Without a driver, counting here would bar later tests from forking.
 pytestmark = pytest.mark.skipif(GPUS == 0, reason="needs a GPU")
 LAYOUTS = pytest.mark.parametrize(
     ("name", "devices"),

@@ -84,7 +84,7 @@ def _prediction_seconds(accelerator: str, strategy: str, ranks: int, count: int)
 
 def prediction(accelerator: str, ranks: int, rounds: int) -> None:
     """Whole images, one at a time, through a model that only computes."""
-    count = 24 * ranks
+    count = 40 * ranks
     # The strategy, its devices, the images that it gets, and the processes.
     contenders = {
         "dpx_ddp on one rank": ("dpx_ddp", 1, count, 1),

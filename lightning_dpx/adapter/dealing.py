@@ -44,7 +44,7 @@ class DealtBatch:
     loaded: GlobalBatch
     batch_idx: int
     dataloader_idx: int
-    index_for_hooks: int | None  # They get the loader's index only where there are several.
+    index_for_hooks: int | None
     seed: int
     on_device: object = None
     output: object = None
@@ -84,6 +84,11 @@ class DealingLoop(Protocol):
         """Called in all processes for each batch, in order."""
 
 
+def index_for_hooks(loop: DealingLoop, dataloader_idx: int) -> int | None:
+    """Hooks get the loader's index only where there are several."""
+    return dataloader_idx if loop.num_dataloaders > 1 else None
+
+
 class Dealer:
     """Stands in for a loop's own step. The transfer, the batch hooks and the step run only where the batch is."""
 
@@ -115,8 +120,8 @@ class Dealer:
     def add(self, loop: DealingLoop, loaded: GlobalBatch, place: Place, batch_idx: int, dataloader_idx: int) -> None:
         if self._waiting and self._waiting[0].dataloader_idx != dataloader_idx:
             self.finish(loop)
-        index_for_hooks = dataloader_idx if loop.num_dataloaders > 1 else None
-        batch = DealtBatch(loaded, batch_idx, dataloader_idx, index_for_hooks, derive_seed(self._steps.seed, *place))
+        seed = derive_seed(self._steps.seed, *place)
+        batch = DealtBatch(loaded, batch_idx, dataloader_idx, index_for_hooks(loop, dataloader_idx), seed)
         self._waiting.append(batch)
         self._round.append(batch)
         devices = self._parallelism.layout.devices

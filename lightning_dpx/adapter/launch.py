@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch
-from torch.multiprocessing.spawn import ProcessExitedException
+from torch.multiprocessing.spawn import ProcessExitedException, ProcessRaisedException
 from typing_extensions import override
 
 from lightning_dpx.adapter import tuner
@@ -132,6 +132,12 @@ class ScriptLauncher(Launcher):
         children.adopt(started, job.disconnect)
 
 
+def _end_with_cause(error: ProcessRaisedException, folder: Path) -> None:
+    """On Python 3.10 the rank's traceback lacks the note that names the rank and the step."""
+    if (folder / "cause").exists() and (cause := (folder / "cause").read_text()) not in str(error):
+        error.args = (f"{error}{cause}",)
+
+
 class SpawnLauncher(Launcher):
     """Lightning's multiprocessing launcher, whose queue cannot carry large results: they come back in a file."""
 
@@ -154,6 +160,9 @@ class SpawnLauncher(Launcher):
                 self._lightnings.launch(self._in_rank, *arguments, trainer=trainer)
             except ProcessExitedException as error:
                 raise self._explain(error, folder) from None
+            except ProcessRaisedException as error:
+                _end_with_cause(error, folder)
+                raise
             returned = torch.load(folder / "result", "cpu", weights_only=False)
         result, self._calls.plan_from_ranks, self._calls.seeds = returned
         if isinstance(result, tuner.Findings):
@@ -203,6 +212,7 @@ class SpawnLauncher(Launcher):
         except find(trainer, "utilities.exceptions._TunerExitException"):
             result = tuner.Findings.of(trainer)
         except Exception as error:  # Lightning calls these hooks only in the parent, which has no trained state.
+            children.leave_last_words()
             call_callbacks(trainer, "on_exception", error)
             raise
         if self._strategy.local_rank == 0:

@@ -76,6 +76,18 @@ def has_failed() -> bool:
     return _last_words is not None
 
 
+def leave_last_words() -> None:
+    """For the parent of a spawned rank."""
+    if _last_words is not None:
+        _leave(_last_words)
+
+
+def _leave(cause: str) -> None:
+    if cause_file is not None:
+        with contextlib.suppress(OSError), cause_file.open("x") as file:  # The first rank's stands.
+            file.write(cause)
+
+
 def _watch(processes: dict[int, "subprocess.Popen[bytes]"]) -> None:
     while any(_children.get(rank) is child for rank, child in processes.items()):
         time.sleep(0.25)
@@ -123,10 +135,8 @@ def end_job(cause: str, *, speak: bool = True) -> NoReturn:
         with contextlib.suppress(psutil.Error):
             worker.kill()
     sys.stdout.flush()
-    if cause_file is not None:
-        with contextlib.suppress(OSError), cause_file.open("x") as file:
-            file.write(cause)
-    elif speak:
+    _leave(cause)
+    if speak and cause_file is None:
         sys.stderr.write(f"\ndpx: {cause}\n")
         sys.stderr.flush()
     os._exit(1)

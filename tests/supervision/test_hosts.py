@@ -20,8 +20,8 @@ from toys import QUIET, PlainSGD, assert_close, loader
 ---
 def weights(strategy, devices):
     model, settings = PlainSGD(), {**QUIET, "enable_progress_bar": True, "enable_model_summary": True}
-    trainer = pl.Trainer(strategy=strategy, devices=devices, max_epochs=2, **settings)
-    assert type(trainer.progress_bar_callback).__name__ == "RichProgressBar"
+    bar = pl.callbacks.RichProgressBar()
+    trainer = pl.Trainer(strategy=strategy, devices=devices, max_epochs=2, callbacks=[bar], **settings)
     trainer.fit(model, loader(), loader())
     trainer.test(model, loader())
     return model.state_dict()

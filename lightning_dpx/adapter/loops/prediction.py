@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from typing_extensions import override
 
-from lightning_dpx.adapter.dealing import Dealer, DealtBatch, Outcome
+from lightning_dpx.adapter.dealing import Dealer, DealtBatch, Outcome, index_for_hooks
 from lightning_dpx.adapter.grafting import Graft
 from lightning_dpx.adapter.hooks import UserHooks, takes_iterator
 from lightning_dpx.adapter.loaders import Loaders
@@ -150,7 +150,7 @@ class PredictionLoop(Graft, _PredictionLoop):
             step()
 
     def _step_without_rows(self, batch: StepBatch, batch_idx: int) -> None:
-        arguments = self._build_kwargs(None, batch_idx, self._index_for_hooks(batch.dataloader_idx))
+        arguments = self._build_kwargs(None, batch_idx, index_for_hooks(self, batch.dataloader_idx))
         if batch.watched:
             wait_for_the_busy(self.parallelism.group)
         self.trainer.strategy.predict_step(*self._build_step_args_from_hook_kwargs(arguments, "predict_step"))
@@ -202,9 +202,6 @@ class PredictionLoop(Graft, _PredictionLoop):
     def _on_host(self, value: object) -> object:
         return find(self.trainer, "utilities.move_data_to_device")(value, "cpu")
 
-    def _index_for_hooks(self, dataloader_idx: int) -> int | None:
-        return dataloader_idx if self.num_dataloaders > 1 else None
-
     def _record(self, whole: _Whole, batch_idx: int, dataloader_idx: int) -> None:
         assert self.writers is not None
         if self._keeps_outputs:
@@ -213,6 +210,6 @@ class PredictionLoop(Graft, _PredictionLoop):
             self.epoch_batch_indices[dataloader_idx].append(whole.indices)
         if self.writers.by_batch and self.parallelism.group.rank == 0:
             self.current_batch_indices = whole.indices
-            arguments = self._build_kwargs(whole.inputs, batch_idx, self._index_for_hooks(dataloader_idx))
+            arguments = self._build_kwargs(whole.inputs, batch_idx, index_for_hooks(self, dataloader_idx))
             for write in self.writers.by_batch:
                 write(self.trainer, self.parallelism.module, whole.outputs, *arguments.values())

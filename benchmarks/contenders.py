@@ -5,13 +5,13 @@ import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
+from importlib.util import find_spec
 from typing import Any
 
 import lightning.pytorch as pl
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from accelerate import Accelerator
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, DistributedSampler
 from workloads import Workload
@@ -83,7 +83,7 @@ def _fit(race: Race, strategy: Any, loader: DataLoader) -> None:
 
 
 def stock(race: Race) -> None:
-    _fit(race, "ddp", race.loader(sliced=True))
+    _fit(race, "ddp" if race.ranks > 1 else "auto", race.loader(sliced=True))
 
 
 def dpx(strategy: type, race: Race, **options: Any) -> None:
@@ -118,6 +118,8 @@ def hand_written(race: Race) -> None:
 
 
 def accelerate(race: Race) -> None:
+    from accelerate import Accelerator
+
     accelerator = Accelerator(cpu=race.accelerator == "cpu")
     assert accelerator.num_processes == race.ranks
     prepared = accelerator.prepare(race.model, torch.optim.AdamW(race.model.parameters()), race.loader(sliced=True))
@@ -138,3 +140,5 @@ CONTENDERS: dict[str, Callable[[Race], None]] = {
     "dpx_dp": partial(dpx, DPXDataParallelStrategy),
     "limit": limit,
 }
+if find_spec("accelerate") is None:
+    del CONTENDERS["Accelerate"]

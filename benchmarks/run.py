@@ -1,15 +1,20 @@
-"""Race dpx against its peers: python benchmarks/run.py [--accelerator cuda] [--chart docs/speed.png]
+"""Race dpx against its peers: python benchmarks/run.py [--accelerator cuda] [--ranks 1] [--chart docs/speed.png]
 
 Contenders take turns within each round, and each result is divided by stock Lightning DDP's of the same round.
+With --ranks 1, the peer is stock Lightning on one device. It runs from a checkout that is not installed.
 """
 
 import argparse
 import os
 import statistics
+import sys
 import tempfile
 from collections.abc import Callable
 from functools import partial
 
+sys.path.insert(0, os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
+
+import scale
 import studies
 import torch
 from contenders import CONTENDERS
@@ -19,6 +24,7 @@ from workloads import WORKLOADS
 Results = dict[str, list[tuple[float, float]]]  # Steps a second and peak megabytes of each round, by contender.
 STUDIES: dict[str, Callable[[argparse.Namespace], None]] = {
     "prediction": lambda given: studies.prediction(given.accelerator, given.ranks, given.rounds),
+    "scale": lambda given: scale.study(min(given.rounds, 5)),
     "tuner": lambda given: studies.tuner(given.ranks, min(given.rounds, 3)),
     "seeding": lambda given: studies.seeding(given.rounds),
     "dataset-size": lambda given: studies.dataset_size(given.accelerator, given.ranks, given.rounds),
@@ -29,7 +35,7 @@ STUDIES: dict[str, Callable[[argparse.Namespace], None]] = {
 
 
 def race(name: str, contenders: list[str], arguments: argparse.Namespace) -> Results:
-    contenders = [each for each in contenders if name == "jpeg" or "BatchNorm" not in each]
+    contenders = [each for each in contenders if (name == "jpeg" and arguments.ranks > 1) or "BatchNorm" not in each]
     results: Results = {each: [] for each in contenders}
     for number in range(arguments.rounds):
         turn = number % len(contenders)
@@ -75,6 +81,11 @@ def draw(everything: dict[str, Results], path: str, title: str) -> None:
     figure.savefig(path, dpi=110)
 
 
+def _device_name(accelerator: str) -> str:
+    """Call it in a process of its own, since CUDA does not survive a fork."""
+    return torch.cuda.get_device_name() if accelerator == "cuda" else "CPU"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--accelerator", choices=["cpu", "cuda"], default="cpu")
@@ -82,10 +93,15 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--workloads", nargs="*", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
-    parser.add_argument("--studies", nargs="*", choices=STUDIES, default=list(STUDIES))
+    parser.add_argument("--studies", nargs="*", choices=STUDIES, help="by default all, on several CPU ranks")
     parser.add_argument("--chart", help="a PNG file to draw the ratios in")
     arguments = parser.parse_args()
+    if arguments.studies is None:
+        arguments.studies = list(STUDIES) if arguments.accelerator == "cpu" and arguments.ranks > 1 else []
     torch.set_num_threads(1)
+    print(
+        f"torch {torch.__version__}, {arguments.ranks} x {measure(partial(_device_name, arguments.accelerator), 1)[0]}"
+    )
     everything = {}
     with tempfile.TemporaryDirectory() as cache:
         os.environ["XDG_CACHE_HOME"] = cache  # The tuner starts without knowing this machine.

@@ -9,7 +9,7 @@ from functools import partial
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from lightning_dpx.checkpoint.files import latest_checkpoint
+from lightning_dpx.checkpoint.latest import latest_checkpoint
 from lightning_dpx.checkpoint.weights import export_weights, load_weights
 from lightning_dpx.diagnostics.verification import Verification, verify
 from lightning_dpx.diagnostics.workers import find_num_workers

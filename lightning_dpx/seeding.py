@@ -28,6 +28,8 @@ def seed_host(seed: int) -> None:
 def seed_device(seed: int, device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.default_generators[device.index].manual_seed(seed)
+    elif device.type == "mps":
+        torch.mps.manual_seed(seed)
 
 
 def seed_all(seed: int, device: torch.device) -> None:
@@ -51,6 +53,8 @@ def draw_seed() -> int:
 
 def random_state(device: torch.device) -> tuple[object, ...]:
     """A value that changes with any draw from a global generator."""
-    states = [torch.get_rng_state(), *([torch.cuda.get_rng_state(device)] if device.type == "cuda" else [])]
+    states = [torch.get_rng_state()]
+    if device.type in ("cuda", "mps"):
+        states.append(torch.get_device_module(device).get_rng_state(device))
     _, keys, position, *_ = np.random.get_state()
     return (*(state.numpy().tobytes() for state in states), np.asarray(keys).tobytes(), position, random.getstate())

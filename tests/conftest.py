@@ -1,17 +1,43 @@
 import logging
 import os
+from importlib.util import find_spec
 
 import pytest
 import torch
-from hypothesis import settings
+from gpu import hardware
 
 import lightning_dpx  # noqa: F401  Imported once here, so that forked ranks start at no cost.
 
 torch.set_num_threads(1)
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
-settings.load_profile("seeded")
 for name in ("lightning.pytorch", "lightning.fabric", "pytorch_lightning", "lightning_fabric"):
     logging.getLogger(name).setLevel(logging.WARNING)
+if find_spec("hypothesis"):  # `pytest -m gpu` needs no plugin.
+    from hypothesis import settings
+
+    settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+    settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--require-gpus", action="store_true", help="fail where GPUs are neither there nor simulated")
+    parser.addoption("--simulated-gpus", type=int, default=4, help="how many; with 1, ranks share a card")
+    parser.addoption("--all-on-gpus", action="store_true", help="run the CPU's tests on GPUs too")
+
+
+def pytest_configure(config):
+    if getattr(config.option, "dist", None) == "load":
+        config.option.dist = "worksteal"
+
+
+def pytest_report_header(config):
+    if config.option.markexpr == "gpu":
+        return hardware.describe()
+
+
+def pytest_ignore_collect(collection_path, config):
+    """The other tests import libraries that a GPU machine may lack."""
+    if config.option.markexpr == "gpu" and collection_path.suffix == ".py" and collection_path.parent.name != "gpu":
+        return True
 
 
 @pytest.fixture(autouse=True)
@@ -21,6 +47,15 @@ def _own_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     if os.path.exists("/sys/class/net/lo"):
         monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+        monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
+
+
+@pytest.fixture(autouse=True)
+def _devices(request, monkeypatch, _own_folder):
+    if request.node.get_closest_marker("simulated"):
+        hardware.use_simulated(request.config, monkeypatch)
+    elif request.node.get_closest_marker("gpu") or request.config.getoption("--all-on-gpus"):
+        hardware.use_any(request.config, monkeypatch)
 
 
 @pytest.fixture(params=["ddp", "dp"])

@@ -52,6 +52,11 @@ def _once_rank_0_listens(rendezvous, url, rank, *args, **kwargs):
     return rendezvous(url, rank, *args, **kwargs)
 
 
+def around_each_rank(function):
+    """Tests on GPUs put their own in its place."""
+    return function()
+
+
 def _rank(function, environment, path):
     gc.freeze()  # Collecting the parent's objects would copy their pages.
     torch.distributed.rendezvous = partial(_once_rank_0_listens, torch.distributed.rendezvous)
@@ -60,7 +65,7 @@ def _rank(function, environment, path):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         try:
-            outcome.value = function()
+            outcome.value = around_each_rank(function)
         except SystemExit as exit:
             status = exit.code
         except BaseException:
@@ -157,7 +162,7 @@ def start_script(*arguments, fresh=False, **options):
 
     The first process is forked, which saves its imports, unless `fresh` asks for a new interpreter.
     """
-    path = os.pathsep.join(filter(None, [str(ROOT / "tests"), os.environ.get("PYTHONPATH")]))
+    path = os.pathsep.join(filter(None, [str(ROOT / "tests"), str(ROOT), os.environ.get("PYTHONPATH")]))
     environment = {**os.environ, "PYTHONPATH": path, **options.pop("env", {})}
     arguments = list(map(str, arguments))
     settings = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}

@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 from lightning_dpx import DPXDataParallelStrategy, DPXDDPStrategy
 
 TOLERANCE = 1e-9
+GPU_BACKEND = "nccl"
 QUIET = {
     "accelerator": "cpu",
     "precision": "64-true",
@@ -120,10 +121,15 @@ def with_loss(loss, base=PlainSGD):
 
 
 def trainer(kind="ddp", devices=1, options=None, **settings):
-    strategy = (
-        {"ddp": DPXDDPStrategy, "dp": DPXDataParallelStrategy}[kind](**options or {}) if kind != "stock" else "auto"
-    )
-    return pl.Trainer(strategy=strategy, devices=devices, **{**QUIET, "max_epochs": 2, **settings})
+    settings = {**QUIET, "max_epochs": 2, **settings}
+    options = dict(options or {})
+    if settings["accelerator"] == "cuda" and devices > torch.cuda.device_count():  # They share cards.
+        options["parallel_devices"] = [torch.device("cuda", n % torch.cuda.device_count()) for n in range(devices)]
+        devices = 1
+    if settings["accelerator"] == "cuda" and kind == "ddp":
+        options.setdefault("process_group_backend", GPU_BACKEND)
+    classes = {"ddp": DPXDDPStrategy, "dp": DPXDataParallelStrategy, "stock ddp": pl.strategies.DDPStrategy}
+    return pl.Trainer(strategy="auto" if kind == "stock" else classes[kind](**options), devices=devices, **settings)
 
 
 def report(fitted, model):
@@ -146,7 +152,7 @@ def attempt(
         fitted.fit(module, data(), val and val(), ckpt_path=ckpt_path)
         return report(fitted, fitted.lightning_module)
 
-    return outcomes(fit, devices if kind == "ddp" else 1)
+    return outcomes(fit, devices if kind.endswith("ddp") else 1)
 
 
 def fit(*args, **kwargs):

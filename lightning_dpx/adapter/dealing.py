@@ -21,12 +21,13 @@ from lightning_dpx.adapter.steps import Steps
 from lightning_dpx.comm.group import SoloGroup
 from lightning_dpx.comm.rank import Forward, Rank, acting_as
 from lightning_dpx.data.sliced_loader import GlobalBatch
-from lightning_dpx.exact.logs import Log, Reduced, reduce_logs
+from lightning_dpx.exact.logs import Reduced
+from lightning_dpx.exact.reports import Log
 from lightning_dpx.exact.step_report import exchange_logs
 from lightning_dpx.parallel.base import Parallelism
 from lightning_dpx.seeding import Place, derive_seed, seed_all, seed_device, seed_host
 from lightning_dpx.step.draws import warning_of_draws
-from lightning_dpx.step.engine import require_same_batches
+from lightning_dpx.step.engine import different_batches_error
 from lightning_dpx.step.framework import Framework
 
 if TYPE_CHECKING:
@@ -144,7 +145,8 @@ class Dealer:
         flags, checksums, rounds, outcomes = zip(*reports)
 
         self._rounds_between_exchanges = min(rounds)
-        require_same_batches(checksums, self._framework.step)
+        if len(set(checksums)) > 1:
+            raise different_batches_error(self._framework.step)
         for raised in flags:
             self._signals.obey(raised)
         by_index = {outcome.batch_idx: outcome for some in outcomes for outcome in some}
@@ -181,8 +183,8 @@ class Dealer:
 
         for batch in own:
             self._logs.rows_seen[False] += batch.loaded.size
-            reports = exchange_logs(self._alone(self._parallelism.home, batch), "", batch.loaded.size, batch.logs)
-            self._outcomes.append(Outcome(batch.batch_idx, reduce_logs(reports), loop.share_dealt(batch)))
+            logs = exchange_logs(self._alone(self._parallelism.home, batch), "", batch.loaded.size, batch.logs).logs()
+            self._outcomes.append(Outcome(batch.batch_idx, logs, loop.share_dealt(batch)))
             batch.loaded.micro_batches = []
             batch.on_device = batch.output = None
             batch.logs = []

@@ -48,7 +48,7 @@ class FitEntry:
         self._devices = devices
 
     def gather(self, group: Group) -> tuple[Entry, Tensors]:
-        """All ranks call this."""
+        """All ranks call this, and rank 0's result is whole."""
         progress = self._progress
         seeds = self._seeds
         pruning = pruning_state(self._module, pruned_names(self._module) - progress.pruned_at_start)
@@ -61,8 +61,9 @@ class FitEntry:
         values = progress.running_values()
         states = {name: state for name, state in values.metrics.states().items() if name not in values.spent}
         bookmarks = self._own_bookmarks(group)
-        by_rank = [({}, bookmarks)] if group.broken else group.exchange(SAVING, (states, bookmarks))
-        all_states, all_bookmarks = zip(*by_rank)
+        by_rank = [({}, bookmarks)] if group.broken else group.gather_to_first(SAVING, (states, bookmarks))
+        all_states = [own for own, _ in by_rank]
+        all_bookmarks = [own for _, own in by_rank]
         names = sorted({name for own in all_states for name in own})
         by_loader = [list(column) for column in zip(*all_bookmarks)]
         unused = self.optimizers.unused_gradients()

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_dpx.data.sliced_loader import UserBatch
+from lightning_dpx.devices import as_current
 from lightning_dpx.step.framework import BackwardRequest
 
 if TYPE_CHECKING:
@@ -52,9 +53,10 @@ class LightningFramework:
                 owner = module
             return getattr(owner, name)(*args, dataloader_idx)
 
-        batch = call("on_before_batch_transfer", self._precision.convert_input(batch))
-        batch = call("transfer_batch_to_device", batch, device)
-        return call("on_after_batch_transfer", batch)
+        with as_current(device):
+            batch = call("on_before_batch_transfer", self._precision.convert_input(batch))
+            batch = call("transfer_batch_to_device", batch, device)
+            return call("on_after_batch_transfer", batch)
 
     def call_step(self, module: nn.Module, hook: str, *args: object) -> object:
         cast("LightningModule", module)._current_fx_name = hook  # self.log asks its own module, which may be a replica.

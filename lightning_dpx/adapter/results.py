@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import reduce
-from operator import or_
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -12,9 +10,11 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from lightning_dpx.comm.rank import current_rank
+from lightning_dpx.devices import as_scalar, widest_float
 from lightning_dpx.errors import ConfigurationError
-from lightning_dpx.exact.logs import Log, LogKey, Reduced, reduce_logs
-from lightning_dpx.exact.metrics import Metrics, last_forward_value, set_last_forward_value
+from lightning_dpx.exact.logs import Reduced, as_logged
+from lightning_dpx.exact.metrics import Metrics, adds_up, last_forward_value, set_last_forward_value
+from lightning_dpx.exact.reports import Log, LogKey
 from lightning_dpx.exact.step_report import exchange_logs
 from lightning_dpx.parallel.base import Parallelism
 from lightning_dpx.step.batch import StepBatch
@@ -98,7 +98,8 @@ class Logs:
         size = settings["batch_size"]
         if hasattr(size, "item"):
             size = size.item()
-        held = Log(tuple(key), number, size, number is not None and number.dtype == torch.float64, state)
+        is_double = number is not None and number.dtype == torch.float64
+        held = Log(key, number, size, is_double, state, isinstance(value, Metric) and adds_up(value, state))
 
         if rank is not None and rank.forward.logs is not None:
             rank.forward.logs.append(held)
@@ -115,9 +116,14 @@ class Logs:
             rows = self.rows_seen[self._trainer.training]
         elif not (rows := self.batch.rows):
             held = []
-        reports = exchange_logs(self._parallelism.home, where, rows, held, flags)
-        self.apply([each._replace(batch_size=each.batch_size or 1) for each in reduce_logs(reports)])
-        return reduce(or_, (report.flags for report in reports))
+        if self._parallelism.group.size == 1:
+            logs = as_logged(held, rows)
+        else:
+            outcome = exchange_logs(self._parallelism.home, where, rows, held, flags)
+            logs = outcome.logs()
+            flags = outcome.flags
+        self.apply([each._replace(batch_size=each.batch_size or 1) for each in logs])
+        return flags
 
     def compute_epoch_metrics(self) -> None:
         """On all ranks, now. Left to a progress bar, rank 0 would sync them alone."""
@@ -130,18 +136,18 @@ class Logs:
     # Playing to Lightning
 
     def apply(self, values: Sequence[Reduced]) -> None:
+        device = self._parallelism.home.device
         for key, number, batch_size, is_double, states in values:
             tensor = None
             if number is not None:
-                dtype = torch.float64 if is_double else torch.float32
-                tensor = torch.full((), number, dtype=dtype, device=self._parallelism.home.device)
+                tensor = as_scalar(number, widest_float(device) if is_double else torch.float32, device)
             if key.metric is None:
                 assert tensor is not None
                 self._log(key, tensor, batch_size)
                 continue
             metric = (self._metrics.by_name | self._logged_metrics)[key.metric]
             if key.on_step:
-                if len(states) > 1:
+                if states:
                     with self._trainer.precision_plugin.tensor_init_context():  # The default dtype of the step.
                         tensor = self._metrics.value_of(metric, states)
                 set_last_forward_value(metric, tensor)

@@ -27,6 +27,7 @@ from lightning_dpx.checkpoint.switches import set_switches
 from lightning_dpx.data.bookmark import Bookmark
 from lightning_dpx.data.saved_place import SavedPlace
 from lightning_dpx.data.sliced_loader import Cursor
+from lightning_dpx.devices import as_scalar, widest_float
 from lightning_dpx.exact.metrics import Metrics
 from lightning_dpx.parallel.base import Parallelism
 from lightning_dpx.patching import Patches
@@ -136,9 +137,9 @@ class Resume:
         loop.val_loop.batch_progress.reset()
         loop._batches_that_stepped = position.logged_steps
         self._optimizers.steps = list(entry.optimizer_steps) or [trainer.global_step] * len(self._optimizers.steps)
+        device = self._parallelism.home.device
         for name, value in entry.callback_metrics.items():
-            tensor = torch.tensor(value, dtype=torch.float64)
-            trainer._logger_connector._callback_metrics[name] = tensor.to(self._parallelism.home.device)
+            trainer._logger_connector._callback_metrics[name] = as_scalar(value, widest_float(device), device)
 
     # Its epoch
 

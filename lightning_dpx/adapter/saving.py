@@ -75,6 +75,9 @@ class Saver:
         if self._group.broken and {} in checkpoint.get("optimizer_states", ()):
             warn(f"Not writing {path}: the optimizer is sharded, and its state went with the rank that failed.")
             return
+        if self._group.has_spoiled_weights:
+            warn(f"Not writing {path}: a rank failed while gradients were exchanged, which has spoiled the weights.")
+            return
         if self.guard.protects(path):
             problem = (
                 f"The weights {sorted(self.guard.bad_keys)[:3]} are not finite at step {self._trainer.global_step}"

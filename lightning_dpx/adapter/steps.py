@@ -16,6 +16,7 @@ from lightning_dpx.adapter.results import Logs
 from lightning_dpx.adapter.signals import Signals
 from lightning_dpx.comm.rank import Forward
 from lightning_dpx.data.sliced_loader import GlobalBatch, MicroBatch, UserBatch
+from lightning_dpx.devices import as_scalar
 from lightning_dpx.exact.metrics import Metrics, Snapshot
 from lightning_dpx.parallel.base import Parallelism
 from lightning_dpx.seeding import Place, derive_seed
@@ -43,7 +44,7 @@ class Steps:
     ) -> None:
         self.batch: StepBatch | None = None
         self.outputs: list[object] = []  # Of its real micro-batches.
-        self.last_loss = 0.0  # Of the latest global batch.
+        self.last_loss: Tensor | float = 0.0  # Of the latest global batch.
         self.has_started = False  # The first batch has arrived, so waiting can be a stall.
         self.expects_out_of_memory = False  # While the Tuner tries batch sizes.
         self.seed = seed
@@ -121,6 +122,7 @@ class Steps:
         self._signals.obey(self._logs.flush(where, self._signals.flags()))
 
     def agree_on_epoch(self, where: str) -> None:
+        self._engine.check_losses()
         self.agree(where)
         self._logs.compute_epoch_metrics()
 
@@ -147,10 +149,9 @@ class Steps:
     def _take_in(self, result: StepResult) -> StepResult:
         self.outputs = result.outputs
         self._signals.obey(result.flags)
-        self._logs.apply(result.logs)
         return result
 
-    def _after_backward(self, number: float | None, request: BackwardRequest) -> Tensor | None:
+    def _after_backward(self, number: Tensor | float | None, request: BackwardRequest) -> Tensor | None:
         """Call the backward's hooks, and return the loss of the global batch as a tensor."""
         if number is None:
             self._framework.after_backward(None, request)
@@ -158,7 +159,7 @@ class Steps:
         self.last_loss = number
         is_double = self._trainer.lightning_module.dtype == torch.float64
         dtype = torch.float64 if is_double else torch.float32
-        loss = torch.full((), number, dtype=dtype, device=self._parallelism.home.device)
+        loss = as_scalar(number, dtype, self._parallelism.home.device)
         if request.wanted:
             self._optimizers.note_backward()
             self._framework.after_backward(loss, request)

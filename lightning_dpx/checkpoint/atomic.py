@@ -32,7 +32,7 @@ def clear_stale_files(folder: Path) -> None:
 
 
 def _flush(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
+    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)  # Windows flushes only what it may write.
     try:
         os.fsync(descriptor)
     finally:

@@ -11,7 +11,8 @@ from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 
 from lightning_dpx.adapter.namespace import find
-from lightning_dpx.checkpoint.files import is_file, latest_checkpoint
+from lightning_dpx.checkpoint.files import is_file
+from lightning_dpx.checkpoint.latest import latest_checkpoint
 from lightning_dpx.checkpoint.weights import export_weights
 from lightning_dpx.cli.job import Job, check_machine
 from lightning_dpx.errors import ConfigurationError

@@ -7,6 +7,7 @@ from typing import TypeVar, cast
 import torch
 from torch import Tensor
 
+from lightning_dpx.comm.tally import Tally
 from lightning_dpx.errors import OutOfStepError
 
 T = TypeVar("T")
@@ -25,6 +26,8 @@ class Group(ABC):
     rank = 0
     size = 1
     broken = False  # After a rank has failed.
+    has_spoiled_weights = False  # By an optimizer step on gradients whose exchange that failure cut short.
+    runs_ahead = False  # Collectives of GPU tensors are only queued, and the host goes on.
 
     @abstractmethod
     def start(self, tag: str, value: T) -> Callable[[], list[T]]:
@@ -36,8 +39,21 @@ class Group(ABC):
     def barrier(self, tag: str) -> None:
         self.exchange(tag, None)
 
+    def are_alike(self, tag: str, value: object) -> bool:
+        return self.exchange(tag, value).count(value) == self.size
+
     def broadcast(self, tag: str, value: T, source: int = 0) -> T:
         return cast(T, self.exchange(tag, value if self.rank == source else None)[source])
+
+    def gather_to_first(self, tag: str, value: T) -> list[T]:
+        """Like ``exchange`` for values too large to give to everyone: only rank 0 gets them."""
+        values = self.exchange(tag, value)
+        return values if self.rank == 0 else []
+
+    def start_tally(self, tag: str, tally: Tally) -> Callable[[], Tally]:
+        """Like ``start``, and gives the ranks' tallies merged."""
+        receive = self.start(tag, tally)
+        return lambda: Tally.of_all(receive())
 
     def all_gather(self, tag: str, tensor: Tensor) -> Tensor:
         """Stack the ranks' tensors, which have one shape."""
@@ -47,8 +63,14 @@ class Group(ABC):
         """Sum the ranks' stacks and keep this rank's row: the transpose of ``all_gather``."""
         return torch.stack([part[self.rank].to(stacked.device) for part in self.exchange(tag, stacked)]).sum(0)
 
-    def settle(self) -> None:  # noqa: B027
-        """Check tags that were sent without waiting. Call it before the host waits for the device."""
+    def start_all_reduce(self, tag: str, tensor: Tensor) -> Callable[[], Tensor]:
+        """Begin to sum the ranks' tensors. The group may overwrite this one."""
+        total = self.all_gather(tag, tensor).sum(0)
+        return lambda: total
+
+    def wait_for_gpu(self, tag: str, event: torch.cuda.Event) -> None:
+        """Call right before the exchange with this tag."""
+        event.synchronize()
 
 
 class SoloGroup(Group):

@@ -1,181 +1,146 @@
-"""The group of a DDP job, on torch.distributed."""
+"""The group of a DDP job: its tensors' collectives, on top of the host's exchanges."""
 
 import contextlib
-import pickle
-import struct
-import time
-import weakref
-from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
-from typing import Any, TypeVar
+from functools import partial
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from typing_extensions import override
 
-from lightning_dpx.comm.group import SAVING, Group, check_tags, remedy_for
-from lightning_dpx.errors import RankFailedError
+from lightning_dpx.comm.control import ControlGroup
+from lightning_dpx.comm.gpu_queue import GPUQueue
 
-T = TypeVar("T")
-_HEADER = struct.Struct("<q")  # The length of a frame's message, negative for a rank's last words.
-_INLINE_BYTES = 2**16  # Up to here, a CPU tensor travels with its tag.
-
-
-class PeerLostError(RankFailedError):
-    """A collective failed because another rank has gone. Supervision finds out which, and why."""
-
-    def __init__(self, doing: str, last_words: str | None = None) -> None:
-        super().__init__(f"{doing} {last_words or ''}".strip())
-        self.doing = doing
-        self.last_words = last_words
+_INLINE_BYTES = 2**16  # Up to here, a CPU tensor travels as a value.
+# Below this many bytes in all, gloo is faster when every rank sends its whole tensor to every other.
+_DIRECT_BYTES = 2**21
+_BROADCAST_BYTES = 2**28
 
 
-def _as_tensor(data: bytes | bytearray) -> Tensor:
-    return torch.frombuffer(bytearray(data), dtype=torch.uint8)
+class ProcessGroup(ControlGroup):
+    """On the CPU, ranks compare tags before each collective. Under NCCL the host runs ahead, and the next frame does.
 
-
-class _Exchange:
-    def __init__(self, tag: str, message: bytes, inbox: Tensor, work: dist.Work) -> None:
-        self.tag = tag
-        self.message = message
-        self.inbox = inbox
-        self.work = work
-        self.values: list[Any] = []
-
-
-class ProcessGroup(Group):
-    """Host values travel over gloo on any accelerator, so that agreeing on them never waits for a GPU.
-
-    Each exchange is one all-to-all of frames of a fixed size, which any two calls can safely be paired with. A longer
-    message follows in a second round. On gloo, an all-to-all takes one trip where an all-reduce takes several.
+    All our NCCL collectives share one communicator, so all ranks must start them in one order.
     """
 
-    def __init__(self, device: torch.device, timeout: timedelta) -> None:
-        self.rank = dist.get_rank()
-        self.size = dist.get_world_size()
-        self.exchanges = 0
-        self.waiting = False  # For the watchdog.
-        self._world = weakref.ref(dist.group.WORLD)
-        self._frame_bytes = max(1024, 2**14 // self.size)
-        self._frames = dist.new_group(backend="gloo", timeout=timeout)
-        self._bulk = dist.new_group(backend="gloo", timeout=timeout)
-        self.tensors = self._bulk if device.type == "cpu" else dist.group.WORLD
-        # Buckets leave at moments that differ by rank, so they must not queue with BatchNorm's exchanges.
-        self.gradients = dist.new_group(timeout=timeout)
-        self._open: deque[_Exchange] = deque()
+    def __init__(self, store: dist.Store, device: torch.device, timeout: timedelta) -> None:
+        super().__init__(store, timeout)
+        self._own: Any = dist.new_group(timeout=timeout)
+        self._has_gpu_backend = dist.get_backend() != "gloo"
+        self.runs_ahead = device.type == "cuda" and self._has_gpu_backend
+        self.gpu = GPUQueue(device) if self.runs_ahead else None
+        self.was_aborted = False
+        self._before_collective: Callable[[], None] | None = None
 
-    def start(self, tag: str, value: T) -> Callable[[], list[T]]:
-        self.broken |= self._world() is None or self._world() is not dist.group.WORLD  # The user has destroyed it.
-        if self.broken:  # Lets code that runs after the others have gone, such as save_on_exception, finish alone.
-            return lambda: [value] * self.size
-        self.settle()
-        exchange = self._post(tag, value)
+    def _carrier(self, tensor: Tensor) -> Any:
+        """Under gloo the gradients have a group to themselves, and so may leave at any moment."""
+        return self._own if self._has_gpu_backend and not tensor.is_cpu else self._bulk
 
-        def wait() -> list[T]:
-            self.settle()
-            return exchange.values
+    def _start(self, collective: Callable[..., Any], tensor: Tensor, group: Any) -> dist.Work:
+        start = partial(collective, group=group, async_op=True)
+        return self.gpu.add(start) if self.gpu is not None and tensor.is_cuda else start()
 
-        return wait
+    def _start_tagged(self, tag: str, collective: Callable[..., Any], tensor: Tensor) -> dist.Work:
+        if self.runs_ahead and tensor.is_cuda:
+            if self._before_collective is not None:
+                self._before_collective()
+            self._unchecked.append(tag)
+        else:
+            self.barrier(tag)
+        return self._start(collective, tensor, self._carrier(tensor))
 
-    def _send(self, length: int, message: bytes) -> tuple[Tensor, dist.Work]:
-        frame = (_HEADER.pack(length) + message)[: self._frame_bytes].ljust(self._frame_bytes, b"\0")
-        outbox = _as_tensor(frame * self.size)
-        inbox = torch.empty_like(outbox)
-        return inbox, dist.all_to_all_single(inbox, outbox, group=self._frames, async_op=True)
-
-    def _post(self, tag: str, value: object) -> _Exchange:
-        message = pickle.dumps((tag, value), protocol=pickle.HIGHEST_PROTOCOL)
-        self._open.append(_Exchange(tag, message, *self._send(len(message), message)))
-        return self._open[-1]
-
-    def settle(self) -> None:
-        while self._open:
-            self._receive(self._open.popleft())
-
-    def _receive(self, exchange: _Exchange) -> None:
-        self.wait(exchange.work, exchange.tag)
-        frames = exchange.inbox.numpy().reshape(self.size, -1)
-        lengths = [_HEADER.unpack_from(frame.data)[0] for frame in frames]
-        messages = [frame.data[_HEADER.size : _HEADER.size + abs(length)] for frame, length in zip(frames, lengths)]
-        if min(lengths) < 0:
-            self.broken = True
-            last_words = bytes(messages[lengths.index(min(lengths))]).decode(errors="ignore")
-            raise PeerLostError("Another rank failed.", last_words)
-        if max(lengths) > self._frame_bytes - _HEADER.size:
-            inbox = torch.empty(sum(lengths), dtype=torch.uint8, device="cpu")
-            outbox = _as_tensor(exchange.message * self.size)
-            sent = [len(exchange.message)] * self.size
-            self.wait(dist.all_to_all_single(inbox, outbox, lengths, sent, self._bulk, async_op=True), exchange.tag)
-            messages = [part.numpy().data for part in inbox.split(lengths)]
-        tags, values = zip(*map(pickle.loads, messages))
-        self.exchanges += 1
-        check_tags(tags)
-        exchange.values = list(values)
-
-    def wait(self, work: dist.Work | torch.futures.Future[Tensor], tag: str) -> None:
-        self.waiting = True
+    @contextlib.contextmanager
+    def before_each_collective(self, action: Callable[[], None]) -> Iterator[None]:
+        """``action`` may start sums of gradients, which then precede that collective on the GPU."""
+        self._before_collective = action
         try:
-            work.wait()
-        except RuntimeError as error:
-            self.broken = True
-            hint = f" If that rank never made this call: {remedy_for([tag])}" if tag == SAVING else ""
-            raise PeerLostError(f"Rank {self.rank} lost another rank (in: {tag}).{hint}") from error
+            yield
         finally:
-            self.waiting = False
+            self._before_collective = None
 
-    def _announce(self, tag: str, tensor: Tensor) -> None:
-        """Compare tags before a tensor collective. On a GPU the host runs ahead, and checks them in ``settle``."""
-        self._post(tag, None)
-        if tensor.device.type == "cpu":
-            self.settle()
-
-    def _carrier(self, tensor: Tensor) -> dist.ProcessGroup | None:
-        return self._bulk if tensor.device.type == "cpu" else self.tensors
-
+    @override
     def all_gather(self, tag: str, tensor: Tensor) -> Tensor:
         if self.broken:
             return torch.stack([tensor] * self.size)
         tensor = tensor.contiguous()
-        if tensor.device.type == "cpu" and 0 < tensor.nbytes <= _INLINE_BYTES:
+        if tensor.is_cpu and 0 < tensor.nbytes <= _INLINE_BYTES:
             parts = self.exchange(tag, tensor.detach().reshape(-1).view(torch.uint8).numpy().tobytes())
-            return _as_tensor(b"".join(parts)).view(tensor.dtype).view(self.size, *tensor.shape)
-        self._announce(tag, tensor)
+            joined = torch.frombuffer(bytearray().join(parts), dtype=torch.uint8)
+            return joined.view(tensor.dtype).view(self.size, *tensor.shape)
         stacked = tensor.new_empty(self.size, *tensor.shape)
-        self.wait(dist.all_gather(list(stacked.unbind()), tensor, self._carrier(tensor), async_op=True), tag)
+        gather = partial(dist.all_gather, list(stacked.unbind()), tensor)
+        if self._carrier(tensor) is self._own:  # Without a copy for each rank. gloo lacks this form for a GPU.
+            gather = partial(_all_gather_single, stacked.view(-1), tensor.view(-1))
+        self.wait(self._start_tagged(tag, gather, tensor), tag)
         return stacked
 
+    @override
     def reduce_scatter(self, tag: str, stacked: Tensor) -> Tensor:
-        if stacked.device.type == "cpu" and stacked.nbytes <= _INLINE_BYTES:
+        if stacked.is_cpu and stacked.nbytes <= _INLINE_BYTES:
             return self.all_gather(tag, stacked)[:, self.rank].sum(0)
-        self._announce(tag, stacked)
         stacked = stacked.contiguous()
         rows = torch.empty_like(stacked)
-        self.wait(dist.all_to_all_single(rows, stacked, group=self._carrier(stacked), async_op=True), tag)
+        self.wait(self._start_tagged(tag, partial(dist.all_to_all_single, rows, stacked), stacked), tag)
         return rows.sum(0)
 
-    def gather_to_first(self, tag: str, value: T) -> list[T]:
-        """Like ``exchange`` for values too large to give to everyone: only rank 0 gets them."""
-        self.barrier(tag)
-        values: list[Any] = [None] * self.size if self.rank == 0 else []
-        dist.gather_object(value, values or None, dst=0, group=self._bulk)
-        return values
+    @override
+    def start_all_reduce(self, tag: str, tensor: Tensor) -> Callable[[], Tensor]:
+        work = self._start_tagged(tag, partial(dist.all_reduce, tensor), tensor)
 
-    def abandon(self, last_words: str, patience: float) -> None:
-        """Tell the ranks that wait for this one that it will not come."""
-        if self.broken:
-            return
-        self.broken = True
-        message = last_words.encode()[: self._frame_bytes - _HEADER.size]
-        with contextlib.suppress(RuntimeError):  # They may be gone already.
-            _, work = self._send(-len(message), message)
-            deadline = time.monotonic() + patience
-            while not work.is_completed() and time.monotonic() < deadline:
-                time.sleep(0.01)
+        def result() -> Tensor:
+            self.wait(work, tag)
+            return tensor
 
-    def close(self) -> None:
-        if not self.broken:  # Destroying a group waits for its collectives, which a failure may have left open.
-            for group in (self._frames, self._bulk, self.gradients):
-                with contextlib.suppress(ValueError):  # The user has destroyed all groups.
-                    dist.destroy_process_group(group)
-        self.broken = True
+        return result
+
+    def start_gradient_sum(self, flat: Tensor, compression: torch.dtype | None) -> Callable[[], None]:
+        """Sum a vector in place. It has no tag, since ranks send it at different moments."""
+        wire = flat.to(compression) if compression and flat.is_floating_point() else flat
+        rows = None
+        collective = partial(dist.all_reduce, wire)
+        if wire.is_cpu and wire.nbytes * self.size <= _DIRECT_BYTES:
+            rows = wire.new_empty(self.size, len(wire))
+            collective = partial(dist.all_to_all_single, rows, wire.expand_as(rows).contiguous())
+        work = self._start(collective, wire, self._own)
+
+        def arrive() -> None:
+            self.wait(work, "exchanging gradients")
+            if rows is not None:
+                torch.sum(rows.to(flat.dtype), 0, out=flat)
+            elif wire is not flat:
+                flat.copy_(wire)
+
+        return arrive
+
+    def copy_from_first(self, tensors: Sequence[Tensor]) -> None:
+        """In place. Call it right after an exchange, which has shown that all ranks are here."""
+        for on_cpu in (True, False):
+            if own := [tensor for tensor in tensors if tensor.is_cpu == on_cpu]:
+                dist._broadcast_coalesced(self._carrier(own[0]), own, _BROADCAST_BYTES, 0)
+
+    @override
+    def waits_for_others(self) -> bool | None:
+        gpu_waits = None if self.gpu is None else self.gpu.waits_for_others()
+        return super().waits_for_others() if gpu_waits is None else gpu_waits
+
+    def free_gpu(self) -> None:
+        """After a failure, a collective may wait for ever, and with it anything that reads from the GPU."""
+        if self.gpu is not None and not self.gpu.drains():
+            self.was_aborted = True
+            self.has_spoiled_weights = self.gpu.holds_up_an_update()
+            self.gpu.abort()
+
+    @override
+    def _destroy_groups(self) -> None:
+        super()._destroy_groups()
+        with contextlib.suppress(ValueError):
+            dist.destroy_process_group(self._own)
+        del self._own
+
+
+def _all_gather_single(*args: Tensor, **kwargs: Any) -> Any:
+    """torch 2.13 has renamed it."""
+    return getattr(dist, "all_gather_single", dist.all_gather_into_tensor)(*args, **kwargs)

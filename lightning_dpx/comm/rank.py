@@ -19,6 +19,7 @@ class Forward:
     """What a rank is working on. Code deep inside the user's step, such as BatchNorm, finds it through the rank."""
 
     rows: range | None = None  # Of the global batch. None between batches.
+    size: int | None = None  # Of the global batch, in a step.
     in_step: bool = False
     coupled: bool = False  # The forward has mixed these rows with those of other ranks.
     anchors: list[torch.Tensor] = field(default_factory=list)  # Results of those exchanges, for a backward.

@@ -34,7 +34,8 @@ class _Board:
 
 
 class ThreadGroup(Group):
-    def __init__(self, board: _Board, rank: int) -> None:
+    def __init__(self, board: _Board, rank: int, device: torch.device) -> None:
+        self.runs_ahead = device.type == "cuda"
         self._board = board
         self.rank = rank
         self.size = board.size
@@ -70,7 +71,7 @@ class ReplicaThreads:
     def __init__(self, devices: Sequence[torch.device], timeout: float) -> None:
         self._devices = devices
         self._board = _Board(len(devices), timeout)
-        self.groups = [ThreadGroup(self._board, rank) for rank in range(len(devices))]
+        self.groups = [ThreadGroup(self._board, rank, device) for rank, device in enumerate(devices)]
         self._threads = [ThreadPoolExecutor(1, f"dpx-replica-{rank}") for rank in range(1, len(devices))]
 
     def run(self, work: Callable[[int], T]) -> list[T]:

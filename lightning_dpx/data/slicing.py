@@ -53,6 +53,9 @@ class Layout:
         """Whole batches go to the devices in turn."""
         return batch_number % self.devices in self.own
 
+    def idle_devices(self, batch_size: int) -> range:
+        return range(-(-batch_size // (self.micro_batch_size or 1)), self.devices)
+
     def slices(self, batch_size: int) -> tuple[int, ...]:
         """How many rows each device of the run gets."""
         cuts = (cut(batch_size, self.devices, device, self.micro_batch_size) for device in range(self.devices))

@@ -2,7 +2,7 @@
 
 import importlib
 from collections.abc import Callable
-from datetime import timedelta
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
@@ -86,14 +86,8 @@ def plan_run(
     strategy.calls.seed_option = options.seed
     settings = {**settings, **BARE_TRAINER, "callbacks": None, "devices": 1, "strategy": strategy}
     trainer = importlib.import_module(namespace).Trainer(**settings)
-    connected = job.connect("gloo", 0, 1, cpu, timedelta(minutes=1))  # For a DistributedSampler that asks for one.
-    try:
+    with job.connected_alone("gloo"), suppress(_PlannedError):  # A DistributedSampler asks for a group.
         trainer.fit(model, data)
-    except _PlannedError:
-        pass
-    finally:
-        if connected:
-            job.disconnect()
     sliced_loaders = strategy.parts.loaders.training
     if any("DistributedSampler" in sliced.reason for sliced in sliced_loaders):
         strategy.parts.parallelism.notes.add(

@@ -118,7 +118,7 @@ class _Recorder:
         self.recording.single_precision |= loss.dtype != torch.float64
 
     def on_after_backward(self, trainer: Trainer, module: torch.nn.Module) -> None:
-        self._step.losses.append(_parts(trainer).steps.last_loss)
+        self._step.losses.append(float(_parts(trainer).steps.last_loss))
 
     def on_before_optimizer_step(
         self, trainer: Trainer, module: torch.nn.Module, optimizer: torch.optim.Optimizer

@@ -10,7 +10,6 @@ import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from lightning_dpx.comm.group import Group, SoloGroup
-from lightning_dpx.comm.processes import ProcessGroup
 from lightning_dpx.data import tuning
 from lightning_dpx.data.indexed import IndexedLoader
 from lightning_dpx.data.order import Order
@@ -86,7 +85,7 @@ def _search_as_rank(
     group: Group = SoloGroup()
     if processes > 1:
         job.connect("gloo", rank, processes, cpu, timeout)
-        group = ProcessGroup(cpu, timeout)
+        group = job.new_group(loader, cpu, timeout)
     layout = Layout(world, (rank,))
     notes = Notes(speaks=False)
     context = Context(options=Options(), layout=layout, group=group, seed=0, notes=notes, local_processes=processes)

@@ -13,6 +13,8 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
+from lightning_dpx.devices import widest_float
+
 # A node of the autograd graph. torch generates their classes, with the `_saved_*` fields, and gives them no types.
 Node: TypeAlias = Any
 
@@ -64,18 +66,21 @@ def _name(node: Node) -> str:
     return type(node).__name__.partition("Backward")[0]
 
 
-def _inputs(node: Node) -> list[Node]:
+def inputs_of(node: Node) -> list[Node]:
     return [child for child, _ in node.next_functions if child is not None]
 
 
-def _shape(node: Node) -> list[int]:
-    """Of the node's result in the forward."""
+def result_shape(node: Node) -> list[int]:
     return list(node._input_metadata[0].shape)
+
+
+def is_product_or_quotient(node: Node) -> bool:
+    return _name(node) in ("Mul", "Div")
 
 
 def _behind_views(node: Node) -> Node:
     while _name(node) in _VIEWS:
-        node = _inputs(node)[0]
+        node = inputs_of(node)[0]
     return node
 
 
@@ -86,7 +91,7 @@ def _input_shape(node: Node) -> tuple[int, ...]:
 
 def _is_bare_nansum(node: Node) -> bool:
     """A sum that nothing divides. A factor right under it may hold weights that were normalised over the slice."""
-    return _name(node) == "Nansum" and _name(_behind_views(_inputs(node)[0])) not in ("Mul", "Div")
+    return _name(node) == "Nansum" and _name(_behind_views(inputs_of(node)[0])) not in ("Mul", "Div")
 
 
 def _plain_operand(node: Node) -> Tensor | None:
@@ -97,9 +102,9 @@ def _plain_operand(node: Node) -> Tensor | None:
 
 def _may_bring_data(node: Node) -> bool:
     """Of a node with an operand that needs no gradient. Only products and quotients keep that operand."""
-    operand = _plain_operand(node) if _name(node) in ("Mul", "Div") else None
+    operand = _plain_operand(node) if is_product_or_quotient(node) else None
     if operand is None:
-        return math.prod(_shape(node)) > 1
+        return math.prod(result_shape(node)) > 1
     return getattr(operand, "ndim", 0) > 0
 
 
@@ -113,9 +118,9 @@ def _is_penalty(node: Node) -> bool:
         name = _name(node)
         if name not in _PENALTY_OPS:
             return False
-        if len(node.next_functions) > len(_inputs(node)) and _may_bring_data(node):
+        if len(node.next_functions) > len(inputs_of(node)) and _may_bring_data(node):
             return False
-        todo += _inputs(node)
+        todo += inputs_of(node)
     return True
 
 
@@ -132,9 +137,9 @@ def _read(node: Node, rows: int, divisors: list[Tensor]) -> list[Term]:
         return _read_all(parts, rows, divisors)
     if _is_penalty(node):
         return []
-    if name in ("Mul", "Div"):
+    if is_product_or_quotient(node):
         return _read_factor(node, rows, divisors)
-    if name in ("Mean", "Sum", "Nansum") and not _shape(node):
+    if name in ("Mean", "Sum", "Nansum") and not result_shape(node):
         return _read_reduction(node, rows, divisors)
     return [Term("unknown", rows)]
 
@@ -149,7 +154,7 @@ def _addends(node: Node) -> list[Node]:
     todo = [node]
     while todo:
         if _name(node := todo.pop()) in _SUMS_OF_TERMS:
-            todo += reversed(_inputs(node))
+            todo += reversed(inputs_of(node))
         else:
             found.append(node)
     return found
@@ -160,12 +165,12 @@ def _are_single_samples(terms: list[Node], rows: int) -> bool:
     node = terms[0]
     has_rows = False
     for _ in range(12):
-        has_rows |= rows > 1 and _shape(node)[:1] == [rows]
+        has_rows |= rows > 1 and result_shape(node)[:1] == [rows]
         if _name(node) in ("Select", "Unbind") and node._saved_dim == 0:
             return True
-        if _name(node) in ("Addmm", "Mm") or not _inputs(node):
+        if _name(node) in ("Addmm", "Mm") or not inputs_of(node):
             break
-        node = _inputs(node)[0]
+        node = inputs_of(node)[0]
     return not has_rows
 
 
@@ -186,24 +191,24 @@ def _read_factor(node: Node, rows: int, divisors: list[Tensor]) -> list[Term]:
     varying = [child for child in operands if child is not None and not _is_penalty(child)]
     if len(varying) != 1 or (_name(node) == "Div" and varying[0] is not operands[0]):
         return [Term("unknown", rows)]
-    if _name(node) == "Div" and len(_inputs(node)) == 1:
+    if _name(node) == "Div" and len(inputs_of(node)) == 1:
         divisors = [*divisors, node._saved_other]
     return _read(varying[0], rows, divisors)
 
 
 def _read_reduction(node: Node, rows: int, divisors: list[Tensor]) -> list[Term]:
-    inner = _behind_views(_inputs(node)[0])
+    inner = _behind_views(inputs_of(node)[0])
     name = _name(inner)
     size = math.prod(_input_shape(node))
     averages = _name(node) == "Mean"
-    if name in ("Stack", "Cat") and all(math.prod(_shape(part)) == 1 for part in _inputs(inner)):
-        if size != rows or not _are_single_samples(_inputs(inner), rows):
-            return _read_all(_inputs(inner), rows, divisors)
+    if name in ("Stack", "Cat") and all(math.prod(result_shape(part)) == 1 for part in inputs_of(inner)):
+        if size != rows or not _are_single_samples(inputs_of(inner), rows):
+            return _read_all(inputs_of(inner), rows, divisors)
         if averages:
             return [Term("rows", rows)]
     elif size == 1:  # The mean of a loss that is averaged already, or of a slice's only item.
         terms = _read(inner, rows, divisors)
-        if all(term.source != "unknown" for term in terms) or (rows > 1 and not _shape(inner)):
+        if all(term.source != "unknown" for term in terms) or (rows > 1 and not result_shape(inner)):
             return terms
     if name in ("Mean", "Sum", "Nansum") and _reduces_rows(inner):  # As in x.mean(0).sum().
         node = inner
@@ -241,7 +246,7 @@ def _numbers(divisors: list[Tensor]) -> list[float]:
 
 
 def _product(divisors: list[Tensor]) -> Tensor:
-    scalars = [divisor.detach().reshape(()).double() for divisor in divisors]
+    scalars = [divisor.detach().reshape(()).to(widest_float(divisor.device)) for divisor in divisors]
     return reduce(operator.mul, scalars).abs()
 
 
@@ -254,7 +259,7 @@ def _summed(node: Node, shape: tuple[int, ...], rows: int, divisors: list[Tensor
         numbers = _numbers(divisors)
         sizes = {rows, *accumulate(shape, operator.mul)}
         return Term("size" if sizes & {*numbers, math.prod(numbers)} else "number", abs(math.prod(numbers)))
-    inner = _behind_views(_inputs(node)[0])
+    inner = _behind_views(inputs_of(node)[0])
     mask = _plain_operand(inner) if _name(inner) == "Mul" else None
     if (
         isinstance(mask, Tensor) and mask.ndim

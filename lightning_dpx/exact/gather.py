@@ -15,23 +15,30 @@ class _Collective(torch.autograd.Function):
     """``all_gather`` and ``reduce_scatter`` are each other's gradient, so this differentiates to any order."""
 
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor, group: Group, tag: str, gathers: bool) -> Tensor:
-        ctx.arguments = group, f"{tag}, backward", not gathers
+    def forward(ctx: Any, tensor: Tensor, group: Group, tag: str, gathers: bool, standing_in: bool) -> Tensor:
+        ctx.arguments = group, f"{tag}, backward", not gathers, standing_in
+        if standing_in and not gathers:  # Its loss has no weight, and 0 x NaN must not reach the others.
+            tensor = tensor.nan_to_num(0, 0, 0)
         return group.all_gather(tag, tensor) if gathers else group.reduce_scatter(tag, tensor)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
-        return _Collective.apply(gradient, *ctx.arguments), None, None, None
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None, None]:
+        return _Collective.apply(gradient, *ctx.arguments), None, None, None, None
 
 
 def gather_stacked(rank: Rank, tag: str, tensor: Tensor) -> Tensor:
     """Stack the ranks' tensors, so that gradients flow back to the rank that each came from."""
-    stacked = _Collective.apply(tensor, rank.group, tag, True)
+    stacked = _Collective.apply(tensor, rank.group, tag, True, rank.forward.standing_in)
+    note_exchange(rank, stacked)
+    return stacked
+
+
+def note_exchange(rank: Rank, result: Tensor) -> None:
+    """The forward has mixed the ranks' rows, and a backward from ``result`` exchanges their gradients."""
     if rank.forward.in_step:
         rank.forward.coupled = True
-        if stacked.requires_grad:
-            rank.forward.anchors.append(stacked)
-    return stacked
+        if result.requires_grad:
+            rank.forward.anchors.append(result)
 
 
 def backward_without_loss(rank: Rank, loss: Tensor | None) -> Tensor | None:

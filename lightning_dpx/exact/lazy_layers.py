@@ -35,7 +35,8 @@ def seed_lazy_layers(module: nn.Module, seed: int, device: torch.device, patches
 def _build(
     torchs: Callable[..., None], seed: int, device: torch.device, layer: nn.Module, args: object, kwargs: object = None
 ) -> None:
-    with building, torch.random.fork_rng([device] if device.type == "cuda" else []):
+    gpus = [device] if device.type in ("cuda", "mps") else []
+    with building, torch.random.fork_rng(gpus, device_type=device.type if gpus else "cuda"):
         if is_unbuilt(layer):
             torch.default_generator.manual_seed(seed)
             seed_device(seed, device)

@@ -14,10 +14,12 @@ from torchmetrics.utilities.data import _squeeze_if_scalar, dim_zero_cat, dim_ze
 
 from lightning_dpx.comm.group import Group
 from lightning_dpx.comm.rank import current_rank
+from lightning_dpx.devices import to_device
 from lightning_dpx.errors import Notes
-from lightning_dpx.patching import Patches
+from lightning_dpx.patching import Patches, attributes_set
 
 State = dict[str, Any]
+_MOST_TALLIED = 1024
 
 
 def _state(metric: Metric) -> State:
@@ -51,21 +53,45 @@ def set_last_forward_value(metric: Metric, value: Tensor | None) -> None:
     metric._forward_cache = value  # type: ignore[assignment]
 
 
-def _is_blank(metric: Metric, state: State) -> bool:
+def adds_up(metric: Metric, state: State | None) -> bool:
+    """Whether a state is a few sums, which can travel in a tally."""
+    return (
+        state is not None
+        and all(reduction is dim_zero_sum for reduction in metric._reductions.values())
+        and all(isinstance(value, Tensor) and not (value.is_complex() or value.is_sparse) for value in state.values())
+        and sum(value.numel() for value in state.values()) <= _MOST_TALLIED
+    )
+
+
+def _holds_only_states(metric: Metric) -> bool:
+    """Whether it has no other tensors, which would be on its device."""
+    own = (
+        value for name, value in vars(metric).items() if name not in (*metric._defaults, "_forward_cache", "_computed")
+    )
+    return not any(
+        isinstance(each, Tensor | nn.Module)
+        for each in (*own, *metric.buffers(), *metric.parameters(), *metric.children())
+    )
+
+
+def _blank_state(metric: Metric) -> State:
+    return on_device(metric._defaults, "cpu")
+
+
+def _is_blank(state: State, blank: State) -> bool:
     return all(
-        not value
-        if isinstance(value, list)
-        else torch.equal(value.cpu(), metric._defaults[name].to("cpu", value.dtype))  # type: ignore[union-attr]
+        not value if isinstance(value, list) else torch.equal(value.cpu(), blank[name].to(value.dtype))
         for name, value in state.items()
     )
 
 
-def _join(metric: Metric, states: Sequence[State]) -> State:
+def _join(metric: Metric, states: Sequence[State], blank: State | None = None) -> State:
     """What torchmetrics' own synchronisation gives, but without the ranks that saw nothing, and in batch order."""
-    states = [state for state in states if not _is_blank(metric, state)] or states[:1]
+    blank = blank or _blank_state(metric)
+    states = [state for state in states if not _is_blank(state, blank)] or states[:1]
     joined = {}
     for name, reduction in metric._reductions.items():
-        values: Any = on_device([state[name] for state in states], metric.device)
+        values: Any = to_device([state[name] for state in states], metric.device)
         if isinstance(values[0], list):
             values = [item for batch in zip_longest(*values) for item in batch if item is not None]
         elif reduction is not dim_zero_cat:
@@ -81,6 +107,7 @@ class Metrics:
         self.by_name: dict[str, Metric] = {}
         self._collections: list[MetricCollection] = []
         self._batch_states: dict[int, State] = {}
+        self._blank_states: dict[int, State] = {}
 
     def _collect(self, holders: dict[str, nn.Module]) -> None:
         for prefix, holder in holders.items():
@@ -119,17 +146,21 @@ class Metrics:
     def batch_state(self, metric: Metric) -> State | None:
         return self._batch_states.get(id(metric)) or None
 
-    @staticmethod
-    def value_of(metric: Metric, states: Sequence[State]) -> Any:
+    def value_of(self, metric: Metric, states: Sequence[State]) -> Any:
         """The metric over some micro-batches, leaving its running state alone."""
+        if id(metric) not in self._blank_states:  # Kept, since reading it waits for a GPU.
+            self._blank_states[id(metric)] = _blank_state(metric)
+        device = metric.device
         running = _state(metric)
         computed = metric._computed
-        _load(metric, _join(metric, states))
-        try:
-            return _squeeze_if_scalar(type(metric).compute(metric))
-        finally:
-            _load(metric, running)
-            metric._computed = computed
+        # The states have come to the host, and there `compute` waits for no GPU.
+        with attributes_set(metric, {"_device": torch.device("cpu")} if _holds_only_states(metric) else {}):
+            _load(metric, _join(metric, states, self._blank_states[id(metric)]))
+            try:
+                return to_device(_squeeze_if_scalar(type(metric).compute(metric)), device)
+            finally:
+                _load(metric, running)
+                metric._computed = computed
 
     def snapshot(self) -> "Snapshot":
         return Snapshot(self.by_name, self._collections)
@@ -182,8 +213,10 @@ class Snapshot:
 
     def states(self) -> dict[str, State]:
         """The states that hold anything, on the CPU."""
-        held = {name: state for name, (state, _) in self._states.items() if not _is_blank(self._metrics[name], state)}
-        return on_device(held, "cpu")
+        states = {name: on_device(state, "cpu") for name, (state, _) in self._states.items()}
+        return {
+            name: state for name, state in states.items() if not _is_blank(state, _blank_state(self._metrics[name]))
+        }
 
 
 def metric_holders(module: nn.Module, callbacks: Sequence[Any]) -> dict[str, nn.Module]:

@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Sequence
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parameter import is_lazy
@@ -11,6 +10,7 @@ from torchmetrics import Metric
 
 from lightning_dpx.comm.group import Group
 from lightning_dpx.comm.processes import ProcessGroup
+from lightning_dpx.devices import HostCopy, widest_float
 from lightning_dpx.errors import Notes
 
 
@@ -22,24 +22,24 @@ def shared_tensors(module: nn.Module, named: Iterable[tuple[str, Tensor]]) -> di
 def copy_from_first_rank(group: ProcessGroup, tensors: Iterable[Tensor]) -> None:
     tag = "copying rank 0's weights and buffers"
     own = [tensor.detach() for tensor in tensors]
-    shapes = group.broadcast(tag, [tensor.shape for tensor in own])
-    if any(group.exchange(tag, shapes != [tensor.shape for tensor in own])):
+    if not group.are_alike(tag, [tuple(tensor.shape) for tensor in own]):
         raise ValueError(
             "The ranks' models have parameters or buffers of different shapes. Build the same model on all."
         )
-    if own:  # Buffers made during an evaluation may be inference tensors.
-        with torch.inference_mode(any(tensor.is_inference() for tensor in own)):
-            dist._broadcast_coalesced(group.tensors, own, 2**28, 0)  # type: ignore[arg-type]
+    with torch.inference_mode(any(tensor.is_inference() for tensor in own)):  # As buffers made in an evaluation are.
+        group.copy_from_first(own)
 
 
 def digest(tensors: Iterable[Tensor]) -> list[str]:
-    sums = [tensor.detach().abs().sum(dtype=torch.float64) for tensor in tensors if not is_lazy(tensor)]
-    return list(map(repr, torch.stack(sums).tolist())) if sums else []  # As text, NaN equals NaN.
+    sums = [tensor.detach().abs().sum(dtype=widest_float(tensor.device)) for tensor in tensors if not is_lazy(tensor)]
+    return list(map(repr, HostCopy(sums).wait()))  # As text, NaN equals NaN.
 
 
 def differing(group: Group, tensors: dict[str, Tensor]) -> list[str]:
     """The names of the tensors that are not the same on all ranks."""
     digests = group.exchange("comparing the ranks' weights", digest(tensors.values()))
+    if digests.count(digests[0]) == len(digests):
+        return []
     return [name for name, values in zip(tensors, zip(*digests)) if len(set(values)) > 1]
 
 
@@ -61,6 +61,7 @@ class BufferWatch:
             if (name := f"{prefix}.{key}".lstrip(".")) in shared
         ]
         self._marks: list[tuple[int, int]] = []
+        self._shares = 0
 
     def _read(self) -> list[tuple[int, int]]:
         buffers = (owner._buffers[key] for _, owner, key in self._slots)
@@ -77,8 +78,12 @@ class BufferWatch:
         buffers = {name: buffer for name, owner, key in slots if (buffer := owner._buffers[key]) is not None}
         # A cache that grows with the slice, such as a table of positions, is each rank's own.
         shapes = self._group.exchange("comparing buffers", {name: buffer.shape for name, buffer in buffers.items()})
-        buffers = {name: b for name, b in buffers.items() if all(own.get(name) == b.shape for own in shapes)}
-        if "buffers" not in self._notes.by_topic and (names := differing(self._group, buffers)):
+        if shapes.count(shapes[0]) < len(shapes):
+            buffers = {name: b for name, b in buffers.items() if all(own.get(name) == b.shape for own in shapes)}
+        self._shares += 1
+        # Comparing waits for a GPU, so there it is done only when the count reaches a power of two.
+        compares = not self._group.runs_ahead or self._shares.bit_count() == 1
+        if compares and "buffers" not in self._notes.by_topic and (names := differing(self._group, buffers)):
             self._notes.warn(
                 "buffers",
                 f"The step changes the buffers {names[:4]} differently on each slice. Rank 0's are kept, so the run "

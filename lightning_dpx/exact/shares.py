@@ -1,25 +1,83 @@
-"""From all ranks' reports, the share that each micro-batch has in the loss of the global batch."""
+"""From the tally of all ranks, the loss of the global batch and the share that each micro-batch has in it."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
+from lightning_dpx.comm.tally import EXACT, Entry, Tally
 from lightning_dpx.errors import ConfigurationError, Notes
-from lightning_dpx.exact.reports import MicroBatchReport, RankReport
+from lightning_dpx.exact.reports import MicroBatchReport
+
+# Denominators of different sources have different units, and only rows compare across them.
+UNITS = ("count", "size", "rows", "unknown", "given", "sum")
 
 _REMEDY = (
     'Pass loss_weight=lambda batch: <the denominator>, or loss_weight="sum" for a summed loss, or return a '
     '"loss_weight" key from training_step.'
 )
+_NOBODY = -math.inf
 
 
-@dataclass(frozen=True)
+def unit_of(source: str) -> str:
+    return "size" if source == "number" else source
+
+
+@dataclass(frozen=True, kw_only=True)
 class Shares:
-    """``of[rank][number]`` weighs a micro-batch's loss. They add up to 1, unless it is summed or has no weight."""
+    """They add up to 1, unless the loss is summed or has no weight."""
 
-    of: list[list[float]]
-    reports: list[RankReport]
-    loss: float | None  # Of the global batch. None if no slice returned one.
-    nonfinite_ranks: list[int]
+    loss: float | None = None  # Of the global batch. None if no slice returned one.
+    unit: str | None = None  # None where units differ, and micro-batches go by their rows.
+    total: float = 0.0  # Of the weights.
+    micro_batches: int = 0  # That have a loss.
+    nonfinite: int = 0  # Of those that matter.
+    first_nonfinite_rank: int | None = None
+
+    def of(self, micro_batch: MicroBatchReport) -> float:
+        if not (micro_batch.counts and self.total):
+            return 0.0
+        if self.unit == "sum":
+            return 1.0
+        return (micro_batch.rows if self.unit is None else micro_batch.weight) / self.total
+
+
+def tally_losses(tally: Tally, micro_batches: Sequence[MicroBatchReport], rank: int) -> None:
+    for micro_batch in micro_batches:
+        if not micro_batch.counts:
+            continue
+        rows, loss, terms, _ = micro_batch
+        weight = micro_batch.weight
+        assert loss is not None
+        if not 0 <= weight < math.inf:
+            tally.remarks.append(("bad weight", rank, weight))
+            continue
+        tally.add(("unit", unit_of(terms[0][0])))
+        tally.add("loss", sums=(rows, rows * loss, weight, weight * loss if weight else 0, loss))
+        # Also where the loss is finite, so that a NaN changes no layout.
+        is_bad = not math.isfinite(loss)
+        tally.add("nonfinite", sums=(is_bad,), maxima=(-rank if is_bad else _NOBODY,))
+        is_bad &= weight > 0
+        tally.add("nonfinite with a weight", sums=(is_bad,), maxima=(-rank if is_bad else _NOBODY,))
+        _tally_terms(tally, micro_batch)
+
+
+def _tally_terms(tally: Tally, micro_batch: MicroBatchReport) -> None:
+    """What shows whether one weight a micro-batch is enough."""
+    rows = micro_batch.rows
+    sources, values = zip(*micro_batch.terms)
+    doubtful = [value for source, value in micro_batch.terms if source == "number" and value != rows]
+    goes_by_rows = all(value and value % rows == 0 for value in values)
+    identity = hash(values) % EXACT
+    tally.add(
+        "terms",
+        sums=("unknown" in sources, not goes_by_rows),
+        maxima=(max(doubtful, default=_NOBODY), identity, -identity, len(values), -len(values)),
+    )
+    first, *others = values
+    for number, value in enumerate(others, 2):
+        if first or value:
+            ratio = value / first if first else math.inf
+            tally.add(("ratio to the first term", number), maxima=(ratio, -ratio))
 
 
 class Weigher:
@@ -29,90 +87,75 @@ class Weigher:
         self._notes = notes
         self._numbers_vary = False
 
-    def __call__(self, reports: list[RankReport], step: int) -> Shares:
-        counted = [micro_batch for report in reports for micro_batch in report.micro_batches if _counts(micro_batch)]
-        if not counted:
-            return Shares([[0.0] * len(report.micro_batches) for report in reports], reports, None, [])
-        # Denominators of different sources have different units, and only rows compare across them.
-        comparable = len({_unit(micro_batch) for micro_batch in counted}) == 1
-        weights = [[_weight(micro_batch, comparable) for micro_batch in report.micro_batches] for report in reports]
-        if not all(0 <= weight < math.inf for own in weights for weight in own):
-            raise ConfigurationError(f"A loss weight must be finite and not negative, and step {step} has {weights}.")
-        total = 1.0 if counted[0].terms[0][0] == "sum" else math.fsum(map(math.fsum, weights))
-        shares = [[weight and weight / total for weight in own] for own in weights]
-        losses = [
-            (rank, share * micro_batch.loss if total else micro_batch.loss / len(counted))
-            for rank, (own, report) in enumerate(zip(shares, reports))
-            for share, micro_batch in zip(own, report.micro_batches)
-            if micro_batch.loss is not None and (share or (micro_batch.rows and not total))
-        ]
-        if len(counted) > 1:
-            self._check(counted, comparable, step)
-        nonfinite = sorted({rank for rank, loss in losses if not math.isfinite(loss)})
-        return Shares(shares, reports, sum(loss for _, loss in losses), nonfinite)
+    def __call__(self, tally: Tally, step: int) -> Shares:
+        for remark in tally.remarks:
+            match remark:
+                case ("bad weight", rank, weight):
+                    raise ConfigurationError(
+                        f"A loss weight must be finite and not negative, and step {step} has {weight} on rank {rank}."
+                    )
+        entries = tally.entries
+        if "loss" not in entries:
+            return Shares()
 
-    def _check(self, micro_batches: list[MicroBatchReport], comparable: bool, step: int) -> None:
-        sources = {source for micro_batch in micro_batches for source, _ in micro_batch.terms}
-        doubtful = [
-            value
-            for micro_batch in micro_batches
-            for source, value in micro_batch.terms
-            if source == "number" and value != micro_batch.rows
-        ]
-        # A divisor that has differed between slices is a count.
-        self._numbers_vary |= (
-            bool(doubtful)
-            and len({tuple(value for _, value in micro_batch.terms) for micro_batch in micro_batches}) > 1
+        count = entries["loss"].count
+        rows, by_rows, weight, by_weight, summed = entries["loss"].sums
+        units = [unit for unit in UNITS if ("unit", unit) in entries]
+        unit = units[0] if len(units) == 1 else None
+        nonfinite = entries["nonfinite with a weight" if unit and weight else "nonfinite"]
+        if unit is None:
+            loss = by_rows / rows
+        elif unit == "sum":
+            loss = summed
+        else:
+            loss = by_weight / weight if weight else summed / count
+        if count > 1:
+            self._check(tally, unit is not None, step)
+        return Shares(
+            loss=loss,
+            unit=unit,
+            total=rows if unit is None else weight,
+            micro_batches=count,
+            nonfinite=int(nonfinite.sums[0]),
+            first_nonfinite_rank=int(-nonfinite.maxima[0]) if nonfinite.sums[0] else None,
         )
-        if "unknown" in sources:
+
+    def _check(self, tally: Tally, comparable: bool, step: int) -> None:
+        terms = tally.entries["terms"]
+        unknown, _ = terms.sums
+        doubtful, identity, negated_identity, *_ = terms.maxima
+        # A divisor that has differed between slices is a count.
+        self._numbers_vary |= doubtful != _NOBODY and identity != -negated_identity
+        if unknown:
             self._notes.warn(
                 "unknown denominator",
                 f"The loss's denominator is unknown at step {step}, so slices are weighted by their samples. That is "
                 f"exact for a mean over samples, and otherwise depends on the device count. {_REMEDY}",
             )
-        elif doubtful and not self._numbers_vary:
+        elif doubtful != _NOBODY and not self._numbers_vary:
             self._notes.warn(
                 "unknown denominator",
-                f"The loss is a sum divided by {doubtful[0]:g} on every slice at step {step}, which is taken for a "
+                f"The loss is a sum divided by {doubtful:g} on every slice at step {step}, which is taken for a "
                 f"count. If it is a constant, the denominator is unknown and the gradient too small. {_REMEDY}",
             )
-        if not _proportional(micro_batches, comparable):
-            denominators = [[value for _, value in micro_batch.terms] for micro_batch in micro_batches[:8]]
+        if how := _disproportion(tally, terms, comparable):
             self._notes.warn(
                 "different denominators",
-                f"The loss has terms with different denominators at step {step} (by slice: {denominators}). One "
-                "weight a slice cannot be right for all of them, so the run depends on the device count. Average the "
-                "terms over the same items, or apply gather_batch to each term's items before you average them.",
+                f"The loss has terms with different denominators at step {step}: {how}. One weight a slice cannot be "
+                "right for all of them, so the run depends on the device count. Average the terms over the same "
+                "items, or apply gather_batch to each term's items before you average them.",
             )
 
 
-def _counts(micro_batch: MicroBatchReport) -> bool:
-    return micro_batch.rows > 0 and micro_batch.loss is not None
-
-
-def _unit(micro_batch: MicroBatchReport) -> str:
-    source = micro_batch.terms[0][0]
-    return "size" if source == "number" else source
-
-
-def _weight(micro_batch: MicroBatchReport, comparable: bool) -> float:
-    if not _counts(micro_batch):
-        return 0.0
-    return micro_batch.terms[0][1] if comparable else micro_batch.rows
-
-
-def _proportional(micro_batches: list[MicroBatchReport], comparable: bool) -> bool:
-    """Whether every term's denominators stand in the same ratios between micro-batches as the weights do."""
-    if not comparable or len({len(micro_batch.terms) for micro_batch in micro_batches}) > 1:
-        return all(
-            value and value % micro_batch.rows == 0 for micro_batch in micro_batches for _, value in micro_batch.terms
-        )
-    first, *others = (
-        [value for _, value in column] for column in zip(*(micro_batch.terms for micro_batch in micro_batches))
-    )
-    total = sum(first)
-    return all(
-        math.isclose(weight * other_total, value * total, rel_tol=1e-6)
-        for other, other_total in zip(others, map(sum, others))
-        for weight, value in zip(first, other)
-    )
+def _disproportion(tally: Tally, terms: Entry, comparable: bool) -> str | None:
+    """None if every term's denominators stand in the same ratios between micro-batches as the weights do."""
+    _, not_by_rows = terms.sums
+    *_, most_terms, negated_fewest = terms.maxima
+    if not comparable or most_terms != -negated_fewest:
+        return "the slices' terms are not alike" if not_by_rows else None
+    for number in range(2, int(most_terms) + 1):
+        if ratios := tally.entries.get(("ratio to the first term", number)):
+            highest, negated_lowest = ratios.maxima
+            if not math.isclose(highest, -negated_lowest, rel_tol=1e-6):
+                return f"by slice, one is from {-negated_lowest:g} to {highest:g} times another"
+    return None

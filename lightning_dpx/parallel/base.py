@@ -11,7 +11,6 @@ from lightning_dpx.comm.rank import Rank
 from lightning_dpx.data.slicing import Layout
 from lightning_dpx.errors import Notes
 from lightning_dpx.exact.batch_norm import install_batch_norm
-from lightning_dpx.exact.reports import RankReport
 from lightning_dpx.options import Options
 from lightning_dpx.parallel.gradients import Gradients, LocalGradients
 from lightning_dpx.parallel.replicas import parameter_copies
@@ -39,6 +38,11 @@ class Parallelism:
     def global_batch_norm(self) -> bool:
         return self.options.batch_norm == "global" and self.options.micro_batch_size is None and self.layout.devices > 1
 
+    @property
+    def share_a_generator(self) -> bool:
+        """Whether some of this process's ranks do: threads on the CPU, or on one card."""
+        return len({rank.device for rank in self.ranks}) < len(self.ranks)
+
     def set_up(self, patches: Patches, *, training: bool, manual_optimization: bool) -> None:
         """Call once the module is on its device, before the optimizers are made."""
         if self.home.micro_batched:
@@ -59,8 +63,8 @@ class Parallelism:
     def before_step(self) -> None:
         pass
 
-    def after_step(self, reports: Sequence[RankReport]) -> None:
-        pass
+    def after_step(self, changed_buffers: Sequence[int]) -> None:
+        """``changed_buffers`` are those of all ranks."""
 
     def before_evaluation(self) -> None:
         pass

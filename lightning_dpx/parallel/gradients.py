@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 
 from torch import Tensor, nn
 
@@ -11,19 +12,23 @@ from lightning_dpx.exact.step_report import Correction
 class Gradients(ABC):
     """Keeps earlier gradients aside during a backward, so that the correction touches the fresh ones alone."""
 
+    can_overlap = False
+    are_late = False  # Some have come after their turn to leave.
+
     @abstractmethod
-    def begin(self, correction: Callable[[], Correction] | None, *, sync: bool) -> None:
+    def begin(self, *, sync: bool) -> None:
         """Call before a global batch's first backward."""
 
-    def expect_last_backward(self) -> None:  # noqa: B027
-        """From here on a gradient that arrives is complete, and may leave while the backward still runs."""
+    def overlapping(self, correction: Callable[[], Correction]) -> AbstractContextManager[None]:
+        """For the last backward: a gradient that arrives in here is complete, and may leave at once."""
+        return nullcontext()
 
     @abstractmethod
     def discard(self) -> None:
         """Drop the fresh gradients, to run the batch again."""
 
     @abstractmethod
-    def finish(self, corrections: Sequence[Correction]) -> None:
+    def finish(self, corrections: Sequence[Correction], *, some_are_late: bool = False) -> None:
         """Leave the result in ``.grad``. There is a correction for each rank of this process."""
 
     def complete(self) -> None:  # noqa: B027
@@ -41,7 +46,7 @@ class LocalGradients(Gradients):
         self._parameters = parameters
         self._held: list[tuple[Sequence[nn.Parameter], Tensor | None]] = []
 
-    def begin(self, correction: Callable[[], Correction] | None, *, sync: bool) -> None:
+    def begin(self, *, sync: bool) -> None:
         self._held = [(copies, copies[0].grad) for copies in self._parameters()]
         for copies, _ in self._held:
             copies[0].grad = None
@@ -51,7 +56,7 @@ class LocalGradients(Gradients):
             for parameter in copies:
                 parameter.grad = None
 
-    def finish(self, corrections: Sequence[Correction]) -> None:
+    def finish(self, corrections: Sequence[Correction], *, some_are_late: bool = False) -> None:
         for copies, total in self._held:
             for parameter, (factor, counted) in zip(copies, corrections):
                 fresh = parameter.grad
@@ -62,6 +67,6 @@ class LocalGradients(Gradients):
                 if total is None:
                     total = fresh if factor == 1 else fresh.mul_(factor) if factor else fresh.zero_()
                 elif factor:
-                    total = total.add_(fresh, alpha=factor)
+                    total = total.add_(fresh, alpha=float(factor))
             copies[0].grad = total
         self._held = []

@@ -13,10 +13,10 @@ from lightning_dpx.errors import ConfigurationError, Notes
 from lightning_dpx.exact.batch_norm import batch_norm_layers, install_batch_norm
 from lightning_dpx.exact.lazy_layers import is_unbuilt
 from lightning_dpx.exact.module_state import BufferWatch, copy_from_first_rank, differing, shared_tensors
-from lightning_dpx.exact.reports import RankReport
 from lightning_dpx.options import Options
 from lightning_dpx.parallel.base import Parallelism
-from lightning_dpx.parallel.buckets import BucketedGradients, CommunicationHook
+from lightning_dpx.parallel.buckets import CommunicationHook
+from lightning_dpx.parallel.reducer import BucketedGradients
 from lightning_dpx.patching import Patches
 
 _COMPRESSED_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, None: None}
@@ -93,10 +93,9 @@ class ProcessParallelism(Parallelism):
         return () if self._buffers is None else self._buffers.changed()
 
     @override
-    def after_step(self, reports: Sequence[RankReport]) -> None:
-        changed = {number for report in reports for number in report.changed_buffers}
-        if self._buffers is not None and changed:
-            self._buffers.share(sorted(changed))
+    def after_step(self, changed_buffers: Sequence[int]) -> None:
+        if self._buffers is not None and changed_buffers:
+            self._buffers.share(sorted(changed_buffers))
 
     @override
     def before_evaluation(self) -> None:
@@ -136,3 +135,5 @@ class ProcessParallelism(Parallelism):
                 "self.manual_backward(loss) in its place."
             )
         self._buckets.complete()
+        if self.group.gpu is not None:
+            self.group.gpu.note_update()

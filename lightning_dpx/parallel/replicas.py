@@ -14,7 +14,7 @@ from torchmetrics import Metric, MetricCollection
 
 from lightning_dpx.errors import ConfigurationError, Notes
 from lightning_dpx.exact.lazy_layers import build_hook_id, is_unbuilt
-from lightning_dpx.exact.metrics import on_device
+from lightning_dpx.parallel.crossing import Crossing
 from lightning_dpx.patching import Override, Patches
 
 _MODULE_FIELDS = frozenset(vars(nn.Module())) - {"training"}
@@ -32,8 +32,15 @@ class Replica:
     """
 
     def __init__(
-        self, original: nn.Module, device: torch.device, notes: Notes, patches: Patches, own_fields: OwnFields
+        self,
+        original: nn.Module,
+        first: torch.device,
+        device: torch.device,
+        notes: Notes,
+        patches: Patches,
+        own_fields: OwnFields,
     ) -> None:
+        self._crossing = Crossing(first, device)
         self._own_fields = own_fields(device)
         self._device = device
         self._notes = notes
@@ -101,6 +108,7 @@ class Replica:
             self._depth -= 1
 
     def refresh(self) -> None:
+        self._crossing.begin_step()
         refreshed: set[int] = set()
         for original, twin in self._modules:  # The list grows as submodules are met.
             for name, child in original._modules.items():
@@ -127,7 +135,7 @@ class Replica:
             for name, parameter in original._parameters.items()
         }
         twin._buffers = {
-            name: None if buffer is None or is_lazy(buffer) else buffer.detach().to(self._device, copy=True)
+            name: None if buffer is None or is_lazy(buffer) else self._own_copy(buffer)
             for name, buffer in original._buffers.items()
         }
         for name in twin._parameters:
@@ -143,7 +151,7 @@ class Replica:
         if id(parameter) not in refreshed and not is_lazy(parameter):
             refreshed.add(id(parameter))
             with torch.inference_mode(False):
-                twin.data = parameter.data.to(self._device)  # On the same device, this shares the memory.
+                twin.data = parameter.data.to(self._crossing.device_for(parameter))  # On one device, they share memory.
             twin.requires_grad_(parameter.requires_grad)
         return twin
 
@@ -154,28 +162,34 @@ class Replica:
         if id(value) in self._twins:
             return self._twins[id(value)]
         if isinstance(value, Tensor):
-            return value.detach().to(self._device, copy=True)
+            return self._own_copy(value)
         if isinstance(value, types.MethodType) and id(value.__self__) in self._twins:
             return types.MethodType(value.__func__, self._twins[id(value.__self__)])
         if type(value) in (list, tuple):
-            return type(value)(map(self._twins.get, map(id, value), value))
+            return type(value)(map(self._item, value))
         if type(value) is dict and any(id(item) in self._twins for item in value.values()):
-            return {key: self._twins.get(id(item), item) for key, item in value.items()}
-        return value
+            return {key: self._item(item) for key, item in value.items()}
+        return self._crossing.out(value)
+
+    def _item(self, value: object) -> object:
+        return self._twins[id(value)] if id(value) in self._twins else self._crossing.out(value)
+
+    def _own_copy(self, tensor: Tensor) -> Tensor:
+        return tensor.detach().to(self._crossing.device_for(tensor), copy=True)
 
     def forget_updates(self) -> None:
         self._updates.clear()
         for metric in self._metrics:
             metric.reset()
 
-    def hand_back(self, device: torch.device, *, compare: bool) -> None:
+    def hand_back(self, *, compare: bool) -> None:
         """Call in the order of the devices, which is that of the samples."""
         for metric, args, kwargs in self._updates:
-            metric.update(*on_device(args, device), **on_device(kwargs, device))
+            metric.update(*self._crossing.back(args), **self._crossing.back(kwargs))
         for original, twin, given, lengths in self._given:
             for name, length in lengths.items():
                 if len(given[name]) > length and type(vars(original).get(name)) is list:
-                    vars(original)[name].extend(on_device(given[name][length:], device))
+                    vars(original)[name].extend(self._crossing.back(given[name][length:]))
             if compare:
                 self._say_what_is_dropped(original, twin, given)
 

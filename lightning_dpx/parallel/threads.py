@@ -12,7 +12,6 @@ from lightning_dpx.comm.rank import Rank, acting_as
 from lightning_dpx.comm.threads import ReplicaThreads
 from lightning_dpx.errors import ConfigurationError, Notes
 from lightning_dpx.exact.batch_norm import install_batch_norm
-from lightning_dpx.exact.reports import RankReport
 from lightning_dpx.options import Options
 from lightning_dpx.parallel.base import Parallelism
 from lightning_dpx.parallel.gradients import LocalGradients
@@ -46,7 +45,8 @@ class ThreadParallelism(Parallelism):
             )
         patches.callback(self._threads.close)
         self._replicas = [
-            Replica(self.module, device, self.notes, patches, self._own_fields) for device in self._devices[1:]
+            Replica(self.module, self.home.device, device, self.notes, patches, self._own_fields)
+            for device in self._devices[1:]
         ]
         patches.callback(self._replicas.clear)
         modules = [self.module, *(replica.module for replica in self._replicas)]
@@ -76,9 +76,9 @@ class ThreadParallelism(Parallelism):
             replica.refresh()
 
     @override
-    def after_step(self, reports: Sequence[RankReport]) -> None:
+    def after_step(self, changed_buffers: Sequence[int]) -> None:
         training = self.module.training
         self._steps[training] += 1
         for replica, rank in zip(self._replicas, self.ranks[1:]):
             if not rank.forward.standing_in:
-                replica.hand_back(self.home.device, compare=self._steps[training] <= _STEPS_COMPARED)
+                replica.hand_back(compare=self._steps[training] <= _STEPS_COMPARED)

@@ -78,8 +78,7 @@ class StepBatch:
     def idle_devices(self) -> tuple[int, ...]:
         if self.loaded.idle_ranks is not None:
             return self.loaded.idle_ranks
-        slices = self._parallelism.layout.slices(self.loaded.size)
-        return tuple(device for device, rows in enumerate(slices) if not rows)
+        return tuple(self._parallelism.layout.idle_devices(self.loaded.size))
 
     def join(self, parts: Sequence[UserBatch], what: str) -> UserBatch:
         try:

@@ -14,8 +14,9 @@ def note_about_draws(parallelism: Parallelism, hook: str) -> tuple[str, str] | N
     """The topic and the message, or None where draws are the same on any device count."""
     topic = f"draws in {hook}"
     what = f"{hook} draws random numbers, as dropout and sampling do"
-    if len(parallelism.ranks) > 1 and parallelism.home.device.type == "cpu":
-        return topic, f"{what}. CPU threads share one generator, so the run cannot be repeated. dpx_ddp can repeat it."
+    if parallelism.share_a_generator:
+        who = "CPU threads" if parallelism.home.device.type == "cpu" else "Replicas on one card"
+        return topic, f"{what}. {who} share one generator, so the run cannot be repeated. dpx_ddp can repeat it."
     if parallelism.layout.devices > 1 and not isinstance(parallelism.options.micro_batch_size, int):
         return topic, f"{what}. The draws depend on the device count, unless you fix micro_batch_size."
     return None

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
-from functools import partial, reduce
-from operator import or_
+from functools import partial
 
+import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 
@@ -13,12 +13,13 @@ from lightning_dpx.comm.busy import among_the_busy, wait_for_the_busy
 from lightning_dpx.comm.rank import Forward, Rank
 from lightning_dpx.data.sliced_loader import MicroBatch
 from lightning_dpx.errors import ConfigurationError
-from lightning_dpx.exact.logs import Log, Reduced, reduce_logs
+from lightning_dpx.exact import lazy_layers
+from lightning_dpx.exact.logs import Reduced
 from lightning_dpx.exact.metrics import Metrics
 from lightning_dpx.exact.module_state import BufferSnapshot
-from lightning_dpx.exact.reports import OUT_OF_MEMORY
+from lightning_dpx.exact.reports import LATE_GRADIENTS, OUT_OF_MEMORY, Log
 from lightning_dpx.exact.shares import Weigher
-from lightning_dpx.exact.step_report import StepReport
+from lightning_dpx.exact.step_report import News, StepReport
 from lightning_dpx.parallel.base import Parallelism
 from lightning_dpx.seeding import derive_seed, seed_all, seed_device, seed_host
 from lightning_dpx.step.backward import Backward
@@ -33,8 +34,7 @@ from lightning_dpx.step.retry import Undo, halve_micro_batches, is_out_of_memory
 class StepResult:
     output: object  # The micro-batches' outputs as one, for the batch-end hooks.
     outputs: list[object]  # Of each real micro-batch of this process.
-    loss: float | None  # Of the global batch. None if it had no backward, or counts for nothing.
-    logs: list[Reduced]
+    loss: Tensor | float | None  # Of the global batch. None if it had no backward, or counts for nothing.
     flags: int  # That any rank has raised.
 
 
@@ -53,9 +53,18 @@ class _Step:
 
 class StepEngine:
     def __init__(
-        self, parallelism: Parallelism, framework: Framework, metrics: Metrics, flags: Callable[[], int] = int
+        self,
+        parallelism: Parallelism,
+        framework: Framework,
+        metrics: Metrics,
+        flags: Callable[[], int] = int,
+        take_logs: Callable[[list[Reduced]], object] = len,
     ) -> None:
-        """``flags`` gives those that this process wants the others to know of, such as a request to stop."""
+        """``flags`` gives those that this process wants the others to know of, such as a request to stop.
+
+        ``take_logs`` gets each step's reduced logs, while its gradients are still on their way.
+        """
+        self._take_logs = take_logs
         self._parallelism = parallelism
         self._framework = framework
         self._metrics = metrics
@@ -77,7 +86,7 @@ class StepEngine:
     def evaluate(self, hook: str, batch: StepBatch, args: tuple[object, ...]) -> StepResult:
         return self._run(hook, batch, args, None)
 
-    def manual_backward(self, loss: Tensor, request: BackwardRequest) -> float | None:
+    def manual_backward(self, loss: Tensor, request: BackwardRequest) -> Tensor | float | None:
         """Returns the loss of the global batch, or None if it counts for nothing."""
         step = self._step
         if step is None or step.micro_batch is None:
@@ -87,15 +96,26 @@ class StepEngine:
         report = self._new_report(rank, step.batch)
         terms = terms_of(loss, None, step.micro_batch, self._options, is_whole=is_whole)
         report.add(step.micro_batch.rows, loss.sum(), terms)
-        report.send(f"manual_backward{self._parallelism.describe_model()}")
         backward = Backward(self._parallelism, self._framework, request, is_whole=is_whole)
+        report.send(f"manual_backward{self._parallelism.describe_model()}", lambda: News(flags=backward.flags))
         backward.of_micro_batch(rank, report, loss, is_last=True, sent=True)
         step.manual_losses.append(report)
         return self._finish_backward(backward, [report])
 
+    def check_losses(self) -> None:
+        """Wait for those that are still on their way from the GPU."""
+        self._nonfinite.catch_up(waits=True)
+
     def _new_report(self, rank: Rank, batch: StepBatch) -> StepReport:
         weigh = partial(self._weigher, step=self._framework.step)
-        return StepReport(rank, batch.loaded.size, weigh, skips_nonfinite=self._options.on_nonfinite == "skip")
+        policy = self._options.on_nonfinite
+        return StepReport(
+            rank,
+            batch.loaded.size,
+            weigh,
+            skips_nonfinite=policy == "skip",
+            may_stay_unread=batch.is_whole and policy == "warn" and not self._halves,
+        )
 
     def _run(self, hook: str, batch: StepBatch, args: tuple[object, ...], backward: Backward | None) -> StepResult:
         step = self._step = _Step(hook, batch, args, backward, watches_draws=hook not in self._hooks_seen)
@@ -107,38 +127,37 @@ class StepEngine:
         finally:
             self._step = None
 
-        reports = own_reports[0].shares().reports
-        require_same_batches([report.checksum for report in reports], self._framework.step)
-        self._parallelism.after_step(reports)
-        losses = [report.shares() for report in (*step.manual_losses, own_reports[0])]
+        outcome = own_reports[0].outcome()
+        if not outcome.has_one_batch:
+            raise different_batches_error(self._framework.step)
+        self._parallelism.after_step(outcome.changed_buffers)
         # Draws between steps, in hooks or in the optimizer, must be the same on all ranks.
         seed_all(derive_seed(batch.seed, "after"), self._parallelism.home.device)
+        self._take_logs(outcome.logs())
         loss = None if backward is None else self._finish_backward(backward, own_reports)
-        if buffers is not None and any(shares.nonfinite_ranks for shares in losses):
+        if buffers is not None and any(each.outcome().shares.nonfinite for each in (*step.manual_losses, *own_reports)):
             buffers.restore()
         return StepResult(
             output=_as_one(batch, outputs) if backward is None else _beside_the_loss(batch, outputs, loss),
             outputs=outputs,
             loss=loss,
-            logs=reduce_logs(reports, losses),
-            flags=reduce(or_, (report.flags for report in reports)),
+            flags=outcome.flags & ~LATE_GRADIENTS,
         )
 
-    def _finish_backward(self, backward: Backward, reports: Sequence[StepReport]) -> float | None:
-        shares = reports[0].shares()
+    def _finish_backward(self, backward: Backward, reports: Sequence[StepReport]) -> Tensor | float | None:
         backward.finish(reports)
-        self._nonfinite.check(shares, self._framework.step, self._framework.epoch)
-        return None if reports[0].skipped else shares.loss
+        self._nonfinite.check(reports[0].outcome(), self._framework.step, self._framework.epoch)
+        return reports[0].loss
 
     def _attempt_until_it_fits(self, step: _Step) -> tuple[list[StepReport], list[object]]:
         undo = Undo(self._parallelism, self._metrics) if self._halves else None
         while True:
             own_reports, outputs = self._attempt(step)
-            reports = own_reports[0].shares().reports
-            if undo is None or not any(report.flags & OUT_OF_MEMORY for report in reports):
+            outcome = own_reports[0].outcome()
+            if undo is None or not outcome.flags & OUT_OF_MEMORY:
                 return own_reports, outputs
             undo()
-            halve_micro_batches(self._parallelism, reports, self._framework.step)
+            halve_micro_batches(self._parallelism, outcome.rows_out_of_memory, self._framework.step)
             step.batch.recut()
 
     def _attempt(self, step: _Step) -> tuple[list[StepReport], list[object]]:
@@ -146,12 +165,21 @@ class StepEngine:
         parallelism = self._parallelism
         parallelism.before_step()
         by_rank = step.batch.on_device(step.args[0])
+
+        def work(index: int) -> tuple[StepReport, list[object]]:
+            # Autograd's own thread for a GPU would not know its rank, and replicas on one card would queue for it.
+            with torch.autograd.set_multithreading_enabled(False):
+                return self._work(step, parallelism.ranks[index], by_rank[index])
+
         has_threads = len(by_rank) > 1
         if has_threads:  # They share the host's generators, so these get one seed for the whole batch.
             seed_host(derive_seed(step.batch.seed, 0))
+        if parallelism.share_a_generator:
+            for index, rank in enumerate(parallelism.ranks):
+                seed_device(derive_seed(step.batch.seed, "shared", index), rank.device)
         # They share the default dtype too, so it stays set until the last has finished.
         with self._framework.default_dtype() if has_threads else nullcontext():
-            results = parallelism.run(lambda index: self._work(step, parallelism.ranks[index], by_rank[index]))
+            results = parallelism.run(work)
         reports, outputs = zip(*results)
         real = [own for own, rank in zip(outputs, parallelism.ranks) if not rank.forward.standing_in]
         return list(reports), [output for own in real or outputs[:1] for output in own]
@@ -177,14 +205,15 @@ class StepEngine:
             self._send(step, rank, report, OUT_OF_MEMORY)
         finally:
             rank.forward = Forward(rank.forward.rows)
-        report.shares()
+        report.outcome()
         return report, outputs
 
     def _run_micro_batch(
         self, step: _Step, rank: Rank, micro_batch: MicroBatch, report: StepReport, *, is_last: bool
     ) -> object:
         logs: list[Log] = []
-        rank.forward = Forward(range(micro_batch.start, micro_batch.start + micro_batch.rows), in_step=True, logs=logs)
+        rows = range(micro_batch.start, micro_batch.start + micro_batch.rows)
+        rank.forward = Forward(rows, step.batch.loaded.size, in_step=True, logs=logs)
         output = self._forward(step, rank, micro_batch)
         rank.forward.logs = None  # What the backward's hooks log is not this micro-batch's.
 
@@ -201,7 +230,9 @@ class StepEngine:
     def _forward(self, step: _Step, rank: Rank, micro_batch: MicroBatch) -> object:
         ranks = self._parallelism.ranks
         seed = derive_seed(step.batch.seed, micro_batch.start)
-        seed_device(seed, rank.device)
+        if not self._parallelism.share_a_generator:
+            with lazy_layers.building:  # Another thread's lazy layer may have borrowed this generator.
+                seed_device(seed, rank.device)
         if len(ranks) == 1:
             seed_host(seed)
         step.micro_batch = micro_batch
@@ -219,7 +250,15 @@ class StepEngine:
         tag = f"the end of {step.hook}"
         if step.backward is not None:
             tag += self._parallelism.describe_model()
-        report.send(tag, flags, step.batch.loaded.checksum, self._parallelism.changed_buffers())
+
+        def news() -> News:
+            return News(
+                flags=flags if step.backward is None else flags | step.backward.flags,
+                checksum=step.batch.loaded.checksum,
+                changed_buffers=self._parallelism.changed_buffers(),
+            )
+
+        report.send(tag, news, step.manual_losses)
 
 
 def _without_stand_ins(call: Callable[[], object], rank: Rank, batch: StepBatch) -> object:
@@ -237,7 +276,7 @@ def _as_one(batch: StepBatch, outputs: list[object]) -> object:
     return batch.join(outputs, "outputs") if batch.watched and len(outputs) > 1 else outputs[0]
 
 
-def _beside_the_loss(batch: StepBatch, outputs: list[object], loss: float | None) -> dict[str, object] | None:
+def _beside_the_loss(batch: StepBatch, outputs: list[object], loss: object) -> dict[str, object] | None:
     """The other keys that an automatic training step has returned."""
     if loss is None:
         return None
@@ -250,11 +289,10 @@ def _beside_the_loss(batch: StepBatch, outputs: list[object], loss: float | None
     return dict(batch.join(extras, "outputs"))
 
 
-def require_same_batches(checksums: Sequence[int], step: int) -> None:
-    if len(set(checksums)) > 1:
-        raise ConfigurationError(
-            f"The ranks drew different global batches at step {step}, so their slices do not fit together. If the "
-            "sampler or stream shards by rank, say so with Trainer(use_distributed_sampler=False). If it shuffles with "
-            "an unseeded generator of its own, seed that, keep it as an attribute of the sampler, or draw from the "
-            "global ones, which the strategy seeds."
-        )
+def different_batches_error(step: int) -> ConfigurationError:
+    return ConfigurationError(
+        f"The ranks drew different global batches at step {step}, so their slices do not fit together. If the sampler "
+        "or stream shards by rank, say so with Trainer(use_distributed_sampler=False). If it shuffles with an unseeded "
+        "generator of its own, seed that, keep it as an attribute of the sampler, or draw from the global ones, which "
+        "the strategy seeds."
+    )

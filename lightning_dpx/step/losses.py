@@ -1,14 +1,16 @@
 """What a step's loss is, what it was averaged over, and what becomes of one that is not finite."""
 
 import math
+from collections import deque
 from collections.abc import Mapping
 
 from torch import Tensor
 
 from lightning_dpx.data.sliced_loader import MicroBatch
+from lightning_dpx.devices import HostCopy
 from lightning_dpx.errors import ConfigurationError, NonFiniteLossError, warn
 from lightning_dpx.exact.denominator import Term, read_terms
-from lightning_dpx.exact.shares import Shares
+from lightning_dpx.exact.step_report import Outcome
 from lightning_dpx.options import Options
 
 _FIRST_WARNINGS = 5  # After these, only every power of two is said.
@@ -56,12 +58,30 @@ class NonFiniteLosses:
         self._policy = options.on_nonfinite
         self._speaks = speaks
         self._count = 0
+        self._unread: deque[tuple[HostCopy, int, int]] = deque()
 
-    def check(self, shares: Shares, step: int, epoch: int) -> None:
-        if not shares.nonfinite_ranks:
-            return
-        ranks = ", ".join(map(str, shares.nonfinite_ranks))
-        message = f"The loss is {shares.loss} at step {step} (epoch {epoch}) on rank {ranks}."
+    def check(self, outcome: Outcome, step: int, epoch: int) -> None:
+        shares = outcome.shares
+        if outcome.unread_loss is not None:
+            self._unread.append((HostCopy([outcome.unread_loss.sum()]), step, epoch))
+            self.catch_up(waits=False)
+        elif shares.nonfinite:
+            others = f", and on {shares.nonfinite - 1} more slices or micro-batches" * (shares.nonfinite > 1)
+            self._report(shares.loss, step, epoch, f"rank {shares.first_nonfinite_rank}{others}")
+
+    def catch_up(self, *, waits: bool) -> None:
+        """One GPU never waits for its loss, so the warning comes a step or two after it."""
+        while self._unread:
+            copy, step, epoch = self._unread[0]
+            if not (waits or copy.has_arrived()):
+                return
+            self._unread.popleft()
+            (loss,) = copy.wait()
+            if not math.isfinite(loss):
+                self._report(loss, step, epoch, "rank 0")
+
+    def _report(self, loss: float | None, step: int, epoch: int, where: str) -> None:
+        message = f"The loss is {loss} at step {step} (epoch {epoch}) on {where}."
         if self._policy == "error":
             raise NonFiniteLossError(f'{message} Check that batch and the learning rate, or pass on_nonfinite="skip".')
         self._count += 1

@@ -1,14 +1,12 @@
 """With ``micro_batch_size="auto"``, a step that ran out of memory is taken back and runs again in smaller parts."""
 
 import gc
-from collections.abc import Sequence
 
 import torch
 
 from lightning_dpx.errors import DPXError, warn
 from lightning_dpx.exact.metrics import Metrics
 from lightning_dpx.exact.module_state import BufferSnapshot
-from lightning_dpx.exact.reports import OUT_OF_MEMORY, RankReport
 from lightning_dpx.parallel.base import Parallelism
 
 
@@ -37,8 +35,8 @@ class Undo:
         self._buffers.restore()
 
 
-def halve_micro_batches(parallelism: Parallelism, reports: Sequence[RankReport], step: int) -> None:
-    rows = max(report.micro_batches[0].rows for report in reports if report.flags & OUT_OF_MEMORY)
+def halve_micro_batches(parallelism: Parallelism, rows: int, step: int) -> None:
+    """``rows`` are the most with which a rank ran out of memory."""
     if rows <= 1:
         raise DPXError(
             f"Out of memory at step {step} with micro-batches of 1 sample. Use a smaller model or input, activation "

@@ -88,7 +88,7 @@ class Assembly:
         self.optimizers = Optimizers(trainer, parallelism, self.loaders)
         self.steps = Steps(
             trainer,
-            engine=StepEngine(parallelism, self._framework, self._metrics, self._signals.flags),
+            engine=StepEngine(parallelism, self._framework, self._metrics, self._signals.flags, self._logs.apply),
             parallelism=parallelism,
             framework=self._framework,
             metrics=self._metrics,

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import os
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
@@ -16,13 +17,14 @@ from lightning_dpx.adapter.lone_metrics import keep_lone_metrics_local
 from lightning_dpx.adapter.namespace import find, is_orderly_exit
 from lightning_dpx.adapter.strategy_base import AdaptedDDPStrategy
 from lightning_dpx.comm.group import SoloGroup
+from lightning_dpx.comm.processes import ProcessGroup
 from lightning_dpx.errors import ConfigurationError, Notes
 from lightning_dpx.options import reject_unknown
 from lightning_dpx.parallel.base import Parallelism
 from lightning_dpx.parallel.processes import ProcessParallelism
 from lightning_dpx.strategies.base import SameRun, is_whole_world
 from lightning_dpx.strategies.planning import Topology
-from lightning_dpx.supervision import job
+from lightning_dpx.supervision import children, job
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
@@ -57,33 +59,24 @@ class DistributedRun(SameRun, AdaptedDDPStrategy):
         self.accelerator.setup_device(self.root_device)
         name = NAMES.get(self.start_method, "dpx_ddp_spawn")
         topology = Topology(strategy=name, accelerator=self.root_device.type, nodes=self.num_nodes)
-        # The watchdog must speak before a collective gives up.
-        timeout = max(self.collective_timeout, timedelta(seconds=self.options.stall_timeout + 300))
         if self.world_size == 1:
-            return self._run_alone(trainer, call, topology, timeout)
+            return self._run_alone(trainer, call, topology)
         os.environ["MASTER_ADDR"] = self.cluster_environment.main_address
         os.environ["MASTER_PORT"] = str(self.cluster_environment.main_port)
-        return self._run_with_others(trainer, call, topology, timeout)
+        return self._run_with_others(trainer, call, topology)
 
-    def _run_alone(
-        self, trainer: Trainer, call: Callable[[], object], topology: Topology, timeout: timedelta
-    ) -> object:
+    def _run_alone(self, trainer: Trainer, call: Callable[[], object], topology: Topology) -> object:
         group = SoloGroup()
 
         def parallelize(module: nn.Module, notes: Notes) -> Parallelism:
             return Parallelism(module, self.options, self.root_device, group, notes)
 
-        # torch's process group is there only for user code that asks it for its rank.
-        connected = job.connect(self.backend, 0, 1, self.root_device, timeout)
-        try:
+        with job.connected_alone(self.backend):
             return self.run_with_parts(trainer, call, group, topology, parallelize)
-        finally:
-            if connected:
-                job.disconnect()
 
-    def _run_with_others(
-        self, trainer: Trainer, call: Callable[[], object], topology: Topology, timeout: timedelta
-    ) -> object:
+    def _run_with_others(self, trainer: Trainer, call: Callable[[], object], topology: Topology) -> object:
+        # The watchdog must speak before a collective gives up.
+        timeout = max(self.collective_timeout, timedelta(seconds=self.options.stall_timeout + 300))
         if job.connect(self.backend, self.global_rank, self.world_size, self.root_device, timeout):
             keep_lone_metrics_local()
         group = job.new_group(self, self.root_device, timeout)
@@ -106,6 +99,12 @@ class DistributedRun(SameRun, AdaptedDDPStrategy):
                 f"The launcher started {self.world_size} tasks, and the Trainer has devices={self.num_processes} on "
                 f"num_nodes={self.num_nodes}. Start one task for each device."
             )
+
+    @override
+    def teardown(self) -> None:
+        was_aborted = isinstance(self._processes, ProcessGroup) and self._processes.was_aborted
+        with children.ending_job_if_stuck() if was_aborted else nullcontext():
+            super().teardown()
 
     @override
     def reduce(self, tensor: Tensor, group: object = None, reduce_op: Any = "mean") -> Tensor:

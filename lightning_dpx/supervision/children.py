@@ -9,7 +9,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NoReturn
 
@@ -20,6 +20,7 @@ PARENT_VARIABLE = "DPX_PARENT_PID"
 TERMINATED = 128 + signal.SIGTERM
 _PR_SET_PDEATHSIG = 1
 _GRACE = 6.0
+_CLEAN_UP = 8.0
 
 _children: dict[int, "subprocess.Popen[bytes]"] = {}
 _owner: int | None = None
@@ -126,6 +127,18 @@ def _at_exit(disconnect: Callable[[], None]) -> None:
         print(f"dpx: {_last_words}", file=sys.stderr, flush=True)
     elif failure is not None and not crashed:
         end_job(failure)
+
+
+@contextlib.contextmanager
+def ending_job_if_stuck() -> Iterator[None]:
+    """For the clean-up after a failure, which a GPU in a lost collective could hold up for ever."""
+    timer = threading.Timer(_CLEAN_UP, end_job, [_last_words or "a rank failed"])
+    timer.daemon = True
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
 
 
 def end_job(cause: str, *, speak: bool = True) -> NoReturn:

@@ -4,6 +4,7 @@ import atexit
 import gc
 import itertools
 import os
+import tempfile
 import traceback
 import weakref
 from collections.abc import Callable, Iterator
@@ -15,44 +16,71 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from lightning_dpx.comm.processes import PeerLostError, ProcessGroup
+from lightning_dpx.comm.control import PeerLostError, is_connection_error
+from lightning_dpx.comm.processes import ProcessGroup
 from lightning_dpx.errors import ConfigurationError, RankFailedError, add_note
 from lightning_dpx.supervision import children
-from lightning_dpx.supervision.roll_call import check_in, reporting_missing_ranks
+from lightning_dpx.supervision.rendezvous import choose_interface, explaining_gloo, fresh_store
+from lightning_dpx.supervision.roll_call import checked_in, reporting_missing_ranks
 from lightning_dpx.supervision.watchdog import Watchdog
 
-# Every rank counts alike, so the numbers name the same connection or run on all of them.
-_connections = itertools.count()
-_runs = itertools.count()
+_PREFIX = "dpx"
+_names = itertools.count()  # Every rank counts alike, so a number names the same part of the store on all of them.
 _groups: list[tuple["weakref.ref[object]", ProcessGroup]] = []  # Each strategy's, kept between its calls too.
+
+
+def _is_connected(size: int) -> bool:
+    if dist.is_initialized() and dist.get_world_size() != size:
+        raise ConfigurationError(
+            f"This Trainer is set up for {size} processes, and the process group that is already running has "
+            f"{dist.get_world_size()}. Each rank would get the wrong share of the data. Use one device count in a "
+            "script, or dpx_ddp_spawn, which starts new processes for each call. To evaluate on one rank alone, "
+            'use Trainer(strategy="auto", devices=1).'
+        )
+    return dist.is_initialized()
+
+
+@contextmanager
+def connected_alone(backend: str) -> Iterator[None]:
+    """A process group of one, only for user code that asks torch for its rank."""
+    if _is_connected(1):
+        yield
+        return
+    if backend == "nccl" and not dist.is_nccl_available():  # As on Windows.
+        backend = "gloo"
+    with tempfile.TemporaryDirectory(prefix="dpx-", ignore_cleanup_errors=True) as folder:
+        store = dist.FileStore(os.path.join(folder, "store"), 1)  # Windows has no HashStore.
+        dist.init_process_group(backend, store=store, rank=0, world_size=1)
+        del store
+        try:
+            yield
+        finally:
+            disconnect()
 
 
 def connect(backend: str, rank: int, size: int, device: torch.device, timeout: timedelta) -> bool:
     """Start torch's default process group from MASTER_ADDR and MASTER_PORT. False if there is one already."""
-    if dist.is_initialized():
-        if dist.get_world_size() != size:
-            raise ConfigurationError(
-                f"This Trainer is set up for {size} processes, and the process group that is already running has "
-                f"{dist.get_world_size()}. Each rank would get the wrong share of the data. Use one device count in a "
-                "script, or dpx_ddp_spawn, which starts new processes for each call. To evaluate on one rank alone, "
-                'use Trainer(strategy="auto", devices=1).'
-            )
+    global _names
+    if _is_connected(size):
         return False
+    _names = itertools.count()
     device_id = device if device.type == "cuda" else None
     start = partial(dist.init_process_group, backend, timeout=timeout, world_size=size, rank=rank, device_id=device_id)
-    if size == 1:
-        start(store=dist.HashStore())
-    else:
-        children.connecting.set()
-        # torchrun's store outlives a restart, and the dead workers' addresses in it would be dialled again.
-        prefix = f"dpx/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_connections)}"
-        with reporting_missing_ranks(prefix, rank, size):
-            store = dist.PrefixStore(prefix, next(dist.rendezvous("env://", rank, size, timeout=timeout))[0])
-            check_in(store, rank)
+    children.connecting.set()
+    with reporting_missing_ranks(_PREFIX, rank, size):
+        shared = dist.PrefixStore(_PREFIX, next(dist.rendezvous("env://", rank, size, timeout=timeout))[0])
+        with checked_in(shared, rank), explaining_gloo():
+            store = fresh_store(shared, rank, size, timeout)
+            choose_interface(store, rank, size)
             start(store=store)
     children.connecting.clear()
     atexit.register(_disconnect_cleanly)
     return True
+
+
+def _next_store(*, own_client: bool = False) -> dist.Store:
+    shared: Any = dist.distributed_c10d._get_default_store()
+    return dist.PrefixStore(f"{_PREFIX}/{next(_names)}", shared.clone() if own_client else shared)
 
 
 def new_group(owner: object, device: torch.device, timeout: timedelta) -> ProcessGroup:
@@ -62,14 +90,19 @@ def new_group(owner: object, device: torch.device, timeout: timedelta) -> Proces
     if any(other() is not owner for other, _ in _groups):
         gc.collect()  # So that all ranks find the same strategies gone.
     for other, group in list(_groups):
-        if other() is None or other() is owner:
+        if other() is None or other() is owner or group.broken:
             group.close()
     _groups[:] = [(other, group) for other, group in _groups if not group.broken]
-    _groups.append((weakref.ref(owner), ProcessGroup(device, timeout)))
+    store = _next_store()
+    choose_interface(store, dist.get_rank(), dist.get_world_size())  # The user may have made the connection.
+    with explaining_gloo():
+        _groups.append((weakref.ref(owner), ProcessGroup(store, device, timeout)))
     return _groups[-1][1]
 
 
 def disconnect() -> None:
+    while _groups:
+        _groups.pop()[1].close()
     if dist.is_initialized():
         dist.destroy_process_group()
 
@@ -77,14 +110,6 @@ def disconnect() -> None:
 def _disconnect_cleanly() -> None:
     if not children.has_failed():  # After a failure, collectives may be open, and this would wait for them.
         disconnect()
-
-
-def start_anew() -> None:
-    """Forget the last job of a sweep. The next job's ranks are new processes, which count from 0."""
-    global _connections, _runs
-    disconnect()
-    _connections = itertools.count()
-    _runs = itertools.count()
 
 
 @contextmanager
@@ -95,33 +120,50 @@ def supervised(
     is_orderly: Callable[[BaseException], bool],
 ) -> Iterator[None]:
     """Make a failure on any rank a prompt error on all. ``is_orderly`` knows exits that all ranks take together."""
-    # A client of its own, because a store's client serves one call at a time.
-    shared: Any = dist.distributed_c10d._get_default_store()
-    store = dist.PrefixStore(f"dpx/run/{next(_runs)}", shared.clone())
-    watchdog = Watchdog(store, group.rank, group.size, stall_timeout, lambda: (group.exchanges, step(), group.waiting))
+    watchdog = Watchdog(_next_store(own_client=True), group, stall_timeout, step)  # A client serves one call at a time.
     children.set_outcome(None)
     try:
-        yield
+        with _leaving_together(group, is_orderly):
+            yield
     except BaseException as error:
         if is_orderly(error):
             raise
-        if isinstance(error, PeerLostError) or _is_connection_error(error):
-            group.broken = True
-            cause = watchdog.find_cause(getattr(error, "last_words", None))
-            children.set_outcome(cause.splitlines()[-1])
-            raise RankFailedError(f"{getattr(error, 'doing', 'Another rank failed.')}\n{cause}") from None
-        at = "" if step() is None else f" at step {step()}"
-        message = " ".join(str(error).strip().splitlines()[-1:])  # A worker's error ends with the one it wraps.
-        summary = f"rank {group.rank} failed{at}: {type(error).__name__}: {message}"
-        children.set_outcome(summary)
-        watchdog.announce("".join(traceback.format_exception(error)) + summary)
-        add_note(error, summary)
-        group.abandon(summary, patience=2)
+        watchdog.stop()
+        failure = _take_in(error, group, watchdog, step())
+        with children.ending_job_if_stuck():
+            group.free_gpu()
+        watchdog.keep_store_until_all_have_heard()
+        if failure is not None:
+            raise failure from None
         raise
     finally:
         watchdog.stop()
 
 
-def _is_connection_error(error: BaseException) -> bool:
-    """Whether a collective of Lightning's or the user's own has lost its peer."""
-    return isinstance(error, RuntimeError) and "gloo" in str(error) and "onnection" in str(error)
+@contextmanager
+def _leaving_together(group: ProcessGroup, is_orderly: Callable[[BaseException], bool]) -> Iterator[None]:
+    """The store ends with rank 0, and a watchdog that was still awake would take that for a fault."""
+    try:
+        yield
+    except BaseException as error:
+        if is_orderly(error):
+            group.barrier("leaving the Trainer's call")
+        raise
+    group.barrier("leaving the Trainer's call")
+
+
+def _take_in(error: BaseException, group: ProcessGroup, watchdog: Watchdog, step: int | None) -> RankFailedError | None:
+    """Learn why another rank has failed, and give the error that says so, or tell the others why this one has."""
+    if isinstance(error, PeerLostError) or is_connection_error(error):
+        group.broken = True
+        cause = watchdog.find_cause(getattr(error, "known_cause", None))
+        children.set_outcome(cause.splitlines()[-1])
+        return RankFailedError(f"{getattr(error, 'doing', 'Another rank failed.')}\n{cause}")
+    at = "" if step is None else f" at step {step}"
+    message = " ".join(str(error).strip().splitlines()[-1:])  # A worker's error ends with the one it wraps.
+    summary = f"rank {group.rank} failed{at}: {type(error).__name__}: {message}"
+    children.set_outcome(summary)
+    watchdog.announce("".join(traceback.format_exception(error)) + summary)
+    add_note(error, summary)
+    group.abandon(patience=2)
+    return None

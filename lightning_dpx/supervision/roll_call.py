@@ -9,12 +9,16 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
+from lightning_dpx.supervision.stalls import name_ranks
+
 PATIENCE = 30.0
-_MOST_NAMED = 16
 
 
-def check_in(store: dist.Store, rank: int) -> None:
+@contextmanager
+def checked_in(store: dist.Store, rank: int) -> Iterator[None]:
     store.set(f"here/{rank}", "")
+    yield
+    store.delete_key(f"here/{rank}")  # The store may outlive a restart.
 
 
 def _missing(prefix: str, rank: int, size: int) -> list[int]:
@@ -34,13 +38,12 @@ def _report(prefix: str, rank: int, size: int) -> None:
     speaker = min(set(range(size)) - set(missing))
     if not missing or (rank != speaker and missing != [0]):
         return
-    names = ", ".join(map(str, missing[:_MOST_NAMED])) + ", ..." * (len(missing) > _MOST_NAMED)
     remedy = "Check that every node has started, and can reach that address."
     if "SLURM_NTASKS" in os.environ:
         remedy = f"SLURM's variables promise {size} tasks, and only srun starts them: write `srun python ...`. {remedy}"
     print(
         f"dpx: rank {rank} of {size} has waited {PATIENCE:g} s at {os.environ['MASTER_ADDR']}:"
-        f"{os.environ['MASTER_PORT']}, and rank {names} has not come. {remedy}",
+        f"{os.environ['MASTER_PORT']}, and {name_ranks(missing)} has not come. {remedy}",
         file=sys.stderr,
         flush=True,
     )

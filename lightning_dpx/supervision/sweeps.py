@@ -91,7 +91,7 @@ def leave_finished_job() -> None:
     if finished is None or finished.name == current_job():
         return
     _job_with_ranks = None
-    job.start_anew()
+    job.disconnect()
     failure = children.release(3 if children.has_failed() else 3600)
     if failure and not children.has_failed():
         warn(f"In the sweep's previous job, {failure}.")

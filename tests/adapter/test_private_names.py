@@ -26,6 +26,7 @@ EPOCH = "fit_loop.epoch_loop"
 METHODS = {
     "_run": "model ckpt_path",
     "_data_connector._prepare_dataloader": "dataloader shuffle mode",
+    "_accelerator_connector._check_config_and_set_final_flags": "strategy accelerator",
     "_checkpoint_connector.restore_loops": "",
     "_checkpoint_connector.restore": "checkpoint_path",
     "_signal_connector._sigterm_notifier_fn": "signum _",
@@ -85,6 +86,8 @@ FOUND = """
     trainer.call._call_and_handle_interrupt strategies.strategy._optimizers_to_device
     strategies.launchers._MultiProcessingLauncher utilities.exceptions._TunerExitException
     tuner.tuning._check_scale_batch_size_configuration tuner.lr_finder._determine_lr_attr_name
+    trainer.connectors.accelerator_connector._AcceleratorConnector
+    trainer.connectors.accelerator_connector.MPSAccelerator
 """
 # Each is made, from the namespace and a Trainer, and must have these names.
 OBJECTS = {
@@ -144,14 +147,14 @@ OTHER_LIBRARIES = {
     "_DropoutNd": lambda: torch.nn.modules.dropout,
     "_pytree": lambda: torch.utils,
     "_broadcast_coalesced": lambda: torch.distributed,
-    "_get_default_store": lambda: torch.distributed.distributed_c10d,
+    "_get_default_store _abort_process_group": lambda: torch.distributed.distributed_c10d,
     "_schedulers": chained_scheduler,
     "_iterator _get_iterator": lambda: DataLoader([]),
     "_workers _shutdown_workers": lambda: iter(DataLoader([], num_workers=1)),
     "_input_metadata _saved_dim _saved_self_sym_sizes": lambda: node(lambda x: x.mean(0)),
     "_saved_self _saved_reduction _saved_total_weight": lambda: node(lambda x: F.nll_loss(x, torch.zeros(3).long())),
     "_saved_other": lambda: node(lambda x: x / 2),
-    "_computed _defaults _forward_cache _reductions _should_unsync _sync_dist _update_count": tm.SumMetric,
+    "_computed _defaults _device _forward_cache _reductions _should_unsync _sync_dist _update_count": tm.SumMetric,
     "_groups _groups_checked": lambda: tm.MetricCollection([tm.SumMetric()]),
     "_squeeze_if_scalar": lambda: tm.utilities.data,
     "gather_all_tensors": lambda: tm.metric,

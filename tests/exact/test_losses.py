@@ -29,7 +29,7 @@ def each(self, batch):
 CLASS_WEIGHTS = torch.tensor([0.2, 1.0, 5.0], dtype=torch.float64)
 FOUND = {
     "ignored labels": lambda s, b: F.cross_entropy(s(b[0]), labels(b)),
-    "class weights": lambda s, b: F.cross_entropy(s(b[0]), b[1], weight=CLASS_WEIGHTS),
+    "class weights": lambda s, b: F.cross_entropy(s(b[0]), b[1], weight=CLASS_WEIGHTS.to(s.device)),
     "label smoothing": lambda s, b: F.cross_entropy(s(b[0]), labels(b), label_smoothing=0.1),
     "soft labels": lambda s, b: F.cross_entropy(s(b[0]), b[0][:, :3].softmax(1)),
     "pixels": lambda s, b: F.cross_entropy(
@@ -126,7 +126,7 @@ def test_a_negative_loss_weight_is_refused_on_all_ranks():
 
 def contrastive(self, batch):
     a, b = gather_batch(self(batch[0])), gather_batch(self.branch(batch[0]))
-    return F.cross_entropy(a @ b.T, torch.arange(len(a)))
+    return F.cross_entropy(a @ b.T, torch.arange(len(a), device=a.device))
 
 
 @pytest.mark.parametrize("devices", [2, 4])

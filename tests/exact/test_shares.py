@@ -9,20 +9,30 @@ import torch.nn.functional as F
 from lightning_dpx import DPXError, DPXWarning
 from lightning_dpx.comm.group import Group
 from lightning_dpx.comm.rank import Rank
+from lightning_dpx.comm.tally import Tally
 from lightning_dpx.errors import Notes
 from lightning_dpx.exact.denominator import Term, read_terms
-from lightning_dpx.exact.logs import Log, LogKey, reduce_logs
-from lightning_dpx.exact.reports import MicroBatchReport, RankReport
-from lightning_dpx.exact.shares import Weigher
+from lightning_dpx.exact.logs import reduce_logs, tally_logs
+from lightning_dpx.exact.reports import Log, LogKey, MicroBatchReport
+from lightning_dpx.exact.shares import Weigher, tally_losses
 from lightning_dpx.exact.step_report import Correction, StepReport
 
 
-def weigh(reports):
-    return Weigher(Notes(speaks=True))(reports, step=0)
+def tally(reports, first_rank=0):
+    """Of one micro-batch on each rank."""
+    total = Tally()
+    for rank, report in enumerate(reports, first_rank):
+        tally_losses(total, [report], rank)
+        tally_logs(total, [report], rank, [[report]])
+    return total
+
+
+def weigh(total):
+    return Weigher(Notes(speaks=True))(total, step=0)
 
 
 def rank_report(rows, loss=None, terms=(), logs=()):
-    return RankReport([MicroBatchReport(rows, loss, list(terms), list(logs))])
+    return MicroBatchReport(rows, loss, list(terms), list(logs))
 
 
 @pytest.mark.parametrize(
@@ -55,18 +65,19 @@ def test_the_denominator_of_a_loss_over_3_rows_of_2(loss, source, denominator):
     ids=["tokens", "summed", "no label", "a stand-in", "one returns None", "all return None"],
 )
 def test_shares(reports, shares, loss):
-    result = weigh([rank_report(*report) for report in reports])
-    assert ([own for (own,) in result.of], result.loss, result.nonfinite_ranks) == (shares, loss, [])
+    reports = [rank_report(*report) for report in reports]
+    result = weigh(tally(reports))
+    assert (list(map(result.of, reports)), result.loss, result.nonfinite) == (shares, loss, 0)
 
 
 def test_terms_out_of_proportion_are_said():
     with pytest.warns(DPXWarning, match="different denominators"):
-        weigh([rank_report(2, 1.0, [("count", 1), ("size", 2)]), rank_report(2, 1.0, [("count", 3), ("size", 2)])])
+        weigh(tally([rank_report(2, 1.0, [("count", count), ("size", 2)]) for count in (1, 3)]))
 
 
 def test_a_negative_weight_is_refused():
     with pytest.raises(DPXError, match="not negative"):
-        weigh([rank_report(2, 1.0, [("given", -1)])])
+        weigh(tally([rank_report(2, 1.0, [("given", -1)])]))
 
 
 class BesideOne(Group):
@@ -78,12 +89,12 @@ class BesideOne(Group):
         self.other = other
 
     def start(self, tag, value=None):
-        return lambda: [value, self.other]
+        return lambda: [value, tally([self.other], first_rank=1)]
 
 
 def step_report(other, size, **options):
     rank = Rank(BesideOne(other), torch.device("cpu"), torch.nn.Identity())
-    return rank, StepReport(rank, size, weigh, **{"skips_nonfinite": False, **options})
+    return rank, StepReport(rank, size, weigh, **options)
 
 
 def test_the_backward_runs_on_a_guess_that_is_corrected_afterwards():
@@ -117,12 +128,12 @@ def test_another_ranks_nan_skips_the_step():
     _, report = step_report(rank_report(2, math.nan, [("rows", 2)]), size=4, skips_nonfinite=True)
     report.add(2, torch.tensor(1.0), [Term("rows", 2)])
     report.send("the end")
-    assert report.skipped and not report.correction().counted
+    assert report.loss is None and not report.correction().counted
 
 
 def log(value, reduction="mean", batch_size=None, name="x"):
     key = LogKey(True, "training_step", name, None, False, True, True, False, reduction, True, None)
-    return Log(tuple(key), value, batch_size, False, None)
+    return Log(key, value, batch_size, False, None)
 
 
 @pytest.mark.parametrize(
@@ -136,7 +147,7 @@ def log(value, reduction="mean", batch_size=None, name="x"):
     ],
 )
 def test_a_value_logged_on_2_rows_and_on_1(first, second, value, size):
-    (reduced,) = reduce_logs([rank_report(2, logs=[first]), rank_report(1, logs=[second])])
+    (reduced,) = reduce_logs(tally([rank_report(2, logs=[first]), rank_report(1, logs=[second])]))
     assert (reduced.value, reduced.batch_size) == (value, size)
 
 
@@ -145,5 +156,5 @@ def test_the_logged_loss_goes_by_its_weights_and_other_values_by_rows():
         rank_report(2, 1.0, [("count", 1)], [log(1.0, name="loss"), log(2.0)]),
         rank_report(2, 5.0, [("count", 3)], [log(6.0), log(5.0, name="loss"), log(7.0, name="alone")]),
     ]
-    reduced = reduce_logs(reports, [weigh(reports)])
+    reduced = reduce_logs(tally(reports), [weigh(tally(reports))])
     assert [(each.key.name, each.value) for each in reduced] == [("loss", 4.0), ("x", 4.0), ("alone", 7.0)]

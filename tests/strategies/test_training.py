@@ -207,13 +207,15 @@ def test_sync_batch_norm_runs_on_the_cpu():
     assert_same(run, fit("stock", 1, model=lambda: PlainSGD(nn.BatchNorm1d(6))))
 
 
-def test_batch_norm_under_a_gradient_penalty(kind):
+@pytest.mark.parametrize(("devices", "count"), [(2, 7), (3, 9)], ids=["uneven", "with a stand-in"])
+def test_batch_norm_under_a_gradient_penalty(kind, devices, count):
     def penalised(self, batch):
         x = batch[0].clone().requires_grad_()
         (slope,) = torch.autograd.grad(self(x).square().sum(), x, create_graph=True)
         return slope.square().mean()
 
-    assert_matches_stock(kind, 2, model=lambda: with_loss(penalised)(nn.BatchNorm1d(6)), data=lambda: loader(7, 7))
+    model = lambda: with_loss(penalised)(nn.BatchNorm1d(6))  # noqa: E731
+    assert_matches_stock(kind, devices, model=model, data=lambda: loader(count, 7))
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

@@ -178,7 +178,7 @@ def test_a_killed_rank_that_is_nobodys_child_is_named(rank):
 
 
 def test_a_rank_that_notices_late_still_names_the_killed_rank(monkeypatch):
-    def late(self, known):
+    def late(self, known=None):
         time.sleep(3.5 if os.environ["LOCAL_RANK"] == "1" else 0)
         return find_cause(self, known)
 

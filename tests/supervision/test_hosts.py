@@ -20,8 +20,9 @@ from toys import QUIET, PlainSGD, assert_close, loader
 ---
 def weights(strategy, devices):
     model, settings = PlainSGD(), {**QUIET, "enable_progress_bar": True, "enable_model_summary": True}
-    bar = pl.callbacks.RichProgressBar()
-    trainer = pl.Trainer(strategy=strategy, devices=devices, max_epochs=2, callbacks=[bar], **settings)
+    trainer = pl.Trainer(strategy=strategy, devices=devices, max_epochs=2, **settings)
+    # Before 2.6 the default is tqdm's bar, and Lightning's rich one fails with today's rich.
+    assert type(trainer.progress_bar_callback).__name__ == "RichProgressBar" or pl.__version__ < "2.6"
     trainer.fit(model, loader(), loader())
     trainer.test(model, loader())
     return model.state_dict()

@@ -1,0 +1,270 @@
+"""The host's side of a DDP job's group: values and tallies travel over gloo, and never wait for a GPU."""
+
+import contextlib
+import pickle
+import time
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from datetime import timedelta
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from lightning_dpx.comm.butterfly import Butterfly
+from lightning_dpx.comm.frames import Answer, Frame, Frames, fingerprint
+from lightning_dpx.comm.group import SAVING, Group, check_tags, remedy_for
+from lightning_dpx.comm.tally import Tally, VectorLayout
+from lightning_dpx.errors import RankFailedError
+
+T = TypeVar("T")
+_MOST_KEYS = 1024  # A layout that has gathered more is begun anew at its next change.
+_GPU_PATIENCE = 1.0
+_PROBE = 0x647078  # A tag that nobody sends with.
+# Freeing a gloo group waits for its collectives, which a failure may leave open. So only `close` lets go of one.
+_left_open: list[Frames] = []
+
+
+class PeerLostError(RankFailedError):
+    """A collective failed because another rank has gone. Supervision finds out which, and why."""
+
+    def __init__(self, doing: str, known_cause: str | None = None) -> None:
+        super().__init__(doing)
+        self.doing = doing
+        self.known_cause = known_cause
+
+
+class ControlGroup(Group):
+    """One frame is all that a tally takes while its keys stay, and all that a value takes which the ranks have alike.
+
+    Other values ride in the frame among a few ranks, and else follow it.
+    """
+
+    def __init__(self, store: dist.Store, timeout: timedelta) -> None:
+        self.rank = dist.get_rank()
+        self.size = dist.get_world_size()
+        self.exchanges = 0
+        self._waiters = 0
+        self._world = weakref.ref(dist.group.WORLD)
+        self._frames = Frames(Butterfly(store, self.rank, self.size, timeout), self.rank, self.size)
+        _left_open.append(self._frames)
+        self._bulk: Any = dist.new_group(backend="gloo", timeout=timeout)
+        self._layouts: defaultdict[str, VectorLayout] = defaultdict(VectorLayout)
+        self._unchecked: list[str] = []  # The tags of GPU collectives since the last frame.
+        self._finish_open: Callable[[], object] | None = None
+
+    # Values
+
+    def start(self, tag: str, value: T) -> Callable[[], list[T]]:
+        if self._is_alone():
+            return lambda: [value] * self.size
+        message = pickle.dumps(value, protocol=pickle.HIGHEST_PROTOCOL)
+
+        def finish(answer: Answer) -> list[T]:
+            values = list(map(pickle.loads, answer.messages or self._gather(tag, message)))
+            return values * self.size if len(values) == 1 else values
+
+        return self._open(tag, Frame(message=message), finish)
+
+    def broadcast(self, tag: str, value: T, source: int = 0) -> T:
+        if self._is_alone():
+            return value
+        message = pickle.dumps(value, protocol=pickle.HIGHEST_PROTOCOL) if self.rank == source else b""
+        messages = self._meet(tag, Frame(message=message)).messages
+        if messages is not None:
+            return pickle.loads(messages[source])
+        holder = [message]
+        with self.waiting(tag):
+            dist.broadcast_object_list(holder, source, self._bulk)
+        return pickle.loads(holder[0])
+
+    def gather_to_first(self, tag: str, value: T) -> list[T]:
+        if self._is_alone():
+            return [value] if self.rank == 0 else []
+        self.barrier(tag)
+        values: list[Any] = [None] * self.size if self.rank == 0 else []
+        with self.waiting(tag):
+            dist.gather_object(value, values or None, dst=0, group=self._bulk)
+        return values
+
+    def _gather(self, tag: str, value: T) -> list[T]:
+        values: list[Any] = [None] * self.size
+        with self.waiting(tag):
+            dist.all_gather_object(values, value, self._bulk)
+        return values
+
+    # Tallies
+
+    def start_tally(self, tag: str, tally: Tally) -> Callable[[], Tally]:
+        if self._is_alone():
+            return lambda: tally
+        layout = self._layouts[tag]
+        if layout.lacks(tally):
+            return self._open(tag, Frame(has_news=True), lambda _: self._tally_with_news(tag, tally, None))
+
+        def finish(answer: Answer) -> Tally:
+            if answer.has_news:
+                return self._tally_with_news(tag, tally, answer)
+            return layout.unpack(answer.sums, answer.maxima)
+
+        sums, maxima = layout.pack(tally)
+        return self._open(tag, Frame(sums=sums, maxima=maxima, has_news=bool(tally.remarks)), finish)
+
+    def _tally_with_news(self, tag: str, tally: Tally, answer: Answer | None) -> Tally:
+        """Some rank has remarks or new keys. With new keys, the first answer is of no use."""
+        layout = self._layouts[tag]
+        columns, remarks = zip(*self.exchange(tag, (layout.lacks(tally), tally.remarks)))
+        if answer is None or any(columns):
+            if len(layout) > _MOST_KEYS:
+                layout = self._layouts[tag] = VectorLayout()
+                columns = tuple(self.exchange(tag, layout.lacks(tally)))
+            for own in columns:
+                layout.extend(own)
+            self._frames.width = max(self._frames.width, layout.width)
+            sums, maxima = layout.pack(tally)
+            answer = self._meet(tag, Frame(sums=sums, maxima=maxima))
+        total = layout.unpack(answer.sums, answer.maxima)
+        total.remarks = [remark for own in remarks for remark in own]
+        return total
+
+    # Frames
+
+    def _is_alone(self) -> bool:
+        """Code that runs after the others have gone, such as save_on_exception, finishes without them."""
+        if self._finish_open is not None and not self.broken:
+            self._finish_open()
+        self.broken |= self._world() is None or self._world() is not dist.group.WORLD  # The user has destroyed it.
+        return self.broken
+
+    def _open(self, tag: str, frame: Frame, finish: Callable[[Answer], T]) -> Callable[[], T]:
+        """Send a frame now. Its exchange ends when the result is asked for, or else before the next one begins."""
+        receive = self._post(tag, frame)
+        results: list[T] = []
+
+        def result() -> T:
+            if not results:
+                self._finish_open = None
+                results.append(finish(receive()))
+            return results[0]
+
+        self._finish_open = result
+        return result
+
+    def _meet(self, tag: str, frame: Frame) -> Answer:
+        return self._post(tag, frame)()
+
+    def _post(self, tag: str, frame: Frame) -> Callable[[], Answer]:
+        tags = [*self._unchecked, tag]
+        frame = frame._replace(doing=fingerprint("\n".join(tags).encode()))
+        send = partial(self._frames.start, frame, partial(self.wait, tag=tag))
+        first = send()
+
+        def receive() -> Answer:
+            with self.waiting(tag):
+                answer = self._checked(first(), tags)
+                while answer.is_early and not frame.is_early:
+                    answer = self._checked(send()(), tags)
+            if not answer.is_early:
+                del self._unchecked[: len(tags) - 1]
+                self.exchanges += 1
+            return answer
+
+        return receive
+
+    def _checked(self, answer: Answer, tags: list[str]) -> Answer:
+        if answer.failed_rank >= 0:
+            self.broken = True
+            raise PeerLostError("Another rank failed.", f"rank {answer.failed_rank} failed")
+        if not answer.in_step:
+            self._unchecked = []
+            for by_rank in zip(*self._gather(tags[-1], tags)):
+                check_tags(by_rank)
+        return answer
+
+    # Waiting
+
+    def wait_for_gpu(self, tag: str, event: torch.cuda.Event) -> None:
+        """A GPU stands still for ever in a collective that another rank lacks. So ask after the others meanwhile."""
+        patient_until = time.monotonic() + _GPU_PATIENCE
+        while not event.query():
+            time.sleep(0)
+            if time.monotonic() > patient_until and not self._is_alone():
+                self._meet(tag, Frame(is_early=True))
+                patient_until = time.monotonic() + _GPU_PATIENCE
+        event.synchronize()
+
+    def wait(self, work: dist.Work | torch.futures.Future[torch.Tensor], tag: str) -> None:
+        self._waiters += 1
+        try:
+            work.wait()
+        except RuntimeError as error:
+            raise self._lost(tag) from error
+        finally:
+            self._waiters -= 1
+
+    @contextlib.contextmanager
+    def waiting(self, tag: str) -> Iterator[None]:
+        self._waiters += 1
+        try:
+            yield
+        except RuntimeError as error:
+            if is_connection_error(error):
+                raise self._lost(tag) from error
+            raise
+        finally:
+            self._waiters -= 1
+
+    def _lost(self, tag: str) -> PeerLostError:
+        self.broken = True
+        hint = f" If that rank never made this call: {remedy_for([tag])}" if tag == SAVING else ""
+        return PeerLostError(f"Rank {self.rank} lost another rank (in: {tag}).{hint}")
+
+    # For supervision, whose thread may call the first two
+
+    def waits_for_others(self) -> bool | None:
+        """None if the group cannot tell: the rank may be in a collective that is not ours."""
+        return True if self._waiters else None
+
+    def is_gone(self, rank: int) -> bool:
+        """gloo refuses to expect a message over a connection that has been closed."""
+        try:
+            if rank != self.rank:
+                self._bulk.recv([torch.empty(1, device="cpu")], rank, _PROBE)
+        except RuntimeError:
+            return True
+        return False
+
+    def abandon(self, patience: float) -> None:
+        """Tell the ranks that wait for this one that it will not come."""
+        if self.broken:
+            return
+        self.broken = True
+        deadline = time.monotonic() + patience
+
+        def wait(work: dist.Work) -> None:
+            while not work.is_completed():
+                if time.monotonic() > deadline:
+                    raise TimeoutError
+                time.sleep(0.01)
+
+        with contextlib.suppress(RuntimeError, TimeoutError):  # They may be gone already, or elsewhere.
+            self._frames.start(Frame(failed_rank=self.rank), wait)()
+
+    def close(self) -> None:
+        if not self.broken:
+            _left_open.remove(self._frames)
+            del self._frames
+            self._destroy_groups()
+        self.broken = True
+
+    def _destroy_groups(self) -> None:
+        with contextlib.suppress(ValueError):  # The user has destroyed all groups.
+            dist.destroy_process_group(self._bulk)
+        del self._bulk
+
+
+def is_connection_error(error: BaseException) -> bool:
+    """Whether a gloo collective has lost its peer."""
+    return isinstance(error, RuntimeError) and "gloo" in str(error) and "onnection" in str(error)

@@ -1,0 +1,88 @@
+"""Every exchange among processes opens with a frame: one vector, of the same length whatever the rank is doing.
+
+So any two exchanges can be paired safely, and ranks that are out of step find that out.
+"""
+
+import hashlib
+import struct
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from lightning_dpx.comm.butterfly import Butterfly, Wait
+from lightning_dpx.comm.tally import EXACT, Vector
+
+_INLINE_BYTES = 2**14  # For the messages of all ranks together.
+_HEADER = 8  # Numbers, as `_pack` lists them.
+
+
+def fingerprint(data: bytes) -> int:
+    return int.from_bytes(hashlib.blake2b(data, digest_size=8).digest(), "little") % EXACT
+
+
+class Frame(NamedTuple):
+    doing: int = 0  # A fingerprint of the tag.
+    message: bytes = b""
+    sums: Sequence[float] = ()
+    maxima: Sequence[float] = ()
+    has_news: bool = False  # The sums and maxima are not all that the rank has to say.
+    is_early: bool = False  # The rank still waits for its GPU, and will come again.
+    failed_rank: int = -1
+
+
+class Answer(NamedTuple):
+    """The frames of all ranks, reduced."""
+
+    in_step: bool
+    has_news: bool
+    is_early: bool
+    failed_rank: int
+    messages: list[bytes] | None  # Each rank's, or one for all if they are alike. None if they did not fit.
+    sums: Vector
+    maxima: Vector
+
+
+class Frames:
+    def __init__(self, butterfly: Butterfly, rank: int, size: int) -> None:
+        self.width = 64  # Room for so many sums, and as many maxima. All ranks raise it together.
+        self._butterfly = butterfly
+        self._rank = rank
+        self._inline_numbers = _INLINE_BYTES // size // 8 if butterfly.is_one_trip else 0
+
+    def start(self, frame: Frame, wait: Wait) -> Callable[[], Answer]:
+        sums_start = _HEADER + self.width
+        receive = self._butterfly.start(self._pack(frame), sums_start, self.width, wait)
+
+        def answer() -> Answer:
+            reduced, rows = receive()
+            doing, least_doing, said, least_said, length, has_news, is_early, failed_rank = reduced[:_HEADER].tolist()
+            messages = None
+            if said == -least_said:
+                messages = [frame.message]
+            elif length <= 8 * self._inline_numbers:
+                messages = [row[len(reduced) :].tobytes() for row in rows]  # Pickle ignores the padding.
+            return Answer(
+                in_step=doing == -least_doing,
+                has_news=bool(has_news),
+                is_early=bool(is_early),
+                failed_rank=int(failed_rank),
+                messages=messages,
+                sums=reduced[sums_start:],
+                maxima=reduced[_HEADER:sums_start],
+            )
+
+        return answer
+
+    def _pack(self, frame: Frame) -> Vector:
+        message = frame.message
+        said = fingerprint(message) if len(message) <= _INLINE_BYTES else self._rank
+        header = frame.doing, -frame.doing, said, -said, len(message), frame.has_news, frame.is_early, frame.failed_rank
+        sums_start = _HEADER + self.width
+        message_start = sums_start + self.width
+        vector = np.zeros(message_start + self._inline_numbers)
+        struct.pack_into(f"{_HEADER + len(frame.maxima)}d", vector.data, 0, *header, *frame.maxima)
+        struct.pack_into(f"{len(frame.sums)}d", vector.data, 8 * sums_start, *frame.sums)
+        if 0 < len(message) <= 8 * self._inline_numbers:
+            vector[message_start:].view(np.uint8)[: len(message)] = np.frombuffer(message, np.uint8)
+        return vector

@@ -1,0 +1,105 @@
+"""A rank's share of the loss, worked out on its GPU, so that the host can queue the backward without waiting.
+
+The rule is that of ``shares.py``, which has the last word once the backward is queued.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from lightning_dpx.comm.rank import Rank
+from lightning_dpx.exact.denominator import Node, Term, inputs_of, is_product_or_quotient, result_shape
+from lightning_dpx.exact.shares import UNITS, unit_of
+
+Number = Tensor | float
+
+# The vector that is summed has the rows of each unit, and then these.
+_WEIGHT, _NONFINITE, _NONFINITE_WITH_WEIGHT = range(len(UNITS), len(UNITS) + 3)
+
+
+class CountedLoss(NamedTuple):
+    """Of a micro-batch that has rows and a loss."""
+
+    rows: int
+    loss: Tensor
+    term: Term
+
+
+class GPUShare(NamedTuple):
+    share: Number  # Of all the rank's micro-batches together.
+    counted: Tensor  # Whether the global batch has a loss that is not skipped.
+
+
+def is_on_gpu(number: Number) -> bool:
+    return isinstance(number, Tensor) and number.is_cuda
+
+
+def as_number(denominator: Number) -> Number:
+    """A float where that takes no wait, and else a scalar in float64."""
+    if isinstance(denominator, Tensor) and denominator.is_cuda:
+        return denominator.detach().reshape(()).double()
+    return float(denominator)
+
+
+def ratio(numerator: Number, denominator: Number) -> Number:
+    """0 where the denominator is."""
+    if isinstance(denominator, Tensor):
+        return torch.where(denominator == 0, 0.0, numerator / denominator)
+    return numerator / denominator if denominator else 0.0
+
+
+def start_share(rank: Rank, losses: Sequence[CountedLoss], *, skips_nonfinite: bool) -> Callable[[], GPUShare]:
+    weights = [as_number(each.term.denominator) for each in losses]
+    units = [unit_of(each.term.source) for each in losses]
+    own = torch.zeros(_NONFINITE_WITH_WEIGHT + 1, dtype=torch.float64, device=rank.device)
+    for each, weight, unit in zip(losses, weights, units):
+        own[UNITS.index(unit)].add_(each.rows)
+        own[_WEIGHT].add_(weight)
+        if skips_nonfinite:
+            is_bad = ~each.loss.reshape(()).isfinite()
+            own[_NONFINITE].add_(is_bad)
+            own[_NONFINITE_WITH_WEIGHT].add_(is_bad * (weight > 0))
+    receive = rank.group.start_all_reduce("weighing the loss", own)
+
+    def finish() -> GPUShare:
+        totals = receive()
+        rows_by_unit = totals[:_WEIGHT]
+        rows = rows_by_unit.sum()
+        has_one_unit = rows_by_unit.max() == rows
+        counted = rows > 0
+        if skips_nonfinite:
+            goes_by_weight = has_one_unit & (totals[_WEIGHT] > 0)
+            counted &= torch.where(goes_by_weight, totals[_NONFINITE_WITH_WEIGHT], totals[_NONFINITE]) == 0
+        if not losses:
+            return GPUShare(0.0, counted)
+        by_weight = float(len(losses)) if units[0] == "sum" else ratio(sum(weights[1:], weights[0]), totals[_WEIGHT])
+        by_rows = sum(each.rows for each in losses) / rows
+        return GPUShare(torch.where(has_one_unit, by_weight, by_rows), counted)
+
+    return cache(finish)
+
+
+def shield(loss: Tensor, scale: Tensor) -> None:
+    """Where ``scale`` is 0, the loss may be 0 / 0. Keep that NaN from flowing back, to other ranks or micro-batches.
+
+    The CPU reads the scale, and leaves such a backward out. Here the last divisions and products wipe their gradients.
+    """
+    seen: set[Node] = set()
+    todo = [loss.grad_fn] if loss.grad_fn is not None else []
+    while todo:
+        if (node := todo.pop()) in seen or not inputs_of(node):
+            continue
+        seen.add(node)
+        if is_product_or_quotient(node):
+            node.register_hook(partial(_wipe, scale))
+        if all(size == 1 for size in result_shape(node)):
+            todo += inputs_of(node)
+
+
+def _wipe(scale: Tensor, gradients: Sequence[Tensor | None], _: object) -> tuple[Tensor | None, ...]:
+    return tuple(
+        each if each is None else torch.where(scale == 0, each.nan_to_num(0, 0, 0), each) for each in gradients
+    )

@@ -1,0 +1,109 @@
+"""Tallies and exchanges over real processes, in one trip and in several."""
+
+import math
+import os
+from dataclasses import astuple
+from datetime import timedelta
+
+import pytest
+import torch
+from ranks import assert_all_fail, on_ranks, outcomes
+from toys import assert_matches_stock, attempt, loader
+
+from lightning_dpx.comm import butterfly, control
+from lightning_dpx.comm.tally import Tally
+from lightning_dpx.supervision import job
+
+
+@pytest.mark.parametrize(
+    ("ranks", "teams"), [(2, [2]), (16, [16]), (24, [12, 2]), (1024, [16, 16, 4]), (8 * 127, [8, 127])]
+)
+def test_team_sizes(ranks, teams):
+    assert butterfly.team_sizes(ranks) == teams
+
+
+@pytest.fixture(params=[16, 2], ids=["one trip", "two trips"])
+def _teams(request, monkeypatch):
+    monkeypatch.setattr(butterfly, "LARGEST_TEAM", request.param)
+
+
+def among_four(function):
+    def go():
+        cpu, timeout = torch.device("cpu"), timedelta(minutes=1)
+        job.connect("gloo", int(os.environ["LOCAL_RANK"]), 4, cpu, timeout)
+        group = job.new_group(go, cpu, timeout)
+        try:
+            return function(group)
+        finally:
+            group.barrier("the end")
+
+    return go
+
+
+def tallied(group, entries, remarks=()):
+    """The merged entries, the remarks, and the frames that it took."""
+    tally, before = Tally(), group.exchanges
+    for key, (sums, maxima) in entries.items():
+        tally.add(key, sums, maxima)
+    tally.remarks += remarks
+    total = group.start_tally("a step", tally)()
+    return {key: astuple(entry) for key, entry in total.entries.items()}, total.remarks, group.exchanges - before
+
+
+@pytest.mark.usefixtures("_teams")
+def test_a_tally_takes_one_frame_until_its_keys_change():
+    def steps(group):
+        rank = group.rank
+        usual = {"x": ([rank, 0.5], [-rank])}
+        rare = {"wide": ([1] * 300, [rank])} if rank == 2 else {}
+        return [
+            tallied(group, *step) for step in ([usual], [usual], [usual | rare], [rare], [usual, [rank][: rank % 2]])
+        ]
+
+    x, wide = {"x": (4, [6, 2], [0])}, {"wide": (1, [1] * 300, [2])}
+    expected = [(x, [], 3), (x, [], 1), (x | wide, [], 3), (wide, [], 1), (x, [1, 3], 2)]
+    assert on_ranks(among_four(steps), 4) == [expected] * 4
+
+
+def test_keys_that_keep_changing_do_not_pile_up(monkeypatch):
+    def steps(group):
+        results = [tallied(group, {step: ([1], []), "kept": ([math.inf], [])})[0] for step in range(100)]
+        return results[-1], len(group._layouts["a step"])
+
+    monkeypatch.setattr(control, "_MOST_KEYS", 8)
+    for last, keys in on_ranks(among_four(steps), 4):
+        assert last == {99: (4, [4], []), "kept": (4, [math.inf], [])}
+        assert keys <= 9
+
+
+@pytest.mark.usefixtures("_teams")
+@pytest.mark.parametrize("length", [1, 10**5])
+def test_values_of_any_length(length):
+    def values(group):
+        own = str(group.rank) * length
+        return (
+            group.exchange("own", own),
+            group.exchange("alike", "a" * length),
+            group.broadcast("from 2", own, 2),
+            group.gather_to_first("to 0", own),
+        )
+
+    everyone = [str(rank) * length for rank in range(4)]
+    expected = [(everyone, ["a" * length] * 4, "2" * length, [] if rank else everyone) for rank in range(4)]
+    assert on_ranks(among_four(values), 4) == expected
+
+
+@pytest.mark.usefixtures("_teams")
+def test_a_tally_against_a_barrier_is_an_error_on_all():
+    def apart(group):
+        tallied(group, {"x": ([1], [])})
+        group.barrier("a barrier") if group.rank == 3 else tallied(group, {"x": ([1], [])})
+
+    assert_all_fail(outcomes(among_four(apart), 4), "rank 0, 1, 2: a step; rank 3: a barrier")
+
+
+def test_a_run_in_two_trips_is_the_same_and_names_a_failed_rank(monkeypatch):
+    monkeypatch.setattr(butterfly, "LARGEST_TEAM", 2)
+    assert_matches_stock("ddp", 4, data=lambda: loader(15, 6), val=lambda: loader(7, 4))
+    failing = {"loss_weight": lambda batch: 1 / (int(batch[2][0]) != 14)}
+    assert_all_fail(attempt("ddp", 4, options=failing), "rank 3 failed at step 1: ZeroDivisionError")

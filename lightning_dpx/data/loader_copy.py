@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils.data import DataLoader, StackDataset, Subset, TensorDataset
+from torch.utils.data import DataLoader, StackDataset, Subset, TensorDataset, default_collate
 
 from lightning_dpx.data.small_batches import collate_for_sending
 from lightning_dpx.seeding import derive_seed, seed_host
@@ -123,8 +123,29 @@ def copy_loader(loader: DataLoader, *, num_workers: int, **changes: object) -> D
     return clone
 
 
+class _Columns(DatasetProxy):
+    """Gives a TensorDataset's batch with one lookup a tensor, where ``default_collate`` would stack single rows."""
+
+    def __getitems__(self, indices: list[int]) -> list[torch.Tensor]:
+        rows = torch.as_tensor(indices, dtype=torch.long, device="cpu")
+        return [column[rows].contiguous() for column in self._dataset.tensors]
+
+
+def _is_made_of_columns(loader: DataLoader) -> bool:
+    dataset = loader.dataset
+    if type(loader) is not DataLoader or type(dataset) is not TensorDataset or loader.collate_fn is not default_collate:
+        return False
+    are_plain = (
+        type(each) is torch.Tensor and each.is_cpu and each.layout == torch.strided for each in dataset.tensors
+    )
+    return loader.batch_sampler is not None and all(are_plain) and all(each.is_contiguous() for each in dataset.tensors)
+
+
 def request_loader(loader: DataLoader, sample_requests: Any, **changes: Any) -> DataLoader:
     """A copy of a map-style loader that yields one collated micro-batch for each request."""
+    if _is_made_of_columns(loader):
+        loader = copy.copy(loader)
+        vars(loader).update(dataset=_Columns(loader.dataset), collate_fn=list)
     slot = "sampler" if loader.batch_sampler is None else "batch_sampler"
     return copy_loader(loader, dataset=SeededDataset(loader.dataset), **{slot: sample_requests}, **changes)
 

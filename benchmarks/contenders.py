@@ -137,6 +137,7 @@ CONTENDERS: dict[str, Callable[[Race], None]] = {
     "Accelerate": accelerate,
     "dpx_ddp": partial(dpx, DPXDDPStrategy),
     "dpx_ddp, per-device BatchNorm": partial(dpx, DPXDDPStrategy, batch_norm="per_device"),
+    "dpx_ddp, global view": partial(dpx, DPXDDPStrategy, view="global"),
     "dpx_dp": partial(dpx, DPXDataParallelStrategy),
     "limit": limit,
 }

@@ -62,7 +62,7 @@ def print_table(name: str, results: Results) -> None:
 def draw(everything: dict[str, Results], path: str, title: str) -> None:
     import matplotlib.pyplot as plt
 
-    names = [name for name in CONTENDERS if name not in ("stock", "limit")]
+    names = [name for name in CONTENDERS if name not in ("stock", "limit", "dpx_ddp, global view")]
     figure, axes = plt.subplots(
         1, len(everything), figsize=(2.2 * len(everything) + 2, 2.8), sharey=True, squeeze=False
     )

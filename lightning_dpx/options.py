@@ -13,6 +13,7 @@ from lightning_dpx.errors import ConfigurationError, UnknownOptionError
 F = TypeVar("F", bound=Callable[..., None])
 
 _CHOICES: dict[str, tuple[str | None, ...]] = {
+    "view": ("slice", "global"),
     "batch_size_is": ("global", "per_device"),
     "lr_scaling": ("none", "linear", "sqrt"),
     "batch_norm": ("global", "per_device"),
@@ -28,6 +29,7 @@ _COUNTS: dict[str, tuple[int, tuple[str | None, ...]]] = {
     "seed": (0, (None,)),
     "num_workers": (0, (None, "auto")),
 }
+_FOR_SLICES = ("batch_size_is", "micro_batch_size", "batch_norm", "deal_batches")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,6 +53,7 @@ class Options:
     stall_timeout: float = 1800
     on_nonfinite: Literal["warn", "skip", "error"] = "warn"
     deal_batches: bool = False
+    view: Literal["slice", "global"] = "slice"
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():
@@ -74,6 +77,7 @@ class Options:
         is_number = isinstance(self.stall_timeout, Real) and not isinstance(self.stall_timeout, bool)
         self._require("stall_timeout", is_number and 0 < self.stall_timeout < math.inf, "a number of seconds above 0")
         self._check_scaling()
+        self._check_view()
 
     @classmethod
     def names(cls) -> list[str]:
@@ -94,6 +98,14 @@ class Options:
                 f"lr_warmup_steps={self.lr_warmup_steps} ramps up to a scaled rate, and no rate is scaled. Pass "
                 'lr_scaling="linear" or "sqrt" with base_batch_size, or warm up in your own scheduler.'
             )
+
+    def _check_view(self) -> None:
+        for option in fields(self) if self.view == "global" else ():
+            if option.name in _FOR_SLICES and (value := getattr(self, option.name)) != option.default:
+                raise ConfigurationError(
+                    f'view="global" shows the step one whole global batch, and {option.name}={value!r} rules that out. '
+                    "Leave one of them out."
+                )
 
 
 def takes_options(function: F) -> F:

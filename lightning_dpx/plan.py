@@ -66,6 +66,7 @@ class Plan:
     model_bytes: int
     optimizer_bytes: int | None
     warnings: tuple[str, ...]
+    view: Literal["slice", "global"] = "slice"
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -80,7 +81,8 @@ class Plan:
 
     def __str__(self) -> str:
         nodes = f" on {self.nodes} nodes" if self.nodes > 1 else ""
-        lines = [f"{self.strategy}: {self.devices} x {self.accelerator}{nodes}, seed {self.seed}"]
+        view = ", the global view" if self.view == "global" else ""
+        lines = [f"{self.strategy}: {self.devices} x {self.accelerator}{nodes}, seed {self.seed}{view}"]
         lines += [loader.describe(self.processes) for loader in self.loaders]
         if self.base_lr:
             steps = "" if self.steps_per_epoch is None else f", {self.steps_per_epoch} steps an epoch"

@@ -1,8 +1,9 @@
 """Stop runs at random moments, start them again on other device counts, and compare their ends with unbroken runs.
 
-    python tests/soak.py [--kills 20] [--draws 300] [--seed 0]
+    python tests/soak.py [--kills 20] [--draws 300] [--seed 0] [--no-operators]
 
 --kills is for one true script, killed again and again. --draws is for jobs with drawn settings and callbacks.
+Last, the global view's rules meet all of torch's operator samples.
 It takes minutes, so pytest does not collect it.
 """
 
@@ -19,6 +20,7 @@ import psutil
 import torch
 from ranks import ROOT, finish, run_script, start_script, survivors
 from restarts import assert_ends_as_unbroken, draw
+from view import operators
 
 JOB = ROOT / "tests" / "scripts" / "job.py"
 
@@ -77,7 +79,12 @@ if __name__ == "__main__":
     parser.add_argument("--kills", type=int, default=20)
     parser.add_argument("--draws", type=int, default=300)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--no-operators", action="store_true")
     given = parser.parse_args()
     drawn_jobs(range(given.seed, given.seed + given.draws))
     if given.kills:
         repeated_kills(given)
+    if not given.no_operators:
+        count, failures = operators.check(seed=given.seed)
+        print(f"Of {count} sliced operator samples, {len(failures)} failed.")
+        assert not failures, "\n".join(failures)

@@ -14,6 +14,7 @@ def result(output):
 
 
 @pytest.mark.slow
+@pytest.mark.slow
 def test_same_run():
     lines = run_script(EXAMPLES / "same_run.py").strip().splitlines()
     stock, dpx = (float(line.split()[-1]) for line in lines[-2:])

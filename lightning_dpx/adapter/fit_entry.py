@@ -37,7 +37,9 @@ class FitEntry:
         optimizers: Optimizers,
         seeds: Seeds,
         devices: int,
+        metrics_are_alike: bool,
     ) -> None:
+        self._metrics_are_alike = metrics_are_alike
         self.optimizers = optimizers
         self._trainer = trainer
         self._module = module
@@ -60,6 +62,8 @@ class FitEntry:
 
         values = progress.running_values()
         states = {name: state for name, state in values.metrics.states().items() if name not in values.spent}
+        if self._metrics_are_alike and group.rank != 0:
+            states = {}
         bookmarks = self._own_bookmarks(group)
         by_rank = [({}, bookmarks)] if group.broken else group.gather_to_first(SAVING, (states, bookmarks))
         all_states = [own for own, _ in by_rank]
@@ -91,7 +95,7 @@ class FitEntry:
             optimizer_steps=list(self.optimizers.steps),
             epoch_logs=[_plain(running) for running in values.logs],
             callback_metrics=scalars,
-            has_metrics=not (group.broken and states),
+            has_metrics=self._metrics_are_alike or not (group.broken and states),
         )
         return entry, tensors
 

@@ -1,7 +1,7 @@
 """After a run, one rank may score the model with a one-device Trainer.
 
 The ranks stay connected between Trainer calls, and torchmetrics syncs whenever torch has a process group. It would
-wait for ranks that are not taking part.
+wait for ranks that are not taking part. Under the global view it would count each row once a rank.
 """
 
 import inspect
@@ -9,6 +9,8 @@ import inspect
 import torchmetrics.metric
 from torch import Tensor
 from torchmetrics.utilities.distributed import gather_all_tensors
+
+from lightning_dpx.comm.rank import current_rank
 
 
 def _is_in_one_device_trainer() -> bool:
@@ -21,7 +23,9 @@ def _is_in_one_device_trainer() -> bool:
 
 
 def _gather(tensor: Tensor, group: object = None) -> list[Tensor]:
-    return [tensor] if _is_in_one_device_trainer() else gather_all_tensors(tensor, group)
+    rank = current_rank()
+    is_whole = _is_in_one_device_trainer() or (rank is not None and rank.has_global_view)
+    return [tensor] if is_whole else gather_all_tensors(tensor, group)
 
 
 def keep_lone_metrics_local() -> None:

@@ -85,6 +85,7 @@ def for_fit(
             return read(*args)
 
     def with_trained_weights(save: Callable[..., None], *args: object, **kwargs: object) -> None:
+        steps.views.settle("a checkpoint")
         with validation_weights.trained():
             save(*args, **kwargs)
 

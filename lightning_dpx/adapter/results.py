@@ -92,7 +92,7 @@ class Logs:
                 self._logged_metrics[key.metric] = value
             if key.on_step:
                 number = last_forward_value(value)
-                state = self._metrics.batch_state(value)
+                state = None if self._parallelism.home.has_global_view else self._metrics.batch_state(value)
         else:
             number = value
         size = settings["batch_size"]

@@ -187,7 +187,7 @@ class Resume:
             parameter.grad = gradient.to(parameter)
         if unused:
             self._optimizers.note_backward()
-        self._metrics.resume(saved.tensors.get("metrics", {}), self._parallelism.group, self._notes)
+        self._metrics.resume(saved.tensors.get("metrics", {}), self._parallelism.metrics_group, self._notes)
         if not saved.entry.has_metrics:
             self._notes.warn(
                 "lost metrics",

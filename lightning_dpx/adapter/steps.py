@@ -14,6 +14,7 @@ from lightning_dpx.adapter.framework import LightningFramework
 from lightning_dpx.adapter.optimizers import Optimizers
 from lightning_dpx.adapter.results import Logs
 from lightning_dpx.adapter.signals import Signals
+from lightning_dpx.adapter.views import Views
 from lightning_dpx.comm.rank import Forward
 from lightning_dpx.data.sliced_loader import GlobalBatch, MicroBatch, UserBatch
 from lightning_dpx.devices import as_scalar
@@ -40,6 +41,7 @@ class Steps:
         logs: Logs,
         optimizers: Optimizers,
         signals: Signals,
+        views: Views,
         seed: int,
     ) -> None:
         self.batch: StepBatch | None = None
@@ -48,6 +50,7 @@ class Steps:
         self.has_started = False  # The first batch has arrived, so waiting can be a stall.
         self.expects_out_of_memory = False  # While the Tuner tries batch sizes.
         self.seed = seed
+        self.views = views
         self._trainer = trainer
         self._engine = engine
         self._parallelism = parallelism
@@ -130,12 +133,15 @@ class Steps:
 
     def evaluate(self, hook: str, args: tuple[object, ...]) -> object:
         assert self.batch is not None
-        return self._take_in(self._engine.evaluate(hook, self.batch, args)).output
+        result = self._take_in(self._engine.evaluate(hook, self.batch, args))
+        self.views.after_step()
+        return result.output
 
     def train(self, args: tuple[object, ...]) -> object:
         assert self.batch is not None
         request = self._request
         result = self._take_in(self._engine.train(self.batch, args, request))
+        self.views.after_step()
         if request is None:
             return result.output
         loss = self._after_backward(result.loss, request)

@@ -14,6 +14,7 @@ T = TypeVar("T")
 
 SAVING = "saving a checkpoint"
 BATCH_NORM = "BatchNorm layer"
+VIEW = "the global view's"
 UNBUILT = "without having reached the lazy layers"
 
 
@@ -93,6 +94,12 @@ def remedy_for(tags: Sequence[str]) -> str:
         return (
             "trainer.save_checkpoint must be called on every rank, although only rank 0 writes. Move the call out of "
             "`if trainer.is_global_zero`."
+        )
+    if any(tag.startswith(VIEW) for tag in tags):
+        return (
+            "Under the global view, all ranks must do the same with the batch's tensors. Code for one rank must ask "
+            "for it in the step, as with `if self.trainer.is_global_zero`, and not from a value kept earlier. Or pass "
+            'view="slice".'
         )
     if any(tag.startswith(BATCH_NORM) for tag in tags):
         return (

@@ -88,6 +88,8 @@ class ProcessGroup(ControlGroup):
 
     @override
     def start_all_reduce(self, tag: str, tensor: Tensor) -> Callable[[], Tensor]:
+        if tensor.is_cpu and tensor.nbytes <= _INLINE_BYTES:
+            return super().start_all_reduce(tag, tensor)
         work = self._start_tagged(tag, partial(dist.all_reduce, tensor), tensor)
 
         def result() -> Tensor:

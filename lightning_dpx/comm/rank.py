@@ -37,6 +37,7 @@ class Rank:
     module: nn.Module
     micro_batched: bool = False
     apart: bool = False  # `group` has only some of the run's devices.
+    has_global_view: bool = False  # Its plain tensors are those of one device.
     forward: Forward = field(default_factory=Forward)
 
 

@@ -46,6 +46,7 @@ class GlobalBatch:
     micro_batch_size: int | None = None  # What `micro_batches` were cut at.
     bookmark: Bookmark | None = None  # Of a stream, just after this batch.
     is_dealt: bool = False  # It runs whole on one device. In the other processes it has no micro-batches.
+    is_loaded_whole: bool = False  # For the global view, which cuts it after collation.
     idle_ranks: tuple[int, ...] | None = None  # Of sharded data: the ranks that have run out.
 
     def index_list(self) -> list[int]:
@@ -68,6 +69,7 @@ class Context:
     notes: Notes
     local_processes: int = 1
     on_gpu: bool = False
+    has_global_view: bool = False
     tunes_workers: bool = True
     measured_workers: int | None = None  # The training loader's, which validation takes over.
 
@@ -94,6 +96,7 @@ class SlicedLoader(ABC):
     global_batch_size: int | None = None
     has_own_state = False
     may_deal = False
+    loads_whole = False  # On every rank.
     unwraps = False  # For a step that fetches for itself: yield plain batches, and keep the latest one.
     last_batch: GlobalBatch | None = None
 
@@ -155,7 +158,7 @@ class SlicedLoader(ABC):
 
     def say_if_devices_idle(self) -> None:
         context = self.context
-        evaluates = self.name.startswith(("val", "test"))
+        evaluates = self.name.startswith(("val", "test")) and not context.has_global_view
         if evaluates and self.verdict == "sliced" and self.is_too_small_to_slice and not context.options.deal_batches:
             size = self.global_batch_size
             assert size
@@ -219,12 +222,11 @@ class SlicedLoader(ABC):
             return
         start = self._next
         self._next = Cursor(lap=self._next.lap + 1)
-        if not self.unwraps:
-            yield from self.read(start)
-            return
         for global_batch in self.read(start):
-            self.last_batch = global_batch
-            yield global_batch.micro_batches[0][0].batch
+            global_batch.is_loaded_whole = self.loads_whole
+            if self.unwraps:
+                self.last_batch = global_batch
+            yield global_batch.micro_batches[0][0].batch if self.unwraps else global_batch
 
     @abstractmethod
     def read(self, start: Cursor) -> Iterator[GlobalBatch]:

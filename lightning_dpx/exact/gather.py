@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from lightning_dpx.comm.frames import fingerprint
 from lightning_dpx.comm.group import Group
 from lightning_dpx.comm.rank import Rank, current_rank
 from lightning_dpx.errors import ConfigurationError, DPXError
@@ -85,7 +86,7 @@ def gather_batch(tensor: Tensor) -> Tensor:
             raise DPXError("gather_batch works only while a Trainer with a dpx strategy is running. Use dpx_ddp.")
         return tensor
     _require_one_forward(rank, "gather_batch")
-    if rank.group.size == 1:
+    if rank.group.size == 1 or rank.has_global_view:
         return tensor
     rows = 0 if rank.forward.standing_in else len(tensor)
     needs_grad = tensor.requires_grad and torch.is_grad_enabled()
@@ -106,9 +107,19 @@ def gather_batch(tensor: Tensor) -> Tensor:
     return torch.cat([part[:size] for part, size in zip(stacked, sizes)])
 
 
+def _is_one_devices(rank: Rank, tensor: Tensor) -> bool:
+    """Under the global view, only code that has asked for its rank can make a tensor that differs between ranks."""
+    if type(tensor) not in (Tensor, torch.nn.Parameter):
+        return True
+    values = tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().tobytes()
+    return rank.group.are_alike("all_gather", (tuple(tensor.shape), fingerprint(values)))
+
+
 def all_gather_even(rank: Rank, tensor: Tensor, *, sync_grads: bool) -> Tensor:
     """``LightningModule.all_gather``, with an error where uneven slices would crash it or repeat a row."""
     _require_one_forward(rank, "all_gather")
+    if rank.has_global_view and _is_one_devices(rank, tensor):
+        return tensor[None] if sync_grads else tensor.detach()[None]
     shape = (0, *tensor.shape[1:]) if rank.forward.standing_in and tensor.ndim else tuple(tensor.shape)
     shapes = rank.group.exchange("all_gather", shape)
     if len(set(shapes)) > 1:

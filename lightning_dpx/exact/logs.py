@@ -85,9 +85,15 @@ def _tally_state(tally: Tally, call: _Call, state: dict[str, Any], *, adds_up: b
     tally.add(("state", call, layout), [number for tensor in state.values() for number in tensor.flatten().tolist()])
 
 
-def reduce_logs(tally: Tally, losses: Sequence[Shares] = ()) -> list[Reduced]:
-    """One value for each name, in the order of first appearance. ``losses`` are as for ``tally_logs``."""
+def reduce_logs(tally: Tally, losses: Sequence[Shares] = (), *, of_whole_batch: bool = False) -> list[Reduced]:
+    """One value for each name, in the order of first appearance. ``losses`` are as for ``tally_logs``.
+
+    ``of_whole_batch``: every rank has logged the value of the global batch, so the ranks count as one.
+    """
     calls = [(call, entry) for call, entry in tally.entries.items() if type(call) is _Call]
+    if of_whole_batch:
+        calls = [(call, Entry(1, [each / own.count for each in own.sums], own.maxima)) for call, own in calls]
+        losses = ()
     calls.sort(key=lambda pair: pair[1].maxima[2], reverse=True)
     states = _states(tally) if any(call.key.metric for call, _ in calls) else {}
     as_losses = _as_losses(tally, losses)

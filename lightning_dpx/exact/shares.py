@@ -32,6 +32,8 @@ class Shares:
     micro_batches: int = 0  # That have a loss.
     nonfinite: int = 0  # Of those that matter.
     first_nonfinite_rank: int | None = None
+    lowest: float = math.inf  # Of their losses, without NaN.
+    highest: float = -math.inf
 
     def of(self, micro_batch: MicroBatchReport) -> float:
         if not (micro_batch.counts and self.total):
@@ -52,7 +54,8 @@ def tally_losses(tally: Tally, micro_batches: Sequence[MicroBatchReport], rank: 
             tally.remarks.append(("bad weight", rank, weight))
             continue
         tally.add(("unit", unit_of(terms[0][0])))
-        tally.add("loss", sums=(rows, rows * loss, weight, weight * loss if weight else 0, loss))
+        extremes = (_NOBODY, _NOBODY) if math.isnan(loss) else (loss, -loss)
+        tally.add("loss", (rows, rows * loss, weight, weight * loss if weight else 0, loss), extremes)
         # Also where the loss is finite, so that a NaN changes no layout.
         is_bad = not math.isfinite(loss)
         tally.add("nonfinite", sums=(is_bad,), maxima=(-rank if is_bad else _NOBODY,))
@@ -116,6 +119,8 @@ class Weigher:
             unit=unit,
             total=rows if unit is None else weight,
             micro_batches=count,
+            highest=entries["loss"].maxima[0],
+            lowest=-entries["loss"].maxima[1],
             nonfinite=int(nonfinite.sums[0]),
             first_nonfinite_rank=int(-nonfinite.maxima[0]) if nonfinite.sums[0] else None,
         )

@@ -168,9 +168,10 @@ class StepReport:
     def _take_in(self, tally: Tally, manual_losses: Sequence["StepReport"]) -> Outcome:
         checksum, negated_checksum, rows_out_of_memory, *flags = tally.entries["news"].maxima
         shares = self._weigh(tally)
+        losses = [*(report.outcome().shares for report in manual_losses), shares]
         return Outcome(
             shares=shares,
-            logs=partial(reduce_logs, tally, [*(report.outcome().shares for report in manual_losses), shares]),
+            logs=partial(reduce_logs, tally, losses, of_whole_batch=self._rank.has_global_view),
             flags=int(sum(flags)),
             has_one_batch=checksum == -negated_checksum,
             changed_buffers=[key[1] for key in tally.entries if type(key) is tuple and key[0] == "changed buffer"],
@@ -190,7 +191,10 @@ class StepReport:
         outcome = self.outcome()
         if self._stays_unread:
             return outcome.unread_loss
-        return None if self._skips_nonfinite and outcome.shares.nonfinite else outcome.shares.loss
+        shares = outcome.shares
+        if shares.loss is None or (self._skips_nonfinite and shares.nonfinite):
+            return None
+        return self._on_host[0].loss if self._rank.has_global_view else shares.loss  # There each rank has all of it.
 
     # The backward
 

@@ -6,7 +6,7 @@ from typing import TypeVar
 import torch
 from torch import nn
 
-from lightning_dpx.comm.group import Group
+from lightning_dpx.comm.group import Group, SoloGroup
 from lightning_dpx.comm.rank import Rank
 from lightning_dpx.data.slicing import Layout
 from lightning_dpx.errors import Notes
@@ -37,6 +37,11 @@ class Parallelism:
     @property
     def global_batch_norm(self) -> bool:
         return self.options.batch_norm == "global" and self.options.micro_batch_size is None and self.layout.devices > 1
+
+    @property
+    def metrics_group(self) -> Group:
+        """The processes whose torchmetrics together cover the global batch."""
+        return SoloGroup() if self.home.has_global_view else self.group
 
     @property
     def share_a_generator(self) -> bool:

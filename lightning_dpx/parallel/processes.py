@@ -57,10 +57,11 @@ class ProcessParallelism(Parallelism):
     @override
     def set_up(self, patches: Patches, *, training: bool, manual_optimization: bool) -> None:
         self._is_manual = manual_optimization
+        on_slices = not self.home.has_global_view  # The view has its own rule for BatchNorm, and equal buffers.
         self._lazy_layers = {name: layer for name, layer in self.module.named_modules() if is_unbuilt(layer)}
         copy_from_first_rank(self.group, [*self._parameters().values(), *self._module_buffers().values()])
-        install_batch_norm(self.home, patches, across_slices=self.global_batch_norm)
-        if self._settings.shares_buffers:
+        install_batch_norm(self.home, patches, across_slices=self.global_batch_norm and on_slices)
+        if self._settings.shares_buffers and on_slices:
             self._buffers = BufferWatch(self.module, self.group, self.notes)
         if training:
             self.gradients = self._buckets = BucketedGradients(

@@ -58,11 +58,7 @@ class Replica:
     def _copy(self, original: nn.Module) -> nn.Module:
         if id(original) in self._twins:
             return self._twins[id(original)]
-        if (
-            isinstance(original, torch.jit.ScriptModule)
-            or hasattr(original, "_orig_mod")
-            or original._compiled_call_impl
-        ):
+        if is_compiled(original):
             raise ConfigurationError(
                 f"dpx_dp cannot copy the compiled module {type(original).__name__} to other devices. Use dpx_ddp."
             )
@@ -210,6 +206,11 @@ class Replica:
                     f"The step changes the buffer {type(original).__name__}.{name} differently on each slice. The "
                     "first device's is kept, so the run depends on the device count. Update it from gather_batch(...).",
                 )
+
+
+def is_compiled(module: nn.Module) -> bool:
+    is_wrapper = isinstance(module, torch.jit.ScriptModule) or hasattr(module, "_orig_mod")
+    return is_wrapper or bool(module._compiled_call_impl)
 
 
 def _differs(value: object, kept: object) -> bool:

@@ -38,6 +38,11 @@ class ThreadParallelism(Parallelism):
 
     @override
     def set_up(self, patches: Patches, *, training: bool, manual_optimization: bool) -> None:
+        if self.home.has_global_view:
+            raise ConfigurationError(
+                'view="global" needs every device to draw from generators of its own, and the threads of dpx_dp share '
+                "the host's. Use dpx_ddp, or dpx_ddp_notebook in a notebook."
+            )
         if training and manual_optimization:
             raise ConfigurationError(
                 "dpx_dp cannot run manual optimization on several devices, because every replica would step the "

@@ -12,6 +12,8 @@ from lightning_dpx.seeding import random_state
 
 def note_about_draws(parallelism: Parallelism, hook: str) -> tuple[str, str] | None:
     """The topic and the message, or None where draws are the same on any device count."""
+    if parallelism.home.has_global_view:
+        return None
     topic = f"draws in {hook}"
     what = f"{hook} draws random numbers, as dropout and sampling do"
     if parallelism.share_a_generator:

@@ -14,6 +14,7 @@ from lightning_dpx.comm.rank import Forward, Rank
 from lightning_dpx.data.sliced_loader import MicroBatch
 from lightning_dpx.errors import ConfigurationError
 from lightning_dpx.exact import lazy_layers
+from lightning_dpx.exact.denominator import Term
 from lightning_dpx.exact.logs import Reduced
 from lightning_dpx.exact.metrics import Metrics
 from lightning_dpx.exact.module_state import BufferSnapshot
@@ -26,7 +27,7 @@ from lightning_dpx.step.backward import Backward
 from lightning_dpx.step.batch import StepBatch
 from lightning_dpx.step.draws import warning_of_draws
 from lightning_dpx.step.framework import BackwardRequest, Framework
-from lightning_dpx.step.losses import NonFiniteLosses, loss_of, terms_of
+from lightning_dpx.step.losses import NonFiniteLosses, loss_of, require_one_loss, terms_of
 from lightning_dpx.step.retry import Undo, halve_micro_batches, is_out_of_memory
 
 
@@ -94,7 +95,7 @@ class StepEngine:
         rank = self._parallelism.ranks[0]
         is_whole = step.batch.is_whole
         report = self._new_report(rank, step.batch)
-        terms = terms_of(loss, None, step.micro_batch, self._options, is_whole=is_whole)
+        terms = self._terms(loss, None, step.micro_batch, step.batch)
         report.add(step.micro_batch.rows, loss.sum(), terms)
         backward = Backward(self._parallelism, self._framework, request, is_whole=is_whole)
         report.send(f"manual_backward{self._parallelism.describe_model()}", lambda: News(flags=backward.flags))
@@ -105,6 +106,11 @@ class StepEngine:
     def check_losses(self) -> None:
         """Wait for those that are still on their way from the GPU."""
         self._nonfinite.catch_up(waits=True)
+
+    def _terms(self, loss: Tensor | None, output: object, micro_batch: MicroBatch, batch: StepBatch) -> list[Term]:
+        if loss is not None and self._parallelism.home.has_global_view:  # Then the ranks' gradients add up.
+            return [Term("sum", 1)]
+        return terms_of(loss, output, micro_batch, self._options, is_whole=batch.is_whole)
 
     def _new_report(self, rank: Rank, batch: StepBatch) -> StepReport:
         weigh = partial(self._weigher, step=self._framework.step)
@@ -145,6 +151,8 @@ class StepEngine:
         )
 
     def _finish_backward(self, backward: Backward, reports: Sequence[StepReport]) -> Tensor | float | None:
+        if self._parallelism.home.has_global_view:
+            require_one_loss(reports[0].outcome().shares, self._parallelism.group.size, self._framework.step)
         backward.finish(reports)
         self._nonfinite.check(reports[0].outcome(), self._framework.step, self._framework.epoch)
         return reports[0].loss
@@ -218,7 +226,7 @@ class StepEngine:
         rank.forward.logs = None  # What the backward's hooks log is not this micro-batch's.
 
         loss = None if step.backward is None else loss_of(output)
-        terms = terms_of(loss, output, micro_batch, self._options, is_whole=step.batch.is_whole)
+        terms = self._terms(loss, output, micro_batch, step.batch)
         report.add(micro_batch.rows, loss, terms, logs if micro_batch.rows else ())
         sent = is_last and not self._halves  # A rank that may yet run out of memory cannot speak before its backward.
         if sent:

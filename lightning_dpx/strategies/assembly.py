@@ -15,6 +15,7 @@ from lightning_dpx.adapter.framework import LightningFramework
 from lightning_dpx.adapter.grafts import Grafts
 from lightning_dpx.adapter.hooks import UserHooks
 from lightning_dpx.adapter.loaders import Loaders
+from lightning_dpx.adapter.lone_metrics import keep_lone_metrics_local
 from lightning_dpx.adapter.loops.evaluation import EvaluationLoop, ValidationInFit
 from lightning_dpx.adapter.loops.fit import AutomaticOptimization, EpochLoop, FitLoop
 from lightning_dpx.adapter.loops.prediction import PredictionLoop
@@ -26,6 +27,7 @@ from lightning_dpx.adapter.resume import Resume
 from lightning_dpx.adapter.saving import Saver
 from lightning_dpx.adapter.signals import Signals
 from lightning_dpx.adapter.steps import Steps
+from lightning_dpx.adapter.views import Views
 from lightning_dpx.call_seeds import HookSeeder, Seeds
 from lightning_dpx.comm.rank import acting_as
 from lightning_dpx.data.shared_memory import lacks_shared_memory, shared_memory_error
@@ -66,6 +68,11 @@ class Assembly:
         self._patches = Patches()
         self._has_announced = False
         group = parallelism.group
+        # predict_step often writes files, so there each rank handles its own rows.
+        has_global_view = parallelism.options.view == "global" and trainer.state.fn != "predict"
+        parallelism.home.has_global_view = has_global_view
+        if has_global_view:
+            keep_lone_metrics_local()
 
         self.seeder = HookSeeder(seeds, parallelism.home.device)
         self._hooks = UserHooks()
@@ -82,6 +89,7 @@ class Assembly:
             notes=parallelism.notes,
             local_processes=parallelism.local_processes,
             on_gpu=parallelism.home.device.type == "cuda",
+            has_global_view=has_global_view,
             tunes_workers=tunes_workers,
         )
         self.loaders = Loaders(trainer, context, self.seeder)
@@ -95,6 +103,7 @@ class Assembly:
             logs=self._logs,
             optimizers=self.optimizers,
             signals=self._signals,
+            views=Views(parallelism),
             seed=seeds.call,
         )
         self._progress = Progress(
@@ -120,6 +129,7 @@ class Assembly:
                 optimizers=self.optimizers,
                 seeds=seeds,
                 devices=parallelism.layout.devices,
+                metrics_are_alike=has_global_view,
             )
         self.saver = Saver(trainer, group, seeds, self.latest_fit)
 
@@ -225,12 +235,13 @@ class Assembly:
                 f"micro_batch_size={micro_batch_size!r} calls training_step once a micro-batch, and under manual "
                 "optimization each call would step the optimizer. Leave micro_batch_size out."
             )
+        self.steps.views.check_module(module)
         self._hooks.scan(trainer)
         seed_lazy_layers(module, self._seeds.call, parallelism.home.device, self._patches)
         parallelism.set_up(self._patches, training=self.trains, manual_optimization=is_manual)
         replicas = [rank.module for rank in parallelism.ranks[1:]]
         self._metrics.install(
-            metric_holders(module, all_callbacks(trainer)), parallelism.group, replicas, self._patches
+            metric_holders(module, all_callbacks(trainer)), parallelism.metrics_group, replicas, self._patches
         )
         patches.for_every_call(trainer, self._signals, self._patches)
         if not self.trains:

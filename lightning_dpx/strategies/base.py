@@ -52,9 +52,9 @@ class SameRun(AdaptedStrategy):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self.options = Options(**{name: kwargs.pop(name) for name in Options.names() if name in kwargs})
         self.check_arguments(kwargs)
+        self._assembly: Assembly | None = None  # Of the latest call.
         super().__init__(*args, **kwargs)
         self.calls = CallState(self.options.seed)
-        self._assembly: Assembly | None = None  # Of the latest call.
         self._processes: Group = SoloGroup()
         self._early_checkpoint = EarlyCheckpoint()
 
@@ -83,6 +83,22 @@ class SameRun(AdaptedStrategy):
         """The processes that take part in what this one is doing."""
         rank = None if self._assembly is None else self._assembly.parallelism.home
         return rank.group if rank is not None and rank.apart else self._processes
+
+    @property
+    @override
+    def global_rank(self) -> int:
+        self._before_rank_is_read()
+        return super().global_rank
+
+    @property
+    @override
+    def local_rank(self) -> int:
+        self._before_rank_is_read()
+        return super().local_rank
+
+    def _before_rank_is_read(self) -> None:
+        if self._assembly is not None:
+            self._assembly.steps.views.before_rank_is_read()
 
     def __getstate__(self) -> dict[str, object]:
         return {**super().__getstate__(), "_assembly": None, "_processes": SoloGroup()}

@@ -9,6 +9,7 @@ from contextlib import nullcontext
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from typing_extensions import override
@@ -50,6 +51,13 @@ class DistributedRun(SameRun, AdaptedDDPStrategy):
                 raise ConfigurationError(f'{name}={value!r} cannot give the same run. Leave it out, or use "ddp".')
         if kwargs.get("ddp_comm_hook") is not None and self.options.grad_compression:
             raise ConfigurationError("grad_compression and ddp_comm_hook both replace the gradient exchange. Pass one.")
+
+    @property
+    @override
+    def root_device(self) -> torch.device:
+        """Without ``self.local_rank``, since asking for the device is not asking for the rank."""
+        assert self.parallel_devices is not None
+        return self.parallel_devices[0 if self.cluster_environment is None else self.cluster_environment.local_rank()]
 
     @override
     def run_here(self, trainer: Trainer, call: Callable[[], object]) -> object:

@@ -137,5 +137,6 @@ def make_plan(
         gradient_bytes=gradient_bytes,
         model_bytes=sum(each.nbytes for each in (*module.parameters(), *module.buffers()) if not is_lazy(each)),
         optimizer_bytes=optimizer_bytes,
+        view="global" if parallelism.home.has_global_view else "slice",
         warnings=tuple(parallelism.notes.by_topic.values()),
     )

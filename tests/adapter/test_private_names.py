@@ -142,7 +142,9 @@ OTHER_LIBRARIES = {
     "_initialize_hook": lambda: torch.nn.LazyLinear(1),
     "_ddp_params_and_buffers_to_ignore": module_with_ignored_parameters,
     "_orig_mod": lambda: torch.compile(torch.nn.Identity(), backend="eager"),
-    "_version": lambda: torch.ones(1),
+    "_version _make_wrapper_subclass": lambda: torch.ones(1),
+    "_engine_run_backward": lambda: torch.autograd,
+    "_SingleLevelFunction": lambda: torch.autograd.function,
     "_BatchNorm": lambda: torch.nn.modules.batchnorm,
     "_DropoutNd": lambda: torch.nn.modules.dropout,
     "_pytree": lambda: torch.utils,
@@ -226,7 +228,7 @@ def test_torchdata_marks_a_finished_pass():
 # Python's own, parts of our own names, keys in saved states, and LitData's list, which the tests of streams cover.
 NOT_PINNED = """
     _asdict _replace _make _fields _exit _current_frames _target_ _orig _mask _batch_ _batch_start _batch_end _loss
-    _accuracy _batched _draws _is_read_again _datasets _iterator_finished _batches_that_stepped
+    _accuracy _as _batched _draws _is_read_again _datasets _iterator_finished _batches_that_stepped
 """
 
 

@@ -79,6 +79,7 @@ def test_auto_reads_gpus_cores_and_launchers(monkeypatch):
     assert auto() == ("cuda", 2, 5, True)
 
 
+@pytest.mark.slow
 def test_the_main_job():
     output = run_script("-m", "lightning_dpx", "train", "hardware=cpu", "hardware.devices=2", fresh=True)
     (folder,) = Path("outputs").glob("*/*")

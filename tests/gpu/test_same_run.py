@@ -163,3 +163,16 @@ def test_a_nan_on_one_gpu_is_said_with_its_step():
     model = with_loss(lambda self, batch: Net.loss(self, batch) * torch.where(batch[2][0] == 8, torch.nan, 1.0))
     (warning,) = fit("ddp", 1, model=model, max_epochs=1)["warnings"]
     assert "nan at step 1 (epoch 0)" in warning
+
+
+def test_the_global_view():
+    def loss(self, batch):
+        logits = self(batch[0] + 0.1 * torch.randn_like(batch[0]))
+        return F.cross_entropy(logits, batch[1]).sqrt() + (logits @ logits.T).logsumexp(1).mean()
+
+    def model():
+        return with_loss(loss)(nn.Sequential(nn.BatchNorm1d(6), nn.Dropout(0.2)))
+
+    setup = {"model": model, "data": lambda: loader(16, 7), "val": lambda: loader(5, 4)}
+    options = {"view": "global", "seed": 0, "bucket_cap_mb": 1e-4}
+    assert_same(fit("ddp", 3, options=options, **setup), fit("ddp", 1, options=options, **setup))

@@ -17,7 +17,6 @@ from lightning_dpx.adapter.progress import Progress
 from lightning_dpx.adapter.results import Logs
 from lightning_dpx.adapter.signals import Signals
 from lightning_dpx.adapter.steps import Steps
-from lightning_dpx.data.combining import combine
 from lightning_dpx.parallel.base import Parallelism
 
 if TYPE_CHECKING:
@@ -64,15 +63,20 @@ class EvaluationLoop(Graft, _EvaluationLoop):
             with self.steps.fetching_its_own((self.stage_name, self.step_of_run(), self.batch_progress.current.ready)):
                 super()._evaluation_step(batch, batch_idx, dataloader_idx, dataloader_iter)
         else:
-            place = (self.stage_name, self.step_of_run(), dataloader_idx, batch_idx)
-            loaded, _ = combine(batch, self.parallelism.layout.devices, self.parallelism.notes)
-            if loaded.is_dealt:
-                self.dealer.add(self, loaded, place, batch_idx, dataloader_idx)
-                return
-            self.dealer.finish(self)
-            batch = self.steps.take(loaded, place, dataloader_idx, watched=self.hooks.watch_batches(self.stage_name))
-            super()._evaluation_step(batch, batch_idx, dataloader_idx, None)
+            with self.steps.views.of_one_batch():
+                self._step_on(batch, batch_idx, dataloader_idx)
         self.signals.stop_if_asked()
+
+    def _step_on(self, fetched: object, batch_idx: int, dataloader_idx: int) -> None:
+        place = (self.stage_name, self.step_of_run(), dataloader_idx, batch_idx)
+        watched = self.hooks.watch_batches(self.stage_name)
+        loaded, _ = self.steps.views.combine(fetched, has_hooks=watched)
+        if loaded.is_dealt:
+            self.dealer.add(self, loaded, place, batch_idx, dataloader_idx)
+            return
+        self.dealer.finish(self)
+        batch = self.steps.take(loaded, place, dataloader_idx, watched=watched)
+        super()._evaluation_step(batch, batch_idx, dataloader_idx, None)
 
     @override
     def _store_dataloader_outputs(self) -> None:

@@ -11,7 +11,7 @@ from typing_extensions import override
 
 from lightning_dpx.adapter import versions
 from lightning_dpx.adapter.grafting import Graft
-from lightning_dpx.adapter.hooks import UserHooks
+from lightning_dpx.adapter.hooks import AROUND_TRAINING_STEP, UserHooks
 from lightning_dpx.adapter.loaders import Loaders
 from lightning_dpx.adapter.namespace import find
 from lightning_dpx.adapter.optimizers import Optimizers
@@ -20,7 +20,6 @@ from lightning_dpx.adapter.resume import Resume
 from lightning_dpx.adapter.signals import Signals
 from lightning_dpx.adapter.steps import Steps
 from lightning_dpx.call_seeds import HookSeeder
-from lightning_dpx.data.combining import combine
 from lightning_dpx.data.sliced_loader import UserBatch
 from lightning_dpx.parallel.base import Parallelism
 from lightning_dpx.seeding import Place
@@ -147,7 +146,8 @@ class EpochLoop(Graft, _TrainingEpochLoop):
                 with self.steps.fetching_its_own(self.place()):
                     super().advance(data_fetcher)
             else:
-                super().advance(cast("_DataFetcher", _Fetcher(self, data_fetcher)))
+                with self.steps.views.of_one_batch():
+                    super().advance(cast("_DataFetcher", _Fetcher(self, data_fetcher)))
         except StopIteration:
             self.progress.exhaust()
             raise
@@ -195,9 +195,10 @@ class _Fetcher:
     def __next__(self) -> tuple[UserBatch, int, int]:
         loop = self._loop
         fetched, batch_idx, dataloader_idx = next(self._fetcher)
-        loaded, by_loader = combine(fetched, loop.parallelism.layout.devices, loop.parallelism.notes)
+        watched = loop.hooks.watch_batches("train")
+        loaded, by_loader = loop.steps.views.combine(fetched, has_hooks=loop.hooks.any_of(*AROUND_TRAINING_STEP))
         loop.progress.note_fetched(by_loader)
-        batch = loop.steps.take(loaded, loop.place(), watched=loop.hooks.watch_batches("train"))
+        batch = loop.steps.take(loaded, loop.place(), watched=watched)
         return batch, batch_idx, dataloader_idx
 
 

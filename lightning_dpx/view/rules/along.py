@@ -1,0 +1,106 @@
+"""Operations along some dimensions: local if those are not the sliced one, and an all-reduce for a sum over it."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_dpx.view.collectives import sum_over_ranks
+from lightning_dpx.view.rules.pointwise import on_parts
+from lightning_dpx.view.rules.table import dims_of, map_results, need, only_sliced, part, rule, writing
+from lightning_dpx.view.tensor import Sliced
+
+
+def along_others(func: Any, x: Tensor, dims: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Tensors among the other arguments, such as ``gather``'s indices, must line up with ``x``."""
+    x = only_sliced(x)
+    split = x.split_
+    named = dims_of(x, dims)
+    need(split.dim not in named)
+    need(all(each.ndim == x.ndim for each in (*args, *kwargs.values()) if isinstance(each, Tensor)))
+    parts = [part(each, split) for each in args]
+    named_parts = {name: part(each, split) for name, each in kwargs.items()}
+    if func.__name__.endswith("_"):
+        func(writing(x), *parts, **named_parts)
+        return x
+    without_them = split.at(split.dim - sum(dim < split.dim for dim in named))
+    results = func(x.local, *parts, **named_parts)
+    return map_results(results, lambda result: x.like(result, split if result.ndim == x.ndim else without_them))
+
+
+def _dims_given(args: tuple[Any, ...], kwargs: dict[str, Any], position: int, default: int | None) -> object:
+    if len(args) > position:
+        return args[position]
+    return next((kwargs[name] for name in ("dim", "dims", "axis") if name in kwargs), default)
+
+
+def _along(position: int, default: int | None = None) -> Callable[..., Any]:
+    """For operations whose dimensions are the argument at ``position``, after the tensor."""
+
+    def apply(func: Any, x: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+        return along_others(func, x, _dims_given(args, kwargs, position, default), args, kwargs)
+
+    return apply
+
+
+rule(
+    "softmax log_softmax cumsum cumprod logsumexp logcumsumexp argmax argmin var std var_mean std_mean prod nansum "
+    "nanmean median gather scatter scatter_ scatter_add scatter_add_ narrow select count_nonzero"
+)(_along(0))
+rule("sort argsort")(_along(0, default=-1))
+rule("unbind")(_along(0, default=0))
+rule("topk")(_along(1, default=-1))
+rule("split split_with_sizes")(_along(1, default=0))
+rule("norm roll", torch.linalg.norm, torch.linalg.vector_norm)(_along(1))
+
+
+@rule("flip")
+def _flip(func: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+    return along_others(func, x, args if len(args) > 1 else _dims_given(args, kwargs, 0, None), args, kwargs)
+
+
+@rule("glu")
+def _glu(func: Any, x: Tensor, dim: int = -1) -> Any:
+    return along_others(func, x, dim, (dim,), {})
+
+
+@rule("max min amax amin any all")
+def _extreme(func: Any, x: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+    if args and isinstance(args[0], Tensor):
+        return on_parts(func, (x, *args), kwargs)
+    if args or kwargs:
+        return along_others(func, x, _dims_given(args, kwargs, 0, None), args, kwargs)
+
+    # Of everything: one value a row is gathered. With ties, two stages would share out a gradient in another way.
+    x = only_sliced(x)
+    need(x.ndim > 1 and x.numel() and not (x.requires_grad and torch.is_grad_enabled()))
+    by_row = getattr(torch, {"max": "amax", "min": "amin"}.get(func.__name__, func.__name__))
+    return func(by_row(x, [dim for dim in range(x.ndim) if dim != x.split_.dim]))
+
+
+def _summed(x: Sliced, dims: list[int], keepdim: bool, dtype: torch.dtype | None) -> Tensor:
+    """16-bit values are added up in float32, as torch does."""
+    dtype = dtype or x.dtype
+    wide = torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else None
+    return sum_over_ranks(x.local.sum(dims, keepdim, dtype=wide), x.view_.group, x.tag("sum"))
+
+
+@rule("sum mean")
+def _sum_or_mean(func: Any, x: Tensor, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Any:
+    x = only_sliced(x)
+    dims = dims_of(x, dim)
+    if x.split_.dim not in dims:
+        return along_others(func, x, dims, (dims, keepdim), {"dtype": dtype})
+    is_mean = func.__name__ == "mean"
+    need(x.dtype.is_floating_point or not (is_mean or x.dtype.is_complex))
+    need(
+        dtype is None or (dtype.is_floating_point and x.dtype.is_floating_point and dtype.itemsize >= x.dtype.itemsize)
+    )
+    total = _summed(x, dims, keepdim, dtype)
+    if is_mean:
+        total = total / math.prod(x.shape[each] for each in dims)
+    if (dtype or x.dtype) in (torch.float16, torch.bfloat16):
+        total = total.to(func(x.local.new_zeros(1), dtype=dtype).dtype)  # Autocast has a say.
+    return total

@@ -1,0 +1,95 @@
+"""Questions about a tensor, its place in autograd, and copies of it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_dpx.view.rules.table import first_sliced, need, only_sliced, part, plain, rule
+from lightning_dpx.view.tensor import Sliced
+
+
+def _local(value: object) -> object:
+    return value.local if type(value) is Sliced else value
+
+
+@rule(
+    "is_cuda is_cpu is_mps is_xpu is_xla is_meta is_sparse is_nested is_quantized is_mkldnn is_leaf layout itemsize "
+    "requires_grad retains_grad grad_fn output_nr _version is_floating_point is_complex is_signed is_inference "
+    "element_size get_device result_type retain_grad",
+)
+def _same_as_for_its_rows(func: Any, *args: object) -> object:
+    return func(*map(_local, args))
+
+
+@rule("new_zeros new_ones new_full new_empty new_tensor")
+def _takes_only_its_type(func: Any, x: Sliced, *args: object, **kwargs: object) -> object:
+    return func(only_sliced(x, (*args, *kwargs.values())).local, *args, **kwargs)
+
+
+@rule("numel nelement")
+def _count(func: Any, x: Sliced) -> int:
+    return x.shape.numel()
+
+
+@rule("ndimension")
+def _rank(func: Any, x: Sliced) -> int:
+    return x.ndim
+
+
+@rule("is_contiguous")
+def _is_contiguous(func: Any, x: Sliced, memory_format: torch.memory_format = torch.contiguous_format) -> bool:
+    """A slice of one row would answer otherwise than its neighbours. Any ``view`` of a sliced tensor works."""
+    return memory_format == torch.contiguous_format
+
+
+@rule("to type type_as float double half bfloat16 long int short bool byte cpu cuda pin_memory requires_grad_ detach_")
+def _convert(func: Any, x: Tensor, *args: object, **kwargs: object) -> object:
+    result = func(_local(x), *map(_local, args), **kwargs)
+    if type(x) is not Sliced or not isinstance(result, Tensor):
+        return result
+    return x if result is x.local and "memory_format" not in kwargs else x.like(result)
+
+
+@rule("contiguous clone detach data zeros_like ones_like full_like empty_like")
+def _copy(func: Any, x: Sliced, *args: object, **kwargs: object) -> Sliced:
+    x = only_sliced(x, (*args, *kwargs.values()))
+    return x.like(func(x.local, *args, **kwargs))
+
+
+@rule(Tensor.requires_grad.__set__)  # type: ignore[attr-defined]
+def _set_requires_grad(func: Any, x: Sliced, value: bool) -> None:
+    x.local.requires_grad = value
+
+
+@rule(Tensor.data.__set__)  # type: ignore[attr-defined]
+def _set_data(func: Any, x: Tensor, value: Tensor) -> None:
+    if type(x) is not Sliced:
+        x.data = plain(value, "data")
+        return
+    need(value.shape == x.shape and value.dtype == x.dtype)
+    x.local.data = part(value, x.split_)
+
+
+@rule("grad")
+def _get_gradient(func: Any, x: Sliced) -> Sliced | None:
+    return None if x.local.grad is None else x.like(x.local.grad)
+
+
+@rule(Tensor.grad.__set__)  # type: ignore[union-attr]
+def _set_gradient(func: Any, x: Sliced, value: Tensor | None) -> None:
+    x = only_sliced(x)
+    x.local.grad = None if value is None else part(value, x.split_)
+
+
+@rule("register_hook")
+def _register_hook(func: Any, x: Sliced, hook: Callable[[Tensor], Tensor | None]) -> object:
+    split = first_sliced([x]).split_
+    view = x.view_  # The hook must not keep `x` alive.
+
+    def on_rows(gradient: Tensor) -> Tensor | None:
+        changed = hook(Sliced(gradient, split, view))
+        return None if changed is None else part(changed, split)
+
+    return x.local.register_hook(on_rows)

@@ -1,0 +1,64 @@
+"""Draws in the shape of a sliced tensor come from the stream. Any other is made whole, from generators seeded alike."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_dpx.view import stream
+from lightning_dpx.view.rules.table import need, only_sliced, rule, writing
+from lightning_dpx.view.tensor import Sliced
+
+
+@rule("dropout dropout_ feature_dropout feature_dropout_")
+def _dropout(func: Any, x: Tensor, p: float, train: bool) -> Sliced:
+    x = only_sliced(x)
+    if not (train and p):
+        return x
+    need(0 < p < 1 and x.dtype.is_floating_point)
+    shape = x.shape
+    if func.__name__.startswith("feature"):  # One draw for each channel.
+        need(x.ndim > 1 and x.split_.dim < 2)
+        shape = torch.Size([*shape[:2], *[1] * (x.ndim - 2)])
+    kept = stream.kept(x, p, shape)  # It is all that the backward needs, at a byte an element.
+    if func.__name__.endswith("_"):
+        writing(x).mul_(kept).div_(1 - p)
+        return x
+    return x.like((x.local * kept).div_(1 - p))
+
+
+@rule("rand_like randn_like")
+def _draw_like(func: Any, x: Tensor, *, dtype: Any = None, device: Any = None, requires_grad: bool = False) -> Sliced:
+    x = only_sliced(x)
+    dtype = dtype or x.dtype
+    need(dtype.is_floating_point)
+    draw = stream.uniform if func is torch.rand_like else stream.normal
+    return x.like(draw(x, dtype).to(device or x.device).contiguous().requires_grad_(requires_grad))
+
+
+@rule(Tensor.uniform_)
+def _fill_evenly(func: Any, x: Sliced, low: float = 0, high: float = 1, /) -> Sliced:
+    need(x.dtype.is_floating_point and low <= high)
+    writing(x).copy_(stream.uniform(x, x.dtype) * (high - low) + low)
+    return x
+
+
+@rule(Tensor.normal_)
+def _fill_normally(func: Any, x: Sliced, mean: float = 0, std: float = 1, *, generator: object = None) -> Sliced:
+    need(x.dtype.is_floating_point and std >= 0 and generator is None)
+    writing(x).copy_(stream.normal(x, x.dtype) * std + mean)
+    return x
+
+
+@rule(Tensor.bernoulli_)
+def _fill_with_bits(func: Any, x: Tensor, p: float = 0.5) -> Sliced:
+    x = only_sliced(x)
+    need(isinstance(p, float) and 0 < p < 1)
+    writing(x).copy_(stream.kept(x, 1 - p))
+    return x
+
+
+@rule(torch.bernoulli, Tensor.bernoulli)
+def _bernoulli(func: Any, x: Sliced) -> Sliced:
+    need(x.dtype.is_floating_point)
+    return x.like((stream.uniform(x, torch.promote_types(x.dtype, torch.float32)) < x.local).to(x.dtype))

@@ -1,0 +1,111 @@
+"""Layers that treat rows alone, and BatchNorm, which does not."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lightning_dpx.exact.batch_statistics import global_batch_norm
+from lightning_dpx.view.rules.table import map_results, need, only_sliced, part, rule
+from lightning_dpx.view.tensor import Sliced
+
+
+def _leaves_alone(dimensions: Callable[..., int]) -> Callable[..., Any]:
+    """For a layer on one sliced tensor. ``dimensions`` tells from its arguments how many leading ones are batch."""
+
+    def apply(func: Any, x: Tensor, /, *args: object, **kwargs: object) -> Any:
+        x = only_sliced(x, (*args, *kwargs.values()))
+        need(x.split_.dim < dimensions(x, *args, **kwargs))
+        return map_results(func(x.local, *args, **kwargs), x.like)
+
+    return apply
+
+
+def _all_but(last: int) -> Callable[..., Any]:
+    return _leaves_alone(lambda x, /, *args, **kwargs: x.ndim - last)
+
+
+def _of_embedding(
+    x: Tensor, *args: object, max_norm: object = None, scale_grad_by_freq: bool = False, **_: object
+) -> int:
+    return x.ndim if max_norm is None and not scale_grad_by_freq else 0  # Both look at the whole batch.
+
+
+rule(F.linear)(_all_but(1))
+rule("tril triu")(_all_but(2))
+rule(F.pixel_shuffle, F.pixel_unshuffle, F.unfold)(_all_but(3))
+rule(F.embedding)(_leaves_alone(_of_embedding))
+rule(F.one_hot)(_leaves_alone(lambda x, num_classes=-1: x.ndim if num_classes > 0 else 0))
+rule(F.layer_norm, F.rms_norm)(_leaves_alone(lambda x, shape, *args, **kwargs: x.ndim - len(shape)))
+rule(F.pad)(_leaves_alone(lambda x, pad, mode, value: x.ndim - len(pad) // 2 - (mode != "constant")))
+rule(F.interpolate, torch.group_norm, F.prelu, torch.prelu)(_leaves_alone(lambda x, /, *args, **kwargs: x.ndim > 1))
+for axes in (1, 2, 3):
+    names = ("conv", "conv_transpose", "max_pool", "avg_pool", "adaptive_avg_pool", "adaptive_max_pool")
+    rule(*(getattr(F, f"{name}{axes}d") for name in names))(_all_but(axes + 1))
+
+
+@rule(F.grid_sample)
+def _grid_sample(func: Any, x: Tensor, grid: Tensor, **kwargs: object) -> Sliced:
+    x = only_sliced(x)
+    need(x.split_.dim == 0)
+    return x.like(func(x.local, part(grid, x.split_), **kwargs))
+
+
+@rule(F.instance_norm)
+def _instance_norm(func: Any, x: Tensor, **kwargs: Any) -> Sliced:
+    x = only_sliced(x, kwargs.values())
+    need(x.split_.dim == 0 and (kwargs["running_mean"] is None or not kwargs["use_input_stats"]))
+    if x.local.numel():
+        return x.like(func(x.local, **kwargs))
+    return x.like(
+        func(torch.cat([x.local, x.local.new_zeros(1, *x.shape[1:])]), **kwargs)[:0]
+    )  # It takes no empty batch.
+
+
+@rule(F.batch_norm)
+def _batch_norm(func: Any, x: Tensor, *running: Tensor | None, training: bool, **kwargs: Any) -> Sliced:
+    x = only_sliced(x, (*running, *kwargs.values()))
+    need(x.split_.dim != 1 and x.ndim > 1 and x.numel())
+    if not training or x.view_.group.size == 1:
+        return x.like(func(x.local, *running, training=training, **kwargs))
+    mean, variance = running
+    return x.like(global_batch_norm(x.view_.rank, x.tag("BatchNorm"), x.local, mean, variance, **kwargs))
+
+
+@rule("lstm gru rnn_tanh rnn_relu")
+def _recurrent(
+    func: Any,
+    x: Tensor,
+    state: Any,
+    weights: Sequence[Tensor],
+    has_biases: bool,
+    layers: int,
+    dropout: float,
+    training: bool,
+    both_ways: bool,
+    batch_first: bool,
+) -> tuple[Tensor, ...]:
+    """With dropout between them, the layers run one at a time."""
+    x = only_sliced(x)
+    need(
+        isinstance(weights, list) and x.split_.dim == (0 if batch_first else 1)
+    )  # A packed sequence has other arguments.
+    of_state = x.split_.at(1)
+    state = map_results(state, lambda each: part(each, of_state))
+    at_once = 1 if dropout and training else layers
+    ways = 1 + both_ways
+    weights_of_layer = len(weights) // layers
+    last_states = []
+    for first in range(0, layers, at_once):
+        if first:
+            x = only_sliced(F.dropout(x, dropout))
+        own_state = map_results(state, lambda each, first=first: each[first * ways : (first + at_once) * ways])  # type: ignore[misc]
+        own_weights = weights[first * weights_of_layer : (first + at_once) * weights_of_layer]
+        output, *last = func(
+            x.local, own_state, own_weights, has_biases, at_once, 0.0, training, both_ways, batch_first
+        )
+        x = x.like(output)
+        last_states.append(last)
+    return x, *(x.like(torch.cat(each), of_state) for each in zip(*last_states))

@@ -1,0 +1,110 @@
+"""The table of rules, and what they have in common."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lightning_dpx.view.split import Split
+from lightning_dpx.view.tensor import Sliced
+
+Rule = TypeVar("Rule", bound=Callable[..., object])
+RULES: dict[object, Callable[..., object]] = {}  # Each takes the function, and then its arguments.
+
+
+class NoRuleError(Exception):
+    """The rule does not cover this call, which then runs whole."""
+
+
+def need(condition: object) -> None:
+    if not condition:
+        raise NoRuleError
+
+
+def rule(*functions: object) -> Callable[[Rule], Rule]:
+    """A text stands for the functions and Tensor methods of its names. Some exist only in some versions of torch."""
+
+    def register(implementation: Rule) -> Rule:
+        for each in functions:
+            for function in _named(each) if isinstance(each, str) else [each]:
+                assert RULES.setdefault(function, implementation) is implementation, function
+        return implementation
+
+    return register
+
+
+def _named(names: str) -> list[object]:
+    found: list[object] = []
+    for name in names.split():
+        for owner in (torch, Tensor, torch.special, F):
+            function: Any = getattr(owner, name, None)
+            if callable(function) and not _is_written_in_python(function) and not isinstance(function, type):
+                found.append(function)
+            elif owner is Tensor and hasattr(function, "__set__"):  # An attribute.
+                found.append(function.__get__)
+    return found
+
+
+def _is_written_in_python(function: object) -> bool:
+    """Those of torch.nn.functional have other arguments than their namesakes, which they go on to call."""
+    return getattr(function, "__globals__", None) is vars(F)
+
+
+def first_sliced(values: Iterable[object]) -> Sliced:
+    for value in values:
+        if type(value) is Sliced:
+            return value
+    raise NoRuleError
+
+
+def only_sliced(x: object, others: Iterable[object] = ()) -> Sliced:
+    if type(x) is not Sliced or any(type(other) is Sliced for other in others):
+        raise NoRuleError
+    return x
+
+
+def plain(value: Any, doing: str) -> Any:
+    return value.gathered(doing) if type(value) is Sliced else value
+
+
+def part(value: Any, split: Split) -> Any:
+    """This rank's part of an operand. A negative ``split.dim`` counts from the right, as broadcasting does."""
+    if not isinstance(value, Tensor):
+        return value
+    dim = split.dim + value.ndim if split.dim < 0 else split.dim
+    if type(value) is Sliced and value.split_ == (dim, split.rows, split.outer, split.inner):
+        return value.local
+    broadcasts = split.dim < 0 and (dim < 0 or value.shape[dim] == 1)
+    need(broadcasts or (dim < value.ndim and value.shape[dim] == split.length))
+    need(not value.is_sparse)
+    whole = plain(value, "operands that are sliced in different ways")
+    return whole if broadcasts else split.at(dim).cut(whole)
+
+
+def from_right(x: Sliced) -> Split:
+    return x.split_.at(x.split_.dim - x.ndim)
+
+
+def result_from_right(x: Sliced, local: Tensor, split: Split) -> Sliced:
+    return x.like(local, split.at(split.dim + local.ndim))
+
+
+def map_results(results: Any, change: Callable[[Tensor], Tensor]) -> Any:
+    """Over a tensor, or a tuple, list or named result of them."""
+    return change(results) if isinstance(results, Tensor) else type(results)(list(map(change, results)))
+
+
+def dims_of(x: Tensor, dims: Any) -> list[int]:
+    if dims is None or (isinstance(dims, tuple | list) and not dims):
+        return list(range(x.ndim))
+    dims = dims if isinstance(dims, tuple | list) else [dims]
+    need(all(type(dim) is int and -x.ndim <= dim < x.ndim for dim in dims))
+    return [dim % x.ndim for dim in dims]
+
+
+def writing(x: Sliced) -> Tensor:
+    """The rows that an in-place operation is about to change."""
+    x.view_.loans.before_writing(x.local)
+    return x.local

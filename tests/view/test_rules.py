@@ -1,0 +1,64 @@
+"""Each rule gives the values and gradients of the unsliced call."""
+
+import pytest
+import torch
+from ranks import on_ranks
+
+from lightning_dpx import DPXError
+from lightning_dpx.comm.group import SoloGroup
+from lightning_dpx.comm.rank import Rank
+from lightning_dpx.errors import Notes
+from lightning_dpx.view.batch import from_whole
+from lightning_dpx.view.split import Rows
+from lightning_dpx.view.tensor import Sliced, View
+from view import operators
+
+
+@pytest.mark.slow
+def test_a_seeded_part_of_torchs_operator_samples():
+    count, failures = on_ranks(lambda: operators.check(cases_each=6, share=0.25), timeout=280)[0]
+    assert failures == []
+    assert count > 300
+
+
+def sliced(whole, sizes=None, rank=0):
+    """As one rank sees it. Without others, only what is local works."""
+    view = View(Rank(SoloGroup(), torch.device("cpu"), None), Notes(speaks=False))
+    return from_whole(whole, Rows(sizes or [len(whole)], rank), view)
+
+
+@pytest.mark.parametrize(
+    ("change", "shape", "own"),
+    [
+        (lambda x: x, (5, 4, 6), (2, 4, 6)),
+        (lambda x: x.transpose(0, 1).reshape(-1, 6), (20, 6), (8, 6)),
+        (lambda x: x.view(5, 4, 2, 3).permute(0, 2, 1, 3).flatten(0, 1), (10, 4, 3), (4, 4, 3)),
+        (lambda x: torch.cat([x, x]).chunk(2)[1][:, 0], (5, 6), (2, 6)),
+        (lambda x: torch.einsum("btc,bsc->tbs", x, x).softmax(-1).sum(0), (5, 4), (2, 4)),
+        (lambda x: torch.nn.MultiheadAttention(6, 2, 0.1, batch_first=True)(x, x, x)[0], (5, 4, 6), (2, 4, 6)),
+        (lambda x: torch.nn.LSTM(6, 3, 2, batch_first=True, dropout=0.5)(x)[1][0], (2, 5, 3), (2, 2, 3)),
+    ],
+)
+def test_a_rank_holds_only_its_rows(change, shape, own):
+    result = change(sliced(torch.randn(5, 4, 6), [3, 2], rank=1))
+    assert (type(result), result.shape, result.local.shape) == (Sliced, shape, own)
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_a_write_through_a_view_across_the_batch_is_refused(mode):
+    with mode():
+        x = sliced(torch.zeros(3, 2))
+        first = x[0]
+        with pytest.raises(DPXError, match="still in use"):
+            x.add_(1)
+        first.add_(1)
+        with pytest.raises(DPXError, match="was changed in place"):
+            x.view_.loans.check()
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_what_outlives_its_view_is_a_plain_tensor(mode):
+    with mode():
+        kept = sliced(torch.arange(3.0)) * 2
+        kept.view_.close()
+    assert (type(kept), kept.tolist()) == (torch.Tensor, [0, 2, 4])

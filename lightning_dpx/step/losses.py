@@ -55,7 +55,8 @@ def terms_of(
 
 def require_one_loss(shares: Shares, ranks: int, step: int) -> None:
     """Under the global view only the first rank's loss starts a gradient, so the others' must be the same."""
-    differs = shares.highest > shares.lowest and not math.isclose(shares.highest, shares.lowest, rel_tol=_ROUNDING)
+    is_close = math.isclose(shares.highest, shares.lowest, rel_tol=_ROUNDING, abs_tol=_ROUNDING**2)
+    differs = shares.highest > shares.lowest and not is_close
     if differs or shares.micro_batches not in (0, ranks):
         raise ConfigurationError(
             f'Under view="global" every rank must have the loss of the global batch. At step {step}, '

@@ -1,12 +1,14 @@
 """Turn what a rank has loaded into the global batch."""
 
-from collections.abc import Mapping
+import copy
+from collections.abc import MutableMapping
 from typing import Any
 
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 
 from lightning_dpx.comm.group import VIEW
+from lightning_dpx.errors import ConfigurationError
 from lightning_dpx.view import dispatch  # noqa: F401  It gives Sliced its operations.
 from lightning_dpx.view.split import Rows, Split
 from lightning_dpx.view.tensor import Sliced, View
@@ -32,13 +34,19 @@ def from_slice(batch: Any, rows: Rows, view: View) -> object:
     def join(field: Any) -> object:
         if isinstance(field, Tensor):
             return Sliced(field[: rows.own], Split(0, rows), view)
-        if isinstance(field, Mapping):
-            for key in field:
-                field[key] = join(field[key])  # type: ignore[index]
-            return field
+        if isinstance(field, MutableMapping):
+            joined = copy.copy(field)  # The loader still holds its own, and would keep the sliced tensors alive.
+            joined.update({key: join(value) for key, value in field.items()})
+            return joined
+        if not isinstance(field, list | tuple):
+            raise ConfigurationError(
+                f'view="global" cannot tell the rows of the {type(field).__name__} in this batch. Give the loader a '
+                "collate_fn of your own, which may just call default_collate, so that batches are collated whole."
+            )
         if field and isinstance(field[0], str | bytes):
             by_rank = view.group.exchange(f"{VIEW} texts of a batch", field[: rows.own])
             return type(field)(text for own in by_rank for text in own)
-        return type(field)(*map(join, field)) if hasattr(field, "_fields") else type(field)(map(join, field))
+        make: Any = type(field)
+        return make(*map(join, field)) if hasattr(field, "_fields") else make(map(join, field))
 
     return join(batch)

@@ -112,7 +112,9 @@ def test_collators_see_the_whole_batch(data):
     assert ["loads and collates the whole batches" in note for note in run["plan"].warnings] == [True]
 
 
-def test_texts_match_the_rows_and_two_loaders_their_own_sizes():
+def test_texts_match_the_rows_and_two_loaders_their_own_sizes(monkeypatch):
+    monkeypatch.delattr(Sliced, "gathered")  # Nothing keeps these batches.
+
     def loss(self, batch):
         self.seen.append(list(batch["named"]["name"]))
         return self(batch["named"]["x"]).square().mean() + Net.loss(self, batch["other"])

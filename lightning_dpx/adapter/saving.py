@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
-import threading
+from contextlib import nullcontext
 from typing import TYPE_CHECKING
 
 from lightning_dpx.adapter.fit_entry import FitEntry
@@ -15,6 +15,7 @@ from lightning_dpx.checkpoint.files import PathLike, exists, root_cause
 from lightning_dpx.checkpoint.finite import FiniteGuard
 from lightning_dpx.comm.group import SAVING, Group, remedy_for
 from lightning_dpx.errors import CheckpointError, say, warn
+from lightning_dpx.supervision.deadlines import if_longer_than
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
@@ -63,13 +64,9 @@ class Saver:
     def _meet(self) -> None:
         """Ranks in a collective of the user's own never answer, and no watchdog runs between Trainer calls."""
         message = f"dpx: rank 0 is waiting for the other ranks to save. {remedy_for([SAVING])}"
-        reminder = threading.Timer(_PATIENCE, say, [message, sys.stderr])
-        if self._group.rank == 0 and self._group.size > 1:
-            reminder.start()
-        try:
+        reminds = self._group.rank == 0 and self._group.size > 1
+        with if_longer_than(_PATIENCE, lambda: say(message, sys.stderr)) if reminds else nullcontext():
             self._group.barrier(SAVING)
-        finally:
-            reminder.cancel()
 
     def _write(self, checkpoint: Checkpoint, path: str, storage_options: object) -> None:
         if self._group.broken and {} in checkpoint.get("optimizer_states", ()):

@@ -51,6 +51,10 @@ def ratio(numerator: Number, denominator: Number) -> Number:
     return numerator / denominator if denominator else 0.0
 
 
+def unless_zero(number: Number, otherwise: Number) -> Number:
+    return torch.where(number == 0, otherwise, number) if isinstance(number, Tensor) else number or otherwise
+
+
 def start_share(rank: Rank, losses: Sequence[CountedLoss], *, skips_nonfinite: bool) -> Callable[[], GPUShare]:
     weights = [as_number(each.term.denominator) for each in losses]
     units = [unit_of(each.term.source) for each in losses]

@@ -11,7 +11,16 @@ from lightning_dpx.comm.rank import Rank
 from lightning_dpx.comm.tally import EXACT, Tally
 from lightning_dpx.devices import HostCopy
 from lightning_dpx.exact.denominator import Term
-from lightning_dpx.exact.gpu_shares import CountedLoss, GPUShare, Number, as_number, is_on_gpu, ratio, start_share
+from lightning_dpx.exact.gpu_shares import (
+    CountedLoss,
+    GPUShare,
+    Number,
+    as_number,
+    is_on_gpu,
+    ratio,
+    start_share,
+    unless_zero,
+)
 from lightning_dpx.exact.logs import Reduced, as_logged, reduce_logs, tally_logs
 from lightning_dpx.exact.reports import FLAGS, OUT_OF_MEMORY, Log, MicroBatchReport
 from lightning_dpx.exact.shares import Shares, tally_losses
@@ -85,8 +94,7 @@ class _Guess:
             scale = rows / self._size
         else:
             weight = as_number(term.denominator)
-            is_unset = self._per_weight == 0
-            self._per_weight = self._per_weight + is_unset * ratio(rows / self._size, weight)
+            self._per_weight = unless_zero(self._per_weight, ratio(rows / self._size, weight))
             scale = weight * self._per_weight
         self.total = self.total + scale
         return scale

@@ -9,11 +9,13 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
 import psutil
+
+from lightning_dpx.supervision.deadlines import if_longer_than
 
 # A child's parent may be gone before the child can ask who it was, so the parent's id is handed down.
 PARENT_VARIABLE = "DPX_PARENT_PID"
@@ -129,16 +131,9 @@ def _at_exit(disconnect: Callable[[], None]) -> None:
         end_job(failure)
 
 
-@contextlib.contextmanager
-def ending_job_if_stuck() -> Iterator[None]:
+def ending_job_if_stuck() -> contextlib.AbstractContextManager[None]:
     """For the clean-up after a failure, which a GPU in a lost collective could hold up for ever."""
-    timer = threading.Timer(_CLEAN_UP, end_job, [_last_words or "a rank failed"])
-    timer.daemon = True
-    timer.start()
-    try:
-        yield
-    finally:
-        timer.cancel()
+    return if_longer_than(_CLEAN_UP, lambda: end_job(_last_words or "a rank failed"))
 
 
 def end_job(cause: str, *, speak: bool = True) -> NoReturn:

@@ -2,13 +2,13 @@
 
 import os
 import sys
-import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
 
 import torch.distributed as dist
 
+from lightning_dpx.supervision.deadlines import if_longer_than
 from lightning_dpx.supervision.stalls import name_ranks
 
 PATIENCE = 30.0
@@ -49,13 +49,6 @@ def _report(prefix: str, rank: int, size: int) -> None:
     )
 
 
-@contextmanager
-def reporting_missing_ranks(prefix: str, rank: int, size: int) -> Iterator[None]:
+def reporting_missing_ranks(prefix: str, rank: int, size: int) -> AbstractContextManager[None]:
     """The wait goes on after the report, since a large job can be slow to start."""
-    timer = threading.Timer(PATIENCE, _report, [prefix, rank, size])
-    timer.daemon = True
-    timer.start()
-    try:
-        yield
-    finally:
-        timer.cancel()
+    return if_longer_than(PATIENCE, lambda: _report(prefix, rank, size))

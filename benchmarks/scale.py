@@ -90,9 +90,9 @@ class _Clock:
     seconds = 0.0
 
     def timed(self, function: Callable[..., object]) -> Callable[..., object]:
-        def with_clock(*args: object) -> object:
+        def with_clock(*args: object, **kwargs: object) -> object:
             began = time.perf_counter()
-            result = function(*args)
+            result = function(*args, **kwargs)
             self.seconds += time.perf_counter() - began
             return result
 

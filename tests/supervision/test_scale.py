@@ -18,6 +18,7 @@ from lightning_dpx.supervision.stalls import StallWatch, Status
 
 @pytest.fixture
 def costs(monkeypatch):
+    pytest.importorskip("PIL", reason="the benchmark needs pillow")
     monkeypatch.syspath_prepend(ROOT / "benchmarks")
 
     def in_a_process(*arguments):

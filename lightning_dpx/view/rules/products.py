@@ -80,6 +80,7 @@ def _attention(
     x = first_sliced([query, key, value, attn_mask])
     split = from_right(x)
     need(split.dim < (-3 if how.get("enable_gqa") else -2))
+    need(query.ndim == key.ndim == value.ndim)  # If they broadcast, an empty slice gets another graph.
     if dropout_p and not x.is_cuda:
         return first_sliced([_attention_in_steps(query, key, value, attn_mask, dropout_p, is_causal, **how)])
     parts = [part(each, split) for each in (query, key, value, attn_mask)]

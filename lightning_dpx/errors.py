@@ -2,6 +2,7 @@
 
 import sys
 import warnings
+from collections.abc import Sequence
 from typing import TextIO
 
 from tqdm import tqdm
@@ -15,12 +16,25 @@ class ConfigurationError(DPXError, ValueError):
     """An option, loader or model that the strategy cannot run as the one-device run."""
 
 
+class ViewError(ConfigurationError):
+    """The global view cannot follow the user's code. Under ``view="auto"`` the run then takes slices."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(cause)
+        self.cause = cause
+
+    def __str__(self) -> str:
+        return f'{self.cause} The global view cannot follow that. To go without it, pass view="slice".'
+
+
 class UnknownOptionError(ConfigurationError, TypeError):
     """A keyword argument that the strategy does not have."""
 
 
 class OutOfStepError(DPXError):
     """Ranks reached different collective operations, which would otherwise hang or mix up their data."""
+
+    tags: Sequence[str] = ()  # What the ranks were doing.
 
 
 class RankFailedError(DPXError):

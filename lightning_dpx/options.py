@@ -13,7 +13,7 @@ from lightning_dpx.errors import ConfigurationError, UnknownOptionError
 F = TypeVar("F", bound=Callable[..., None])
 
 _CHOICES: dict[str, tuple[str | None, ...]] = {
-    "view": ("slice", "global"),
+    "view": ("auto", "global", "slice"),
     "batch_size_is": ("global", "per_device"),
     "lr_scaling": ("none", "linear", "sqrt"),
     "batch_norm": ("global", "per_device"),
@@ -53,7 +53,7 @@ class Options:
     stall_timeout: float = 1800
     on_nonfinite: Literal["warn", "skip", "error"] = "warn"
     deal_batches: bool = False
-    view: Literal["slice", "global"] = "slice"
+    view: Literal["auto", "global", "slice"] = "auto"
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():
@@ -99,13 +99,16 @@ class Options:
                 'lr_scaling="linear" or "sqrt" with base_batch_size, or warm up in your own scheduler.'
             )
 
+    def for_slices(self) -> dict[str, object]:
+        """The options that are set, and that rule out the global view."""
+        return {name: value for name in _FOR_SLICES if (value := getattr(self, name)) != getattr(Options, name)}
+
     def _check_view(self) -> None:
-        for option in fields(self) if self.view == "global" else ():
-            if option.name in _FOR_SLICES and (value := getattr(self, option.name)) != option.default:
-                raise ConfigurationError(
-                    f'view="global" shows the step one whole global batch, and {option.name}={value!r} rules that out. '
-                    "Leave one of them out."
-                )
+        for name, value in self.for_slices().items() if self.view == "global" else ():
+            raise ConfigurationError(
+                f'view="global" shows the step one whole global batch, and {name}={value!r} rules that out. Leave one '
+                "of them out."
+            )
 
 
 def takes_options(function: F) -> F:

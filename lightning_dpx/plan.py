@@ -66,7 +66,10 @@ class Plan:
     model_bytes: int
     optimizer_bytes: int | None
     warnings: tuple[str, ...]
-    view: Literal["slice", "global"] = "slice"
+    view: Literal["slice", "global"] = "slice"  # In a fit, that of training.
+    view_reason: str = ""  # Why it is slices.
+    evaluation_view: Literal["slice", "global"] = "slice"
+    evaluation_view_reason: str = ""
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -79,10 +82,19 @@ class Plan:
         warm_up = f" after {self.lr_warmup_steps} warm-up steps" if self.lr_warmup_steps else ""
         return f"lr {base} x {self.lr_factor:g} = {scaled}{warm_up}"
 
+    def describe_view(self) -> str:
+        def describe(view: str, reason: str) -> str:
+            return "the global batch" if view == "global" else f"slices, because {reason}"
+
+        text = describe(self.view, self.view_reason)
+        if self.evaluation_view != self.view and any(loader.name.startswith("val") for loader in self.loaders):
+            text += f"; in validation {describe(self.evaluation_view, self.evaluation_view_reason)}"
+        return text
+
     def __str__(self) -> str:
         nodes = f" on {self.nodes} nodes" if self.nodes > 1 else ""
-        view = ", the global view" if self.view == "global" else ""
-        lines = [f"{self.strategy}: {self.devices} x {self.accelerator}{nodes}, seed {self.seed}{view}"]
+        lines = [f"{self.strategy}: {self.devices} x {self.accelerator}{nodes}, seed {self.seed}"]
+        lines.append(f"view: {self.describe_view()}")
         lines += [loader.describe(self.processes) for loader in self.loaders]
         if self.base_lr:
             steps = "" if self.steps_per_epoch is None else f", {self.steps_per_epoch} steps an epoch"

@@ -4,6 +4,7 @@ from importlib.util import find_spec
 
 import pytest
 import torch
+import toys
 from gpu import hardware
 
 import lightning_dpx  # noqa: F401  Imported once here, so that forked ranks start at no cost.
@@ -22,6 +23,7 @@ def pytest_addoption(parser):
     parser.addoption("--require-gpus", action="store_true", help="fail where GPUs are neither there nor simulated")
     parser.addoption("--simulated-gpus", type=int, default=4, help="how many; with 1, ranks share a card")
     parser.addoption("--all-on-gpus", action="store_true", help="run the CPU's tests on GPUs too")
+    parser.addoption("--view", choices=["auto", "slice"], default="auto", help="for tests that do not choose one")
 
 
 def pytest_configure(config):
@@ -56,6 +58,18 @@ def _devices(request, monkeypatch, _own_folder):
         hardware.use_simulated(request.config, monkeypatch)
     elif request.node.get_closest_marker("gpu") or request.config.getoption("--all-on-gpus"):
         hardware.use_any(request.config, monkeypatch)
+
+
+@pytest.fixture(autouse=True)
+def _view(request, monkeypatch):
+    view = "slice" if request.node.get_closest_marker("slices") else request.config.getoption("--view")
+    monkeypatch.setitem(toys.OPTIONS, "view", view)
+
+
+@pytest.fixture(params=["auto", "slice"])
+def view(request, monkeypatch, _view):
+    monkeypatch.setitem(toys.OPTIONS, "view", request.param)
+    return request.param
 
 
 @pytest.fixture(params=["ddp", "dp"])

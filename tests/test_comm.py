@@ -105,7 +105,7 @@ def test_a_tally_against_a_barrier_is_an_error_on_all():
 def test_a_run_in_two_trips_is_the_same_and_names_a_failed_rank(monkeypatch):
     monkeypatch.setattr(butterfly, "LARGEST_TEAM", 2)
     assert_matches_stock("ddp", 4, data=lambda: loader(15, 6), val=lambda: loader(7, 4))
-    failing = {"loss_weight": lambda batch: 1 / (int(batch[2][0]) != 14)}
+    failing = {"view": "slice", "loss_weight": lambda batch: 1 / (int(batch[2][0]) != 14)}
     *others, own = attempt("ddp", 4, options=failing)
     assert_all_fail(others, "rank 3 failed at step 1: ZeroDivisionError")
     assert_all_fail([own], "ZeroDivisionError")

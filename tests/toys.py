@@ -16,6 +16,7 @@ from lightning_dpx import DPXDataParallelStrategy, DPXDDPStrategy
 
 TOLERANCE = 1e-9
 GPU_BACKEND = "nccl"
+OPTIONS = {}  # For every strategy of a test. conftest.py puts the view here.
 QUIET = {
     "accelerator": "cpu",
     "precision": "64-true",
@@ -122,7 +123,7 @@ def with_loss(loss, base=PlainSGD):
 
 def trainer(kind="ddp", devices=1, options=None, **settings):
     settings = {**QUIET, "max_epochs": 2, **settings}
-    options = dict(options or {})
+    options = {**OPTIONS, **(options or {})} if kind in ("ddp", "dp") else dict(options or {})
     if settings["accelerator"] == "cuda" and devices > torch.cuda.device_count():  # They share cards.
         options["parallel_devices"] = [torch.device("cuda", n % torch.cuda.device_count()) for n in range(devices)]
         devices = 1
@@ -186,4 +187,7 @@ def assert_matches_stock(kind, devices, options=None, **setup):
 
 def global_batches(run):
     """The indices of each step, where every rank had a slice."""
+    if run["plan"].view == "global":
+        assert all(own == run["seen"] for own in run["by_rank"])
+        return run["seen"]
     return [[index for piece in pieces for index in piece] for pieces in zip(*run["by_rank"])]

@@ -18,6 +18,7 @@ from lightning_dpx.call_seeds import Seeds
 from lightning_dpx.checkpoint.entry import Entry, Tensors
 from lightning_dpx.checkpoint.pruning import pruned_names, pruning_state
 from lightning_dpx.comm.group import SAVING, Group
+from lightning_dpx.step.views import Views
 
 if TYPE_CHECKING:
     from lightning.pytorch import LightningModule, Trainer
@@ -37,9 +38,9 @@ class FitEntry:
         optimizers: Optimizers,
         seeds: Seeds,
         devices: int,
-        metrics_are_alike: bool,
+        views: Views,
     ) -> None:
-        self._metrics_are_alike = metrics_are_alike
+        self._views = views
         self.optimizers = optimizers
         self._trainer = trainer
         self._module = module
@@ -62,10 +63,15 @@ class FitEntry:
 
         values = progress.running_values()
         states = {name: state for name, state in values.metrics.states().items() if name not in values.spent}
-        if self._metrics_are_alike and group.rank != 0:
+        if values.metrics.are_alike and group.rank != 0:
             states = {}
+        lacks_metrics = group.broken and bool(states) and not values.metrics.are_alike
         bookmarks = self._own_bookmarks(group)
-        by_rank = [({}, bookmarks)] if group.broken else group.gather_to_first(SAVING, (states, bookmarks))
+        by_rank = (
+            [({} if lacks_metrics else states, bookmarks)]
+            if group.broken
+            else group.gather_to_first(SAVING, (states, bookmarks))
+        )
         all_states = [own for own, _ in by_rank]
         all_bookmarks = [own for _, own in by_rank]
         names = sorted({name for own in all_states for name in own})
@@ -83,6 +89,7 @@ class FitEntry:
         loaders = self._loaders.training
         lacks_streams = group.broken and any(each.verdict == "sharded" and each.has_own_state for each in loaders)
         scalars = {name: float(value) for name, value in values.callback_metrics.items() if is_scalar(value)}
+        choices = {"training": self._views.training, "evaluation": self._views.evaluation}
         entry = Entry(
             seed=seeds.base,
             call_seed=seeds.call,
@@ -95,7 +102,8 @@ class FitEntry:
             optimizer_steps=list(self.optimizers.steps),
             epoch_logs=[_plain(running) for running in values.logs],
             callback_metrics=scalars,
-            has_metrics=self._metrics_are_alike or not (group.broken and states),
+            has_metrics=not lacks_metrics,
+            views={stage: choice.last_used for stage, choice in choices.items() if choice.last_used},
         )
         return entry, tensors
 

@@ -66,6 +66,11 @@ class LightningFramework:
     def default_dtype(self) -> AbstractContextManager[object]:
         return self._precision.tensor_init_context()
 
+    def rounding(self, device: torch.device) -> float:
+        if "16" in str(self._precision.precision):
+            return 0.1
+        return 1e-4 if device.type == "cpu" else 1e-2  # GPUs may multiply in TensorFloat-32.
+
     def start_scaler(self, device: torch.device) -> None:
         """The gradient scaler starts lazily, which threads would race for."""
         self.prepare_loss(torch.zeros((), device=device), with_hooks=False)

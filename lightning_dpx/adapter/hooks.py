@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeGuard
 
-from lightning_dpx.adapter.namespace import NAMESPACES, all_callbacks, find
+from lightning_dpx.adapter.namespace import NAMESPACES, all_callbacks, callbacks_of, find
+from lightning_dpx.step.reading import uses_arguments
 
 if TYPE_CHECKING:
     from lightning.pytorch import LightningModule, Trainer
@@ -30,6 +31,7 @@ BEFORE_VALIDATION = ("on_validation_model_eval", "on_validation_start", "on_vali
 _AROUND_OTHER_STEPS = tuple(
     f"on_{stage}_batch_{end}" for stage in ("validation", "test", "predict") for end in ("start", "end")
 )
+_TRANSFER = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 _LIGHTNINGS_MODULES = tuple(f"{namespace}." for namespace in NAMESPACES)
 
 
@@ -38,20 +40,38 @@ class UserHooks:
 
     def __init__(self) -> None:
         self._names: set[str] = set()
+        self._using_batch: set[str] = set()
+        self._transfers = False
 
     def scan(self, trainer: Trainer) -> None:
         """Call once all callbacks are known."""
-        for holder in (trainer.lightning_module, *all_callbacks(trainer)):
+        module = trainer.lightning_module
+        for holder in (module, *all_callbacks(trainer)):
             for name in (*AROUND_TRAINING_STEP, *BEFORE_VALIDATION, *_AROUND_OTHER_STEPS):
-                hook = getattr(holder, name, None)
-                if hook is not None and not _origin(getattr(hook, "__wrapped__", hook)).startswith(_LIGHTNINGS_MODULES):
-                    self._names.add(name)
+                if not is_users(hook := getattr(holder, name, None)):
+                    continue
+                self._names.add(name)
+                first = 0 if holder is module else 2  # A callback's start with the Trainer and the module.
+                places = range(first, first + name.endswith("_batch_end") + 1)
+                if "_batch_" in name and uses_arguments(hook, places):
+                    self._using_batch.add(name)
+        holders = (module, vars(trainer)["datamodule"])
+        self._transfers = any(is_users(getattr(holder, name, None)) for holder in holders for name in _TRANSFER)
+        self._transfers |= bool(callbacks_of(trainer, "ThroughputMonitor"))  # It hands the batch to the user's code.
+
+    def use_batches(self, stage: str) -> bool:
+        """Whether any does something with a batch or with its step's outputs, and is not only called with them."""
+        return self._transfers or not self._using_batch.isdisjoint((f"on_{stage}_batch_start", f"on_{stage}_batch_end"))
 
     def any_of(self, *names: str) -> bool:
         return not self._names.isdisjoint(names)
 
     def watch_batches(self, stage: str) -> bool:
         return self.any_of(f"on_{stage}_batch_start", f"on_{stage}_batch_end")
+
+
+def is_users(hook: object) -> TypeGuard[Callable[..., object]]:
+    return callable(hook) and not _origin(getattr(hook, "__wrapped__", hook)).startswith(_LIGHTNINGS_MODULES)
 
 
 def _origin(function: object) -> str:

@@ -13,6 +13,8 @@ from lightning_dpx.call_seeds import HookSeeder
 from lightning_dpx.data.routing import own_batch_size, slice_loader
 from lightning_dpx.data.sliced_loader import Context, SlicedLoader
 from lightning_dpx.errors import ConfigurationError
+from lightning_dpx.step.views import Views
+from lightning_dpx.view_choice import ViewChoice
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
@@ -25,11 +27,12 @@ STEP_OF_STAGE = {"train": "training_step", "val": "validation_step", "test": "te
 
 
 class Loaders:
-    def __init__(self, trainer: Trainer, context: Context, seeder: HookSeeder) -> None:
+    def __init__(self, trainer: Trainer, context: Context, seeder: HookSeeder, views: Views) -> None:
         self.by_stage: dict[str, list[SlicedLoader]] = {}
         self._trainer = trainer
         self._context = context
         self._seeder = seeder
+        self._views = views
         self._stage = "train"
         self._replaces_stage = False  # The next loader is the first of a new set.
         self._divided: int | None = None
@@ -53,6 +56,8 @@ class Loaders:
                 "its slices or micro-batches weigh. Take a batch as the argument, run on one device, or use the "
                 'strategy "ddp".'
             )
+        if fetches_itself:
+            self._choice(stage).take_slices(f"{STEP_OF_STAGE[stage]} fetches its own batches")
         reloads = vars(trainer)["reload_dataloaders_every_n_epochs"]
         self._seeder.seed("loader", stage, trainer.current_epoch if reloads else 0)
         self._stage = stage
@@ -78,7 +83,7 @@ class Loaders:
             self.close(stage)
         if isinstance(loader, SlicedLoader):  # From a CombinedLoader that is read again.
             loader = loader.loader
-        context = self._context
+        context = replace(self._context, view=self._choice(stage))
         if stage != "train" and self.training:
             context = replace(context, measured_workers=self.training[0].workers)
         known = self.by_stage.setdefault(stage, [])
@@ -86,6 +91,9 @@ class Loaders:
         opted_out = not self._trainer._accelerator_connector.use_distributed_sampler
         known.append(slice_loader(loader, name, context, opted_out=opted_out, declared=self._declared(stage, loader)))
         return known[-1]
+
+    def _choice(self, stage: str) -> ViewChoice:
+        return self._views.training if stage == "train" else self._views.evaluation
 
     def _declared(self, stage: str, loader: object) -> int | None:
         """The batch size that the project declares, if its loaders have that size divided by the world size."""

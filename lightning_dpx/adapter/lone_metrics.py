@@ -11,11 +11,15 @@ from torch import Tensor
 from torchmetrics.utilities.distributed import gather_all_tensors
 
 from lightning_dpx.comm.rank import current_rank
+from lightning_dpx.exact.metrics import is_whole
 
 
-def _is_in_one_device_trainer() -> bool:
+def _has_all_it_needs() -> bool:
+    """Whether the metric that is being computed has the whole state, or is in a Trainer with one device."""
     frame = inspect.currentframe()
     while frame is not None:
+        if frame.f_code.co_name == "_sync_dist" and is_whole(frame.f_locals["self"]):
+            return True
         if frame.f_code.co_name == "_call_and_handle_interrupt":  # Every Trainer call goes through it.
             return bool(frame.f_locals["trainer"].world_size == 1)
         frame = frame.f_back
@@ -24,8 +28,8 @@ def _is_in_one_device_trainer() -> bool:
 
 def _gather(tensor: Tensor, group: object = None) -> list[Tensor]:
     rank = current_rank()
-    is_whole = _is_in_one_device_trainer() or (rank is not None and rank.has_global_view)
-    return [tensor] if is_whole else gather_all_tensors(tensor, group)
+    is_local = (rank is not None and rank.has_global_view) or _has_all_it_needs()
+    return [tensor] if is_local else gather_all_tensors(tensor, group)
 
 
 def keep_lone_metrics_local() -> None:

@@ -21,6 +21,7 @@ from lightning_dpx.adapter.progress import Progress
 from lightning_dpx.adapter.saving import Saver
 from lightning_dpx.adapter.signals import Signals
 from lightning_dpx.adapter.steps import Steps
+from lightning_dpx.comm.rank import Rank
 from lightning_dpx.patching import Patches
 
 if TYPE_CHECKING:
@@ -32,7 +33,15 @@ def start_with(trainer: Trainer, start: Callable[..., object], patches: Patches)
     patches.wrap(trainer, "_run", start)
 
 
-def for_every_call(trainer: Trainer, signals: Signals, patches: Patches) -> None:
+def for_every_call(trainer: Trainer, signals: Signals, home: Rank, patches: Patches) -> None:
+    def for_one_rank(count: Callable[[object], int], batch: object) -> float:
+        """The monitor multiplies by the world size."""
+        return count(batch) / home.group.size if home.has_global_view else count(batch)
+
+    for monitor in callbacks_of(trainer, "ThroughputMonitor"):
+        for name in ("batch_size_fn", "length_fn"):
+            if getattr(monitor, name) is not None:
+                patches.wrap(monitor, name, for_one_rank)
     # Lightning's own handlers run collectives, wherever the signal happens to interrupt. They stay registered a little
     # longer than a subclass would last.
     patches.replace(trainer._signal_connector, "_sigterm_notifier_fn", signals.on_sigterm)

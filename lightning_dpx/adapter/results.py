@@ -108,6 +108,9 @@ class Logs:
         if self._parallelism.group.size == 1:
             self.flush("", 0)
 
+    def forget_held(self) -> None:
+        self._held = []
+
     def flush(self, where: str, flags: int) -> int:
         """Reduce what hooks have logged, weighted by the samples that each rank has behind it. Returns all flags."""
         held = self._held

@@ -2,28 +2,37 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
+from lightning_dpx.adapter.choosing import has_compiled_code, variables_of_step
 from lightning_dpx.adapter.framework import LightningFramework
+from lightning_dpx.adapter.hooks import UserHooks, is_users
+from lightning_dpx.adapter.namespace import all_callbacks
 from lightning_dpx.adapter.optimizers import Optimizers
+from lightning_dpx.adapter.rank_watch import RankWatch
 from lightning_dpx.adapter.results import Logs
 from lightning_dpx.adapter.signals import Signals
-from lightning_dpx.adapter.views import Views
 from lightning_dpx.comm.rank import Forward
 from lightning_dpx.data.sliced_loader import GlobalBatch, MicroBatch, UserBatch
 from lightning_dpx.devices import as_scalar
 from lightning_dpx.exact.metrics import Metrics, Snapshot
 from lightning_dpx.parallel.base import Parallelism
-from lightning_dpx.seeding import Place, derive_seed
+from lightning_dpx.seeding import Place, derive_seed, seed_all
 from lightning_dpx.step.batch import StepBatch
 from lightning_dpx.step.engine import StepEngine, StepResult
 from lightning_dpx.step.framework import BackwardRequest
+from lightning_dpx.step.parts_check import check_parts
+from lightning_dpx.step.state import State
+from lightning_dpx.step.trial import Trials
+from lightning_dpx.step.views import Views
+from lightning_dpx.view_choice import ViewChoice
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
@@ -42,15 +51,19 @@ class Steps:
         optimizers: Optimizers,
         signals: Signals,
         views: Views,
+        hooks: UserHooks,
         seed: int,
     ) -> None:
         self.batch: StepBatch | None = None
         self.outputs: list[object] = []  # Of its real micro-batches.
         self.last_loss: Tensor | float = 0.0  # Of the latest global batch.
         self.has_started = False  # The first batch has arrived, so waiting can be a stall.
-        self.expects_out_of_memory = False  # While the Tuner tries batch sizes.
         self.seed = seed
         self.views = views
+        self.trials = Trials(views, parallelism)
+        self.rank_watch = RankWatch(views, parallelism)
+        self._hooks = hooks
+        self._has_checked_parts = False
         self._trainer = trainer
         self._engine = engine
         self._parallelism = parallelism
@@ -65,6 +78,44 @@ class Steps:
         self._after_hooks: list[Callable[[], None]] = []
 
     # The batch under way
+
+    def run_batch(self, choice: ViewChoice, batch: Callable[[], None], counters: Sequence[object]) -> None:
+        """``batch`` fetches a global batch, has it taken, and runs it with its hooks. It may be called again.
+
+        ``counters`` are the loop's, which are then set back.
+        """
+        self.views.enter(choice)
+        if not choice.is_global and choice.last_used == "slice":
+            batch()
+            return
+        counts = [(vars(counter), dict(vars(counter))) for counter in counters]
+        with self.rank_watch.of_decorators():
+            self.trials.run(batch, partial(self._forget_attempt, counts))
+
+    def combine(self, fetched: object, stage: str) -> tuple[GlobalBatch, list[GlobalBatch | None]]:
+        """One global batch from those of all loaders."""
+        self.views.enter(self.views.choice)  # The loader may just have found a reason for slices.
+        self.trials.begin(partial(self._state, "training_step" if stage == "train" else f"{stage}_step"))
+        return self.views.take(fetched, is_watched=self._hooks.use_batches(stage))
+
+    def _state(self, hook: str) -> State:
+        trainer = self._trainer
+        module = trainer.lightning_module
+        callbacks = [each for each in all_callbacks(trainer) if is_users(type(each))]
+        roots = [module, *callbacks, *variables_of_step(trainer, hook)]
+        steps_optimizers = hook == "training_step" and not module.automatic_optimization
+        if steps_optimizers:
+            roots += [*trainer.optimizers, *(config.scheduler for config in trainer.lr_scheduler_configs)]
+            roots += [self._optimizers.steps, *filter(None, [getattr(trainer.precision_plugin, "scaler", None)])]
+        return State(roots, with_weights=steps_optimizers)
+
+    def _forget_attempt(self, counts: list[tuple[dict[str, int], dict[str, int]]]) -> None:
+        for live, saved in counts:
+            live.update(saved)
+        self._logs.forget_held()
+        self._after_hooks.clear()
+        self._parallelism.home.forward = Forward()
+        self._before_stand_in = self.batch = self._logs.batch = None
 
     def take(self, loaded: GlobalBatch, place: Place, dataloader_idx: int = 0, *, watched: bool) -> UserBatch:
         """Begin a global batch, and return what Lightning is to handle as its batch."""
@@ -133,19 +184,33 @@ class Steps:
 
     def evaluate(self, hook: str, args: tuple[object, ...]) -> object:
         assert self.batch is not None
-        result = self._take_in(self._engine.evaluate(hook, self.batch, args))
-        self.views.after_step()
-        return result.output
+        return self._take_in(self._engine.evaluate(hook, self.batch, args)).output
 
     def train(self, args: tuple[object, ...]) -> object:
         assert self.batch is not None
         request = self._request
         result = self._take_in(self._engine.train(self.batch, args, request))
-        self.views.after_step()
         if request is None:
             return result.output
+        if not (self._has_checked_parts or self._parallelism.home.has_global_view):
+            self._check_parts(self.batch, args)
         loss = self._after_backward(result.loss, request)
         return {**result.output, "loss": loss} if isinstance(result.output, dict) else None
+
+    def _check_parts(self, batch: StepBatch, args: tuple[object, ...]) -> None:
+        """After the first step on slices, unless that has already shown why the run depends on the device count."""
+        self._has_checked_parts = True
+        parallelism = self._parallelism
+        is_said = not parallelism.notes.by_topic.keys().isdisjoint(("unknown denominator", "different denominators"))
+        is_sharded = batch.loaded.idle_ranks is not None
+        if parallelism.layout.devices == 1 or parallelism.group.rank or is_said or is_sharded:
+            return
+        if has_compiled_code(parallelism.module):  # Other shapes would have it compiled again.
+            return
+        state = partial(self._state, "training_step")
+        with self.rank_watch.of_decorators():
+            check_parts(parallelism, self._framework, batch.loaded, args, state, self.views.training.reason)
+        seed_all(derive_seed(batch.seed, "after"), parallelism.home.device)
 
     def manual_backward(self, loss: Tensor, request: BackwardRequest) -> Tensor:
         request = self._completed(request)
@@ -172,7 +237,8 @@ class Steps:
         return loss
 
     def _completed(self, request: BackwardRequest) -> BackwardRequest:
-        return replace(request, sync=self._syncs_gradients, expects_out_of_memory=self.expects_out_of_memory)
+        may_fail = self.trials.tries_batch_sizes or self.views.choice.is_on_trial
+        return replace(request, sync=self._syncs_gradients, may_fail=may_fail)
 
     @contextmanager
     def with_backward(self, request: BackwardRequest) -> Iterator[None]:

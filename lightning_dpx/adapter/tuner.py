@@ -64,7 +64,7 @@ def agree_on_batch_size(trainer: Trainer, group: Group, steps: Steps, patches: P
 def _search(group: Group, steps: Steps, search: Callable[..., None], trainer: Trainer, module: LightningModule) -> None:
     with (
         Patches() as patches,
-        attributes_set(steps, {"expects_out_of_memory": True}),
+        attributes_set(steps.trials, {"tries_batch_sizes": True}),
         attributes_set(group, {"runs_ahead": False}),  # No GPU may enter a collective that another rank will lack.
     ):
         # Each rank makes up its own name for the temporary checkpoint, and rank 0 writes it.

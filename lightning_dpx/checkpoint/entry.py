@@ -9,10 +9,11 @@ from lightning_dpx.call_seeds import Seeds
 from lightning_dpx.data.saved_place import LoaderRecord
 from lightning_dpx.data.sliced_loader import Cursor
 from lightning_dpx.errors import CheckpointError
+from lightning_dpx.view_choice import ViewName
 
 KEY = "lightning_dpx"
 TENSORS_KEY = "lightning_dpx_tensors"
-VERSION = 2
+VERSION = 3
 
 Checkpoint: TypeAlias = dict[str, Any]
 
@@ -77,6 +78,7 @@ class Entry:
     whole: bool = True  # False where a failure left a step or a group of hooks half done.
     should_stop: bool | None = None  # None: not recorded.
     switches: dict[str, bool] | None = None  # Such as requires_grad, where the run has changed them.
+    views: dict[str, ViewName] = field(default_factory=dict)  # Of training and of evaluation, once they have stepped.
 
     @classmethod
     def of_weights(cls, seeds: Seeds | None) -> "Entry":
@@ -101,6 +103,8 @@ def read_entry(checkpoint: Checkpoint) -> Entry:
     values["loaders"] = [LoaderRecord(**record) for record in values["loaders"]]
     if (position := values.pop("position")) is not None:
         position = Position(**{**position, "cursors": tuple(Cursor(**cursor) for cursor in position["cursors"])})
+    if version < 3 and position is not None:  # Slices were the default.
+        values["views"] = {"training": "slice", "evaluation": "slice"}
     if version == 1:
         values["call_seed"] = values["seed"]
         position = _with_hooks_inferred(position)

@@ -5,11 +5,12 @@ import pickle
 import time
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from functools import partial
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
@@ -88,6 +89,15 @@ class ControlGroup(Group):
         with self.waiting(tag):
             dist.gather_object(value, values or None, dst=0, group=self._bulk)
         return values
+
+    def all_to_all(self, tag: str, messages: Sequence[bytes]) -> list[bytes]:
+        sent = list(map(len, messages))
+        expected = [theirs[self.rank] for theirs in self.exchange(tag, sent)]
+        outbox = torch.from_numpy(np.frombuffer(bytearray().join(messages), np.uint8))
+        inbox = outbox.new_empty(sum(expected))
+        with self.waiting(tag):
+            dist.all_to_all_single(inbox, outbox, expected, sent, self._bulk)
+        return [part.numpy().tobytes() for part in inbox.split(expected)]
 
     def _gather(self, tag: str, value: T) -> list[T]:
         values: list[Any] = [None] * self.size

@@ -29,6 +29,7 @@ class Group(ABC):
     broken = False  # After a rank has failed.
     has_spoiled_weights = False  # By an optimizer step on gradients whose exchange that failure cut short.
     runs_ahead = False  # Collectives of GPU tensors are only queued, and the host goes on.
+    is_wary = False  # A rank may drop out, so even those wait until all ranks have come.
 
     @abstractmethod
     def start(self, tag: str, value: T) -> Callable[[], list[T]]:
@@ -50,6 +51,10 @@ class Group(ABC):
         """Like ``exchange`` for values too large to give to everyone: only rank 0 gets them."""
         values = self.exchange(tag, value)
         return values if self.rank == 0 else []
+
+    def all_to_all(self, tag: str, messages: Sequence[bytes]) -> list[bytes]:
+        """Send one to each rank, and get one from each."""
+        return [theirs[self.rank] for theirs in self.exchange(tag, messages)]
 
     def start_tally(self, tag: str, tally: Tally) -> Callable[[], Tally]:
         """Like ``start``, and gives the ranks' tallies merged."""
@@ -86,7 +91,9 @@ def check_tags(tags: Sequence[str]) -> None:
     for rank, tag in enumerate(tags):
         ranks.setdefault(tag, []).append(rank)
     where = "; ".join(f"rank {', '.join(map(str, own[:8]))}: {tag}" for tag, own in ranks.items())
-    raise OutOfStepError(f"The ranks are out of step ({where}). {remedy_for(tags)}")
+    error = OutOfStepError(f"The ranks are out of step ({where}). {remedy_for(tags)}")
+    error.tags = tags
+    raise error
 
 
 def remedy_for(tags: Sequence[str]) -> str:

@@ -38,6 +38,7 @@ class Rank:
     micro_batched: bool = False
     apart: bool = False  # `group` has only some of the run's devices.
     has_global_view: bool = False  # Its plain tensors are those of one device.
+    is_checking: bool = False  # It runs a step once more, on its own.
     forward: Forward = field(default_factory=Forward)
 
 

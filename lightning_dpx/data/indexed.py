@@ -4,18 +4,29 @@ import math
 from collections import deque
 from collections.abc import Iterator
 from functools import partial
-from itertools import count
-from typing import Any, NamedTuple
+from itertools import chain, count
+from typing import Any, NamedTuple, NoReturn
 
 from torch.utils.data import DataLoader, DistributedSampler
 
+from lightning_dpx.data.cutting import collates_rows_alone
 from lightning_dpx.data.fingerprint import index_checksum, state_checksum
-from lightning_dpx.data.loader_copy import SampleRequest, request_loader, stop_workers
+from lightning_dpx.data.loader_copy import SampleRequest, fetches_in_batches, request_loader, stop_workers
 from lightning_dpx.data.lockstep import in_lockstep
 from lightning_dpx.data.merging import count_rows
 from lightning_dpx.data.order import Order, is_index_list
-from lightning_dpx.data.sliced_loader import Context, Cursor, GlobalBatch, MicroBatch, SlicedLoader, as_micro_batches
+from lightning_dpx.data.sliced_loader import (
+    Context,
+    Cursor,
+    Form,
+    GlobalBatch,
+    MicroBatch,
+    SlicedLoader,
+    as_micro_batches,
+)
 from lightning_dpx.data.slicing import RowRange
+from lightning_dpx.data.turns import has_own_generator, in_turns
+from lightning_dpx.errors import IdleDevicesWarning
 from lightning_dpx.seeding import derive_seed
 
 
@@ -28,6 +39,7 @@ class _PendingBatch(NamedTuple):
     row_ranges: list[list[RowRange]]
     micro_batch_size: int | None
     is_dealt: bool
+    form: Form
 
 
 class _RequestSampler:
@@ -52,8 +64,9 @@ class IndexedLoader(SlicedLoader):
         self.length = order.length()
         self.global_batch_size = order.batch_size
         if sharded:
-            self.verdict = "sharded"
             self.global_batch_size = order.batch_size and order.batch_size * context.group.size
+        self.collates_rows_alone = collates_rows_alone(loader) and not fetches_in_batches(loader.dataset)
+        self._takes_turns = context.group.size > 1 and not has_own_generator(loader.collate_fn)
         self._sample_requests = _RequestSampler(self)
         self._copy: DataLoader | None = None
         self._dataset_state: int | None = None
@@ -82,7 +95,23 @@ class IndexedLoader(SlicedLoader):
     def read(self, start: Cursor) -> Iterator[GlobalBatch]:
         if self._sharded:
             return in_lockstep(self, self._global_batches(start._replace(samples=None)), start)
+        if self.collates_whole and self._takes_turns:
+            return in_turns(self, self._global_batches(start), self._load_whole)
         return self._global_batches(start)
+
+    def _load_whole(self, global_batch: GlobalBatch) -> None:
+        """For a batch that cannot be sent."""
+        assert global_batch.load is not None
+        self._takes_turns = False
+        self.context.notes.warn(
+            f"loaded whole {self.name}",
+            f"A batch of the {self.name} loader cannot be pickled, or is too large to send, so every rank loads and "
+            "collates all of it. The result is the same, but loading does not get faster with more devices.",
+            IdleDevicesWarning,
+        )
+        whole = [RowRange(0, global_batch.size)]
+        global_batch.micro_batches = as_micro_batches([whole], global_batch.load(whole))
+        global_batch.form = "whole"
 
     def _batches(self, epoch: int | None, start: Cursor) -> Iterator[Any]:
         seed = derive_seed(self.pass_seed(epoch, start.lap), "order")
@@ -121,22 +150,25 @@ class IndexedLoader(SlicedLoader):
         layout = self.context.layout
         seed = derive_seed(self.pass_seed(self.epoch, start.lap), self.context.group.rank if self._sharded else 0)
         position = self.order.samples_before(start)
+        takes_turns = self._takes_turns  # For the whole pass, since the ranks ask ahead by different amounts.
         for number, indices in enumerate(self._batches(self.epoch, start)):
             if self.loader.batch_sampler is not None and not is_index_list(indices):
                 indices = list(indices)
             size = len(indices) if is_index_list(indices) else 1
             is_dealt = self.is_dealt or (self.may_deal and not self._sharded and not is_index_list(indices))
-            needs_slices = layout.devices > 1 and not (self._sharded or is_dealt)
-            if not is_index_list(indices) and (layout.micro_batch_size or needs_slices):
-                raise self.refusal(f"with batch_size=None, its sampler's item {indices!r} stands for a whole batch")
+            form: Form = "sliced"
+            if self.collates_whole:
+                form = "cut" if takes_turns and is_index_list(indices) else "whole"
+            is_whole = self._sharded or is_dealt or form != "sliced"
+            if not is_index_list(indices) and (layout.micro_batch_size or (layout.devices > 1 and not is_whole)):
+                self._refuse_finished(indices)
             if not size:
                 raise self.refusal("its batch sampler yields an empty batch")
-            row_ranges = layout.row_ranges(size, sharded=self._sharded or is_dealt)
-            if is_dealt and not layout.is_dealt_here(number):
+            row_ranges = layout.row_ranges(size, sharded=is_whole)
+            if (is_dealt or form == "cut") and not layout.is_dealt_here(number):
                 row_ranges = []
-            requests.append(
-                request := _PendingBatch(indices, seed, position, row_ranges, layout.micro_batch_size, is_dealt)
-            )
+            request = _PendingBatch(indices, seed, position, row_ranges, layout.micro_batch_size, is_dealt, form)
+            requests.append(request)
             yield from _sample_requests(request)
             position += size
 
@@ -144,7 +176,14 @@ class IndexedLoader(SlicedLoader):
         if not is_index_list(request.indices):
             micro_batches = [[MicroBatch(batch, 0, count_rows(batch) or 1)] for batch in batches]
             rows = sum(micro_batch.rows for (micro_batch,) in micro_batches)
-            return GlobalBatch(micro_batches, rows, Cursor(lap, done, request.position + 1), is_dealt=request.is_dealt)
+            return GlobalBatch(
+                micro_batches,
+                rows,
+                Cursor(lap, done, request.position + 1),
+                recut=partial(self._refuse_finished, request.indices) if request.form == "whole" else None,
+                is_dealt=request.is_dealt,
+                form=request.form,
+            )
         size = len(request.indices)
         return GlobalBatch(
             as_micro_batches(request.row_ranges, batches),
@@ -155,12 +194,20 @@ class IndexedLoader(SlicedLoader):
             partial(self._recut, request),
             request.micro_batch_size,
             is_dealt=request.is_dealt,
+            form=request.form,
+            load=None if self._sharded else partial(self._load, request),
         )
+
+    def _refuse_finished(self, item: object) -> NoReturn:
+        raise self.refusal(f"with batch_size=None, its sampler's item {item!r} stands for a whole batch")
+
+    def _load(self, request: _PendingBatch, row_ranges: list[RowRange]) -> list[object]:
+        sample_requests = _sample_requests(request._replace(row_ranges=[row_ranges]))
+        return list(request_loader(self.loader, sample_requests, num_workers=0))
 
     def _recut(self, request: _PendingBatch) -> list[list[MicroBatch]]:
         row_ranges = self.context.layout.row_ranges(len(request.indices), sharded=self._sharded)
-        sample_requests = _sample_requests(request._replace(row_ranges=row_ranges))
-        return as_micro_batches(row_ranges, list(request_loader(self.loader, sample_requests, num_workers=0)))
+        return as_micro_batches(row_ranges, self._load(request, list(chain.from_iterable(row_ranges))))
 
     def _loader_copy(self) -> DataLoader:
         """The copy to read from.

@@ -1,16 +1,12 @@
 """Decide what becomes of each loader, and refuse data that cannot give the same run."""
 
-from dataclasses import replace
-
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, default_collate, default_convert
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from lightning_dpx.data.fingerprint import dataset_checksums
 from lightning_dpx.data.indexed import IndexedLoader
-from lightning_dpx.data.loader_copy import fetches_in_batches
 from lightning_dpx.data.lockstep import agree_on_length
 from lightning_dpx.data.order import Order
 from lightning_dpx.data.sliced_loader import Context, SlicedLoader, length_of
-from lightning_dpx.data.slicing import Layout
 from lightning_dpx.data.streams import libraries
 from lightning_dpx.data.streams.batches import BatchStream
 from lightning_dpx.data.streams.samples import SampleStream
@@ -21,23 +17,11 @@ from lightning_dpx.plan import LoaderPlan, Verdict
 
 def slice_loader(loader: object, name: str, context: Context, *, opted_out: bool, declared: int | None) -> SlicedLoader:
     """``opted_out`` is ``use_distributed_sampler=False``; ``declared`` is a batch size that the project has divided."""
-    loads_whole = context.has_global_view and context.layout.devices > 1 and not _collates_rows_alone(loader)
-    if loads_whole:
-        context = replace(context, layout=Layout(1, (0,)))
     sliced: SlicedLoader
     if isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset):
         sliced = _indexed_loader(loader, name, context, opted_out, declared)
     else:
         sliced = _stream_loader(loader, name, context, opted_out, declared)
-    sliced.loads_whole = loads_whole
-    if context.has_global_view and sliced.verdict == "sharded":
-        raise sharded_under_view(name, sliced.reason)
-    if loads_whole:
-        context.notes.add(
-            "loaded whole",
-            f"Every rank loads and collates the whole batches of the {name} loader, and then keeps its own rows. Only "
-            "a map-style dataset under the default collate_fn is loaded by slice.",
-        )
     if sliced.verdict != "sliced":
         agree_on_length(sliced)
     elif not isinstance(sliced, IndexedLoader):
@@ -51,24 +35,6 @@ def slice_loader(loader: object, name: str, context: Context, *, opted_out: bool
         )
     _note_limits(sliced)
     return sliced
-
-
-def _collates_rows_alone(loader: object) -> bool:
-    """Whether a slice, collated by itself, is sure to be those rows of the collated batch."""
-    return (
-        isinstance(loader, DataLoader)
-        and type(loader).__iter__ is DataLoader.__iter__
-        and loader.collate_fn is default_collate
-        and loader.batch_sampler is not None
-        and not (isinstance(loader.dataset, IterableDataset) or fetches_in_batches(loader.dataset))
-    )
-
-
-def sharded_under_view(name: str, reason: str) -> ConfigurationError:
-    return ConfigurationError(
-        f'view="global" needs one global batch, and the project shards the {name} loader itself ({reason}). Give every '
-        'rank the whole data, or pass view="slice".'
-    )
 
 
 def own_batch_size(loader: object) -> int | None:
@@ -98,7 +64,7 @@ def _indexed_loader(
     distributed = any(isinstance(part, DistributedSampler) for part in order.parts)
     if context.group.size > 1 and (distributed or opted_out):
         sliced = IndexedLoader(loader, name, context, order, sharded=True)
-        sliced.reason = "it has a DistributedSampler" if distributed else "use_distributed_sampler=False"
+        sliced.note_sharded("it has a DistributedSampler" if distributed else "use_distributed_sampler=False")
     else:
         times, batch_size, reason = _growth(loader, context, declared)
         order = Order(loader, times=times, batch_size=batch_size, keep_last=keep_last)
@@ -183,7 +149,6 @@ def _check_same_data(sliced: SlicedLoader) -> None:
 def _note_limits(sliced: SlicedLoader) -> None:
     layout = sliced.context.layout
     notes = sliced.context.notes
-    loader = sliced.loader
     if layout.devices == 1:
         return
     if sliced.verdict == "sharded":
@@ -193,14 +158,7 @@ def _note_limits(sliced: SlicedLoader) -> None:
             "device count.",
         )
         return
-    collate = getattr(loader, "collate_fn", default_collate)
-    if collate not in (default_collate, default_convert) or fetches_in_batches(sliced.dataset):
-        notes.add(
-            "collation",
-            "Each slice is collated on its own. If collate_fn or __getitems__ looks across samples (mixup, unmasked "
-            "padding, random draws), the run depends on the device count.",
-        )
-    if sliced.trains and sliced.global_batch_size and (idle := layout.slices(sliced.global_batch_size).count(0)):
+    if sliced.trains and sliced.global_batch_size and (idle := len(layout.idle_devices(sliced.global_batch_size))):
         cut = f" in micro-batches of {layout.micro_batch_size}" if layout.micro_batch_size else ""
         notes.add(
             f"idle {sliced.name}",
@@ -218,8 +176,6 @@ def describe(sliced: SlicedLoader) -> LoaderPlan:
         devices = context.layout.devices
         if sliced.is_dealt:
             slices = (size,)
-        elif sliced.loads_whole:
-            slices = Layout(context.group.size, ()).slices(size)
         elif sliced.verdict == "sharded":
             slices = (size // devices,) * devices
         else:

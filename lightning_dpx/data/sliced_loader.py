@@ -1,9 +1,9 @@
 """A sliced loader takes the place of the user's, and yields this process's part of each global batch."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 from lightning_dpx.comm.group import Group
 from lightning_dpx.data.bookmark import Bookmark
@@ -13,8 +13,11 @@ from lightning_dpx.errors import ConfigurationError, IdleDevicesWarning, Notes
 from lightning_dpx.options import Options
 from lightning_dpx.plan import Verdict
 from lightning_dpx.seeding import derive_seed
+from lightning_dpx.view_choice import ViewChoice
 
 UserBatch: TypeAlias = Any  # Whatever the user's loader collates, or the user's step returns.
+# How a process has got a batch: collated by slice, collated whole, or collated whole by some rank and then cut.
+Form = Literal["sliced", "whole", "cut"]
 
 
 class Cursor(NamedTuple):
@@ -46,7 +49,10 @@ class GlobalBatch:
     micro_batch_size: int | None = None  # What `micro_batches` were cut at.
     bookmark: Bookmark | None = None  # Of a stream, just after this batch.
     is_dealt: bool = False  # It runs whole on one device. In the other processes it has no micro-batches.
-    is_loaded_whole: bool = False  # For the global view, which cuts it after collation.
+    form: Form = "sliced"
+    cut_dims: Sequence[int | None] = ()  # Of a cut batch: along which dimension, for each of its tensors.
+    collates_rows_alone: bool = False
+    load: Callable[[list[RowRange]], list[UserBatch]] | None = None  # Loads and collates any of its rows again.
     idle_ranks: tuple[int, ...] | None = None  # Of sharded data: the ranks that have run out.
 
     def index_list(self) -> list[int]:
@@ -69,7 +75,7 @@ class Context:
     notes: Notes
     local_processes: int = 1
     on_gpu: bool = False
-    has_global_view: bool = False
+    view: ViewChoice = field(default_factory=lambda: ViewChoice(is_global=False))  # Of the loader's stage.
     tunes_workers: bool = True
     measured_workers: int | None = None  # The training loader's, which validation takes over.
 
@@ -96,7 +102,7 @@ class SlicedLoader(ABC):
     global_batch_size: int | None = None
     has_own_state = False
     may_deal = False
-    loads_whole = False  # On every rank.
+    collates_rows_alone = False  # A slice, collated by itself, is sure to be those rows of the collated batch.
     unwraps = False  # For a step that fetches for itself: yield plain batches, and keep the latest one.
     last_batch: GlobalBatch | None = None
 
@@ -156,9 +162,21 @@ class SlicedLoader(ABC):
     def is_dealt(self) -> bool:
         return self.may_deal and self.verdict == "sliced" and self.is_too_small_to_slice
 
+    @property
+    def collates_whole(self) -> bool:
+        """For the global view. One process that drives all devices needs all rows anyway."""
+        context = self.context
+        has_own_rows = self.collates_rows_alone and context.group.size > 1
+        return context.view.is_global and context.layout.devices > 1 and not has_own_rows
+
+    def note_sharded(self, reason: str) -> None:
+        self.verdict = "sharded"
+        self.reason = reason
+        self.context.view.take_slices(f"the project shards the {self.name} loader itself")
+
     def say_if_devices_idle(self) -> None:
         context = self.context
-        evaluates = self.name.startswith(("val", "test")) and not context.has_global_view
+        evaluates = self.name.startswith(("val", "test")) and context.options.view != "global"
         if evaluates and self.verdict == "sliced" and self.is_too_small_to_slice and not context.options.deal_batches:
             size = self.global_batch_size
             assert size
@@ -223,7 +241,7 @@ class SlicedLoader(ABC):
         start = self._next
         self._next = Cursor(lap=self._next.lap + 1)
         for global_batch in self.read(start):
-            global_batch.is_loaded_whole = self.loads_whole
+            global_batch.collates_rows_alone = self.collates_rows_alone
             if self.unwraps:
                 self.last_batch = global_batch
             yield global_batch.micro_batches[0][0].batch if self.unwraps else global_batch

@@ -40,6 +40,8 @@ def _forward(
     **kwargs: object,
 ) -> Any:
     rank = current_rank() or owner  # Activation checkpointing runs the forward again, in autograd's thread.
+    if rank.has_global_view:  # It has a rule of its own.
+        return forward(*args, **kwargs)
     uses_batch = layer.training or layer.running_mean is None
     if rank.forward.in_step and rank.micro_batched and uses_batch and not rank.forward.standing_in:
         with _Reroute(partial(_micro_batch_norm, tag)):

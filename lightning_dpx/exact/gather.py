@@ -1,5 +1,6 @@
 """Differentiable gathers."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -32,6 +33,13 @@ def gather_stacked(rank: Rank, tag: str, tensor: Tensor) -> Tensor:
     stacked = _Collective.apply(tensor, rank.group, tag, True, rank.forward.standing_in)
     note_exchange(rank, stacked)
     return stacked
+
+
+def gather_uneven(rank: Rank, tag: str, own: Tensor, sizes: Sequence[int]) -> Tensor:
+    """Join the ranks' rows, of which they have ``sizes``."""
+    padding = own.new_zeros(max(sizes) - len(own), *own.shape[1:])
+    stacked = gather_stacked(rank, tag, torch.cat([own, padding]))
+    return torch.cat([part[:size] for part, size in zip(stacked, sizes)])
 
 
 def note_exchange(rank: Rank, result: Tensor) -> None:
@@ -98,16 +106,14 @@ def gather_batch(tensor: Tensor) -> Tensor:
             f"gather_batch got rows of different shapes or types: {sorted(map(str, kinds))}. Pad them to one shape."
         )
     shape, dtype = kinds.pop()
-    padding = tensor.new_zeros(max(sizes) - rows, *shape, dtype=dtype)
     fits = tensor.shape[1:] == shape and tensor.dtype == dtype
-    padded = torch.cat([tensor[:rows], padding]) if fits else padding
-    if not padded.requires_grad and any(grad for _, _, grad in headers):
-        padded.requires_grad_()  # This rank has to take part in the backward too.
-    stacked = gather_stacked(rank, "gather_batch", padded)
-    return torch.cat([part[:size] for part, size in zip(stacked, sizes)])
+    own = tensor[:rows] if fits else tensor.new_zeros(0, *shape, dtype=dtype)
+    if not own.requires_grad and any(grad for _, _, grad in headers):
+        own = own.clone().requires_grad_()  # This rank has to take part in the backward too.
+    return gather_uneven(rank, "gather_batch", own, sizes)
 
 
-def _is_one_devices(rank: Rank, tensor: Tensor) -> bool:
+def is_one_devices(rank: Rank, tensor: Tensor) -> bool:
     """Under the global view, only code that has asked for its rank can make a tensor that differs between ranks."""
     if type(tensor) not in (Tensor, torch.nn.Parameter):
         return True
@@ -118,7 +124,7 @@ def _is_one_devices(rank: Rank, tensor: Tensor) -> bool:
 def all_gather_even(rank: Rank, tensor: Tensor, *, sync_grads: bool) -> Tensor:
     """``LightningModule.all_gather``, with an error where uneven slices would crash it or repeat a row."""
     _require_one_forward(rank, "all_gather")
-    if rank.has_global_view and _is_one_devices(rank, tensor):
+    if rank.has_global_view and is_one_devices(rank, tensor):
         return tensor[None] if sync_grads else tensor.detach()[None]
     shape = (0, *tensor.shape[1:]) if rank.forward.standing_in and tensor.ndim else tuple(tensor.shape)
     shapes = rank.group.exchange("all_gather", shape)

@@ -12,14 +12,20 @@ from torch import Tensor, nn
 from torchmetrics import Metric, MetricCollection
 from torchmetrics.utilities.data import _squeeze_if_scalar, dim_zero_cat, dim_zero_max, dim_zero_min, dim_zero_sum
 
-from lightning_dpx.comm.group import Group
+from lightning_dpx.comm.group import Group, SoloGroup
 from lightning_dpx.comm.rank import current_rank
 from lightning_dpx.devices import to_device
 from lightning_dpx.errors import Notes
-from lightning_dpx.patching import Patches, attributes_set
+from lightning_dpx.patching import Override, Patches, attributes_set
 
 State = dict[str, Any]
 _MOST_TALLIED = 1024
+_WHOLE_AT = "_dpx_whole_at"
+
+
+def is_whole(metric: Metric) -> bool:
+    """Whether a call under the global view has left it with the state of all ranks, and nothing was added since."""
+    return vars(metric).get(_WHOLE_AT) == metric._update_count
 
 
 def _state(metric: Metric) -> State:
@@ -108,6 +114,8 @@ class Metrics:
         self._collections: list[MetricCollection] = []
         self._batch_states: dict[int, State] = {}
         self._blank_states: dict[int, State] = {}
+        self._are_alike: bool | None = None  # On all ranks. None until this call has put them in order.
+        self._patches = Patches()
 
     def _collect(self, holders: dict[str, nn.Module]) -> None:
         for prefix, holder in holders.items():
@@ -117,29 +125,60 @@ class Metrics:
                 elif isinstance(module, MetricCollection):
                     self._collections.append(module)
 
-    def install(
-        self, holders: dict[str, nn.Module], group: Group, replicas: Sequence[nn.Module], patches: Patches
-    ) -> None:
-        """``replicas`` are the module's copies in other threads."""
+    def install(self, holders: dict[str, nn.Module], group: Group, patches: Patches) -> None:
+        self._patches = patches
         self._collect(holders)
-        copies = [metric for replica in replicas for metric in replica.modules() if isinstance(metric, Metric)]
-        for metric in (*self.by_name.values(), *copies):
-            patches.wrap(metric, "sync", partial(self._note_batch_state, metric))
+        self._watch(self.by_name.values())
         for name, metric in self.by_name.items():
             standard = type(metric)._sync_dist is Metric._sync_dist and not (
                 metric.dist_sync_fn or metric.process_group
             )
             if standard and group.size > 1 and metric._defaults:
                 patches.replace(metric, "_sync_dist", partial(self._sync, group, name, metric))
+        if group.size > 1:
+            patches.callback(self._mark)
+
+    def watch_copies(self, replicas: Sequence[nn.Module]) -> None:
+        """``replicas`` are the module's copies in other threads."""
+        self._watch(metric for replica in replicas for metric in replica.modules() if isinstance(metric, Metric))
+
+    def _watch(self, metrics: Iterable[Metric]) -> None:
+        for metric in metrics:
+            if not isinstance(vars(metric).get("sync"), Override):
+                self._patches.wrap(metric, "sync", partial(self._note_batch_state, metric))
+
+    def regroup(self, group: Group, notes: Notes, *, alike: bool) -> None:
+        """Under the global view every rank has the whole state, and on slices the ranks' states add up to it."""
+        were_alike = self._are_alike
+        self._are_alike = alike
+        if group.size == 1 or not self.by_name:
+            return
+        own = {}
+        for name, state in self.snapshot().states().items():
+            was_whole = is_whole(self.by_name[name]) if were_alike is None else were_alike
+            if was_whole != alike and (group.rank == 0 or not was_whole):
+                own[name] = state
+        by_rank = group.exchange("regrouping the metrics' states", own)
+        names = [name for name in self.by_name if any(name in theirs for theirs in by_rank)]
+        saved = {name: [theirs[name] for theirs in by_rank if name in theirs] for name in names}
+        self.resume(saved, SoloGroup() if alike else group, notes)
+
+    def _mark(self) -> None:
+        """For whoever computes them after the call."""
+        for metric in self.by_name.values():
+            vars(metric).pop(_WHOLE_AT, None)
+            if self._are_alike and metric._update_count:
+                vars(metric)[_WHOLE_AT] = metric._update_count
 
     def _note_batch_state(self, metric: Metric, sync: Callable[..., None], *args: object, **kwargs: object) -> None:
         if not metric._should_unsync:  # Only within forward(), while the state is that of the batch alone.
             self._batch_states[id(metric)] = _state(metric)
         sync(*args, **kwargs)
 
-    @staticmethod
-    def _sync(group: Group, name: str, metric: Metric, *_: object, **__: object) -> None:
-        if (rank := current_rank()) is not None and rank.apart:
+    def _sync(self, group: Group, name: str, metric: Metric, *_: object, **__: object) -> None:
+        if self._are_alike:
+            group = SoloGroup()
+        elif (rank := current_rank()) is not None and rank.apart:
             group = rank.group
         _load(metric, _join(metric, group.exchange(f"computing the metric '{name}'", on_device(_state(metric), "cpu"))))
 
@@ -163,7 +202,7 @@ class Metrics:
                 metric._computed = computed
 
     def snapshot(self) -> "Snapshot":
-        return Snapshot(self.by_name, self._collections)
+        return Snapshot(self.by_name, self._collections, are_alike=bool(self._are_alike))
 
     def resume(self, saved: dict[str, list[State]], group: Group, notes: Notes) -> None:
         """Deal the saved states of any number of ranks to today's ranks."""
@@ -197,7 +236,8 @@ def _can_continue_joined(metric: Metric) -> bool:
 class Snapshot:
     """The metrics' states at one moment, to undo a stand-in or a step that is run again."""
 
-    def __init__(self, metrics: dict[str, Metric], collections: Iterable[MetricCollection]) -> None:
+    def __init__(self, metrics: dict[str, Metric], collections: Iterable[MetricCollection], *, are_alike: bool) -> None:
+        self.are_alike = are_alike  # On all ranks.
         self._metrics = metrics
         self._states = {name: (_cloned(_state(metric)), metric._update_count) for name, metric in metrics.items()}
         # A collection groups metrics whose first update gave equal states, which one row says little about.

@@ -202,7 +202,7 @@ class StepReport:
         shares = outcome.shares
         if shares.loss is None or (self._skips_nonfinite and shares.nonfinite):
             return None
-        return self._on_host[0].loss if self._rank.has_global_view else shares.loss  # There each rank has all of it.
+        return shares.loss
 
     # The backward
 

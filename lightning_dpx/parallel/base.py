@@ -31,8 +31,11 @@ class Parallelism:
         self.layout = Layout(group.size, (group.rank,), micro if isinstance(micro, int) else None)
         self.home = Rank(group, device, module, micro_batched=micro is not None)  # Where hooks between steps run.
         self.ranks = [self.home]
+        self.devices: Sequence[torch.device] = ()  # All of the run's, where this process drives several.
         self.local_processes = 1
         self.gradients: Gradients = LocalGradients(lambda: parameter_copies(module, ()))
+        self.share_a_generator = False  # Some of this process's ranks do: threads on the CPU, or on one card.
+        self._shows_global: bool | None = None
 
     @property
     def global_batch_norm(self) -> bool:
@@ -43,15 +46,19 @@ class Parallelism:
         """The processes whose torchmetrics together cover the global batch."""
         return SoloGroup() if self.home.has_global_view else self.group
 
-    @property
-    def share_a_generator(self) -> bool:
-        """Whether some of this process's ranks do: threads on the CPU, or on one card."""
-        return len({rank.device for rank in self.ranks}) < len(self.ranks)
-
     def set_up(self, patches: Patches, *, training: bool, manual_optimization: bool) -> None:
         """Call once the module is on its device, before the optimizers are made."""
         if self.home.micro_batched:
             install_batch_norm(self.home, patches, across_slices=False)
+
+    def show(self, *, is_global: bool) -> bool:
+        """Get ready for steps under the global view, or on slices. False if it was already."""
+        has_changed = self._shows_global is not is_global
+        self._shows_global = self.home.has_global_view = is_global
+        return has_changed
+
+    def check_training(self) -> None:
+        """Refuse a training step that cannot run as things stand."""
 
     def run(self, work: Callable[[int], T]) -> list[T]:
         """Call ``work`` with the index of each rank, as that rank."""

@@ -67,35 +67,38 @@ class _SharedDict(MutableMapping[object, object], _DICT):  # type: ignore[misc]
 
     def __init__(self, shared: dict[object, object], crossing: Crossing) -> None:
         _DICT.__init__(self, shared)  # For code in C that looks past our methods.
-        self._shared = shared
+        self.shared = shared
         self._crossing = crossing
 
     def __getitem__(self, key: object) -> object:
-        return self._crossing.out(self._shared[key])
+        return self._crossing.out(self.shared[key])
 
     def __setitem__(self, key: object, value: object) -> None:
-        self._shared[key] = self._crossing.back(_plain(value))
+        if isinstance(value, _SharedList | _SharedDict):  # `outputs[key] += items` stores again what it has read.
+            self.shared[key] = value.shared
+        else:
+            self.shared[key] = self._crossing.back(value)
 
     def __delitem__(self, key: object) -> None:
-        del self._shared[key]
+        del self.shared[key]
 
     def __contains__(self, key: object) -> bool:
-        return key in self._shared
+        return key in self.shared
 
     def __iter__(self) -> Iterator[object]:
-        return iter(list(self._shared))
+        return iter(list(self.shared))
 
     def __len__(self) -> int:
-        return len(self._shared)
+        return len(self.shared)
 
     def __reduce__(self) -> tuple[object, ...]:
         return dict, (list(self.items()),)
 
     def get(self, key: object, default: object = None) -> object:
-        return self._crossing.out(self._shared[key]) if key in self._shared else default
+        return self._crossing.out(self.shared[key]) if key in self.shared else default
 
     def setdefault(self, key: object, default: object = None) -> object:
-        return self._crossing.out(self._shared.setdefault(key, self._crossing.back(default)))
+        return self._crossing.out(self.shared.setdefault(key, self._crossing.back(default)))
 
 
 class _SharedList(list[object]):
@@ -122,10 +125,3 @@ def _writing_through(name: str) -> Callable[..., object]:
 
 for method in _LIST_CHANGES:
     setattr(_SharedList, method, _writing_through(method))
-
-
-def _plain(value: object) -> object:
-    """``outputs[key] += items`` stores again what it has read."""
-    if isinstance(value, _SharedList):
-        return value.shared
-    return value._shared if isinstance(value, _SharedDict) else value

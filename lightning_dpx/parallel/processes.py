@@ -57,11 +57,10 @@ class ProcessParallelism(Parallelism):
     @override
     def set_up(self, patches: Patches, *, training: bool, manual_optimization: bool) -> None:
         self._is_manual = manual_optimization
-        on_slices = not self.home.has_global_view  # The view has its own rule for BatchNorm, and equal buffers.
         self._lazy_layers = {name: layer for name, layer in self.module.named_modules() if is_unbuilt(layer)}
         copy_from_first_rank(self.group, [*self._parameters().values(), *self._module_buffers().values()])
-        install_batch_norm(self.home, patches, across_slices=self.global_batch_norm and on_slices)
-        if self._settings.shares_buffers and on_slices:
+        install_batch_norm(self.home, patches, across_slices=self.global_batch_norm)
+        if self._settings.shares_buffers:
             self._buffers = BufferWatch(self.module, self.group, self.notes)
         if training:
             self.gradients = self._buckets = BucketedGradients(
@@ -86,12 +85,12 @@ class ProcessParallelism(Parallelism):
 
     @override
     def before_step(self) -> None:
-        if self._buffers is not None:
+        if self._buffers is not None and not self.home.has_global_view:  # There they stay equal.
             self._buffers.mark()
 
     @override
     def changed_buffers(self) -> tuple[int, ...]:
-        return () if self._buffers is None else self._buffers.changed()
+        return () if self._buffers is None or self.home.has_global_view else self._buffers.changed()
 
     @override
     def after_step(self, changed_buffers: Sequence[int]) -> None:

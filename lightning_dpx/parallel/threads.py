@@ -1,4 +1,4 @@
-"""One process, with a thread and a replica of the model for each device."""
+"""One process for all devices. On slices, each has a thread and a replica of the model."""
 
 from collections.abc import Callable, Sequence
 from typing import TypeVar
@@ -30,7 +30,11 @@ class ThreadParallelism(Parallelism):
         super().__init__(module, options, devices[0], SoloGroup(), notes)
         self.layout.devices = len(devices)
         self.layout.own = tuple(range(len(devices)))
-        self._devices = devices
+        self.devices = devices
+        self._cores = torch.get_num_threads()
+        self._patches = Patches()
+        self._is_manual = False
+        self._replica_ranks: list[Rank] = []
         self._own_fields = own_fields
         self._threads = ReplicaThreads(devices, options.stall_timeout)
         self._replicas: list[Replica] = []
@@ -38,37 +42,57 @@ class ThreadParallelism(Parallelism):
 
     @override
     def set_up(self, patches: Patches, *, training: bool, manual_optimization: bool) -> None:
-        if self.home.has_global_view:
-            raise ConfigurationError(
-                'view="global" needs every device to draw from generators of its own, and the threads of dpx_dp share '
-                "the host's. Use dpx_ddp, or dpx_ddp_notebook in a notebook."
-            )
-        if training and manual_optimization:
-            raise ConfigurationError(
-                "dpx_dp cannot run manual optimization on several devices, because every replica would step the "
-                "optimizer. Use dpx_ddp, or dpx_ddp_notebook in a notebook."
-            )
+        self._patches = patches
+        self._is_manual = training and manual_optimization
         patches.callback(self._threads.close)
-        self._replicas = [
-            Replica(self.module, self.home.device, device, self.notes, patches, self._own_fields)
-            for device in self._devices[1:]
-        ]
         patches.callback(self._replicas.clear)
-        modules = [self.module, *(replica.module for replica in self._replicas)]
-        self.ranks = [
-            Rank(group, device, module, self.home.micro_batched)
-            for group, device, module in zip(self._threads.groups, self._devices, modules)
-        ]
-        for rank in self.ranks:
-            install_batch_norm(rank, patches, across_slices=self.global_batch_norm)
-        self.gradients = LocalGradients(lambda: parameter_copies(self.module, self._replicas))
+        patches.callback(torch.set_num_threads, self._cores)
+        self.gradients = LocalGradients(lambda: parameter_copies(self.module, self._replicas_in_use))
+
+    @override
+    def show(self, *, is_global: bool) -> bool:
+        """Under the global view the step runs once, in this thread, and needs no replicas."""
+        if not super().show(is_global=is_global):
+            return False
+        if not (is_global or self._replica_ranks):
+            self._make_replicas()
+        self.ranks = [self.home] if is_global else self._replica_ranks
+        self.share_a_generator = not is_global and len(set(self.devices)) < len(self.devices)
         if self.home.device.type == "cpu":  # Each thread gets its share of the cores, as each process of DDP would.
-            cores = torch.get_num_threads()
-            torch.set_num_threads(max(1, cores // len(self._devices)))
-            patches.callback(torch.set_num_threads, cores)
+            torch.set_num_threads(max(1, self._cores // len(self.ranks)))
+        return True
+
+    @override
+    def check_training(self) -> None:
+        if self._is_manual and not self.home.has_global_view:
+            raise ConfigurationError(
+                "On slices, dpx_dp cannot run manual optimization on several devices, because every replica would step "
+                "the optimizer. Use dpx_ddp, or dpx_ddp_notebook in a notebook."
+            )
+
+    def _make_replicas(self) -> None:
+        patches = self._patches
+        self._replicas += [
+            Replica(self.module, self.home.device, device, self.notes, patches, self._own_fields)
+            for device in self.devices[1:]
+        ]
+        modules = [self.module, *(replica.module for replica in self._replicas)]
+        self._replica_ranks = [
+            Rank(group, device, module, self.home.micro_batched)
+            for group, device, module in zip(self._threads.groups, self.devices, modules)
+        ]
+        for rank in self._replica_ranks:
+            install_batch_norm(rank, patches, across_slices=self.global_batch_norm)
+
+    @property
+    def _replicas_in_use(self) -> list[Replica]:
+        return [] if self.home.has_global_view else self._replicas
 
     @override
     def run(self, work: Callable[[int], T]) -> list[T]:
+        if self.home.has_global_view:
+            return super().run(work)
+
         def work_as_rank(index: int) -> T:
             with acting_as(self.ranks[index]):
                 return work(index)
@@ -77,13 +101,13 @@ class ThreadParallelism(Parallelism):
 
     @override
     def before_step(self) -> None:
-        for replica in self._replicas:
+        for replica in self._replicas_in_use:
             replica.refresh()
 
     @override
     def after_step(self, changed_buffers: Sequence[int]) -> None:
         training = self.module.training
         self._steps[training] += 1
-        for replica, rank in zip(self._replicas, self.ranks[1:]):
+        for replica, rank in zip(self._replicas_in_use, self.ranks[1:]):
             if not rank.forward.standing_in:
                 replica.hand_back(compare=self._steps[training] <= _STEPS_COMPARED)

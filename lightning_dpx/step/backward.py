@@ -1,7 +1,7 @@
 """The backward of one global batch, over all the micro-batches of this process."""
 
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 
 from torch import Tensor
 
@@ -30,6 +30,11 @@ class Backward:
         """For the step's report."""
         return LATE_GRADIENTS if self._gradients.are_late else 0
 
+    def take_back(self) -> None:
+        """Drop the fresh gradients. Until it has begun, ``.grad`` holds only earlier ones."""
+        if self._has_begun:
+            self._gradients.discard()
+
     def _begin(self) -> None:
         if self._has_begun:
             return
@@ -38,20 +43,30 @@ class Backward:
             self._request.zero_grad()
         self._gradients.begin(sync=self._request.sync)
 
-    def of_micro_batch(self, rank: Rank, report: StepReport, loss: Tensor | None, *, is_last: bool, sent: bool) -> None:
+    def of_micro_batch(
+        self,
+        rank: Rank,
+        report: StepReport,
+        loss: Tensor | None,
+        *,
+        is_last: bool,
+        sent: bool,
+        around: Callable[[], AbstractContextManager[None]] = nullcontext,
+    ) -> None:
         """``sent``: the report is on its way, so that gradients can be corrected and leave during this backward."""
         if not self._request.wanted:
             return
         is_first_rank = rank is self._parallelism.ranks[0]
         if is_first_rank:
             self._begin()
-        overlaps = sent and self._gradients.can_overlap and not self._request.expects_out_of_memory
+        overlaps = sent and self._gradients.can_overlap and not self._request.may_fail
         if rank.group.runs_ahead and (overlaps or (sent and rank.forward.coupled)):
             report.weigh_on_gpu()
         scaled = self._scaled(rank, loss, report.scale_of_last(is_last=is_last), with_hooks=is_first_rank)
         with self._gradients.overlapping(report.early_correction) if overlaps else nullcontext():
             if scaled is not None:
-                self._framework.backward(scaled, rank.module, self._request)
+                with around():
+                    self._framework.backward(scaled, rank.module, self._request)
 
     def _scaled(self, rank: Rank, loss: Tensor | None, scale: Tensor | float, *, with_hooks: bool) -> Tensor | None:
         """What to run the backward on, if anything."""
@@ -78,7 +93,7 @@ class Backward:
 
     def finish(self, reports: Sequence[StepReport]) -> None:
         """Complete the gradients. There is a report for each rank of this process."""
-        if self._request.expects_out_of_memory:
+        if self._request.may_fail:
             self._parallelism.group.barrier("the end of a backward")
         if self._request.wanted:
             self._begin()

@@ -56,7 +56,7 @@ class StepBatch:
 
     def _refuse_none(self) -> None:
         batches = (micro_batch.batch for own in self.loaded.micro_batches for micro_batch in own)
-        if not self.is_whole and any(batch is None for batch in batches):
+        if not (self.is_whole or self._parallelism.home.has_global_view) and any(batch is None for batch in batches):
             raise ConfigurationError(
                 "The loader gave None for a slice, and Lightning would skip the step on this device alone. Return a "
                 "batch that says it is empty, and return None from training_step for it."
@@ -72,8 +72,9 @@ class StepBatch:
 
     @property
     def is_whole(self) -> bool:
-        """Whether the global batch runs in one forward, on the run's only device."""
-        return self._parallelism.layout.devices == 1 and len(self.loaded.micro_batches[0]) == 1
+        """Whether the global batch runs in one forward, in the run's only process."""
+        micro_batches = self.loaded.micro_batches
+        return self._parallelism.group.size == 1 and len(micro_batches) == len(micro_batches[0]) == 1
 
     def idle_devices(self) -> tuple[int, ...]:
         if self.loaded.idle_ranks is not None:

@@ -20,7 +20,7 @@ def note_about_draws(parallelism: Parallelism, hook: str) -> tuple[str, str] | N
         who = "CPU threads" if parallelism.home.device.type == "cpu" else "Replicas on one card"
         return topic, f"{what}. {who} share one generator, so the run cannot be repeated. dpx_ddp can repeat it."
     if parallelism.layout.devices > 1 and not isinstance(parallelism.options.micro_batch_size, int):
-        return topic, f"{what}. The draws depend on the device count, unless you fix micro_batch_size."
+        return topic, f"{what}. On slices, the draws depend on the device count, unless you fix micro_batch_size."
     return None
 
 

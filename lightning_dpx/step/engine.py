@@ -18,7 +18,7 @@ from lightning_dpx.exact.denominator import Term
 from lightning_dpx.exact.logs import Reduced
 from lightning_dpx.exact.metrics import Metrics
 from lightning_dpx.exact.module_state import BufferSnapshot
-from lightning_dpx.exact.reports import LATE_GRADIENTS, OUT_OF_MEMORY, Log
+from lightning_dpx.exact.reports import KEEPS_ROWS, LATE_GRADIENTS, NEEDS_SLICES, OUT_OF_MEMORY, Log
 from lightning_dpx.exact.shares import Weigher
 from lightning_dpx.exact.step_report import News, StepReport
 from lightning_dpx.parallel.base import Parallelism
@@ -27,8 +27,11 @@ from lightning_dpx.step.backward import Backward
 from lightning_dpx.step.batch import StepBatch
 from lightning_dpx.step.draws import warning_of_draws
 from lightning_dpx.step.framework import BackwardRequest, Framework
-from lightning_dpx.step.losses import NonFiniteLosses, loss_of, require_one_loss, terms_of
+from lightning_dpx.step.losses import NonFiniteLosses, loss_of, terms_of
 from lightning_dpx.step.retry import Undo, halve_micro_batches, is_out_of_memory
+from lightning_dpx.step.views import Views
+from lightning_dpx.step.whole_report import WholeReport
+from lightning_dpx.view.autograd import start_of_backward
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,6 +61,7 @@ class StepEngine:
         parallelism: Parallelism,
         framework: Framework,
         metrics: Metrics,
+        views: Views,
         flags: Callable[[], int] = int,
         take_logs: Callable[[list[Reduced]], object] = len,
     ) -> None:
@@ -69,6 +73,7 @@ class StepEngine:
         self._parallelism = parallelism
         self._framework = framework
         self._metrics = metrics
+        self._views = views
         self._flags = flags
         self._options = parallelism.options
         self._weigher = Weigher(parallelism.notes)
@@ -79,6 +84,7 @@ class StepEngine:
 
     def train(self, batch: StepBatch, args: tuple[object, ...], request: BackwardRequest | None) -> StepResult:
         """Without a request, the step runs its own backwards through ``manual_backward``."""
+        self._parallelism.check_training()
         backward = None
         if request is not None:
             backward = Backward(self._parallelism, self._framework, request, is_whole=batch.is_whole)
@@ -99,7 +105,7 @@ class StepEngine:
         report.add(step.micro_batch.rows, loss.sum(), terms)
         backward = Backward(self._parallelism, self._framework, request, is_whole=is_whole)
         report.send(f"manual_backward{self._parallelism.describe_model()}", lambda: News(flags=backward.flags))
-        backward.of_micro_batch(rank, report, loss, is_last=True, sent=True)
+        self._run_backward(backward, rank, report, loss, is_last=True, sent=True)
         step.manual_losses.append(report)
         return self._finish_backward(backward, [report])
 
@@ -108,13 +114,15 @@ class StepEngine:
         self._nonfinite.catch_up(waits=True)
 
     def _terms(self, loss: Tensor | None, output: object, micro_batch: MicroBatch, batch: StepBatch) -> list[Term]:
-        if loss is not None and self._parallelism.home.has_global_view:  # Then the ranks' gradients add up.
-            return [Term("sum", 1)]
+        if self._views.view is not None:  # The loss is the global batch's, and has nothing to be weighed against.
+            return [] if loss is None else [Term("rows", micro_batch.rows)]
         return terms_of(loss, output, micro_batch, self._options, is_whole=batch.is_whole)
 
     def _new_report(self, rank: Rank, batch: StepBatch) -> StepReport:
         weigh = partial(self._weigher, step=self._framework.step)
         policy = self._options.on_nonfinite
+        if self._views.view is not None and not batch.is_whole:
+            return WholeReport(rank, batch.loaded.size, weigh, self._views.view.sums, skips_nonfinite=policy == "skip")
         return StepReport(
             rank,
             batch.loaded.size,
@@ -126,6 +134,7 @@ class StepEngine:
     def _run(self, hook: str, batch: StepBatch, args: tuple[object, ...], backward: Backward | None) -> StepResult:
         step = self._step = _Step(hook, batch, args, backward, watches_draws=hook not in self._hooks_seen)
         self._hooks_seen.add(hook)
+        self._views.begin_step()
         skips_nonfinite = hook == "training_step" and self._options.on_nonfinite == "skip"
         buffers = BufferSnapshot(self._parallelism.module) if skips_nonfinite else None
         try:
@@ -136,6 +145,7 @@ class StepEngine:
         outcome = own_reports[0].outcome()
         if not outcome.has_one_batch:
             raise different_batches_error(self._framework.step)
+        self._views.end_step(outcome.flags)
         self._parallelism.after_step(outcome.changed_buffers)
         # Draws between steps, in hooks or in the optimizer, must be the same on all ranks.
         seed_all(derive_seed(batch.seed, "after"), self._parallelism.home.device)
@@ -147,12 +157,11 @@ class StepEngine:
             output=_as_one(batch, outputs) if backward is None else _beside_the_loss(batch, outputs, loss),
             outputs=outputs,
             loss=loss,
-            flags=outcome.flags & ~LATE_GRADIENTS,
+            flags=outcome.flags & ~(LATE_GRADIENTS | KEEPS_ROWS | NEEDS_SLICES),
         )
 
     def _finish_backward(self, backward: Backward, reports: Sequence[StepReport]) -> Tensor | float | None:
-        if self._parallelism.home.has_global_view:
-            require_one_loss(reports[0].outcome().shares, self._parallelism.group.size, self._framework.step)
+        self._require_one_loss(reports[0])
         backward.finish(reports)
         self._nonfinite.check(reports[0].outcome(), self._framework.step, self._framework.epoch)
         return reports[0].loss
@@ -165,6 +174,8 @@ class StepEngine:
             if undo is None or not outcome.flags & OUT_OF_MEMORY:
                 return own_reports, outputs
             undo()
+            if step.backward is not None:
+                step.backward.take_back()
             halve_micro_batches(self._parallelism, outcome.rows_out_of_memory, self._framework.step)
             step.batch.recut()
 
@@ -222,7 +233,10 @@ class StepEngine:
         logs: list[Log] = []
         rows = range(micro_batch.start, micro_batch.start + micro_batch.rows)
         rank.forward = Forward(rows, step.batch.loaded.size, in_step=True, logs=logs)
-        output = self._forward(step, rank, micro_batch)
+        if self._views.view is None:
+            output = self._forward(step, rank, micro_batch)
+        else:
+            output = self._forward_under_view(step, rank, micro_batch)
         rank.forward.logs = None  # What the backward's hooks log is not this micro-batch's.
 
         loss = None if step.backward is None else loss_of(output)
@@ -232,8 +246,36 @@ class StepEngine:
         if sent:
             self._send(step, rank, report)
         if step.backward is not None:
-            step.backward.of_micro_batch(rank, report, loss, is_last=is_last, sent=sent)
+            self._run_backward(step.backward, rank, report, loss, is_last=is_last, sent=sent)
         return output
+
+    def _forward_under_view(self, step: _Step, rank: Rank, micro_batch: MicroBatch) -> object:
+        """It leaves no sliced tensor alive but those that the user's code keeps, or that hooks will look at."""
+        views = self._views
+        batch = views.for_step(micro_batch.batch)
+        with views.in_forward(batch):
+            output = self._forward(step, rank, micro_batch._replace(batch=batch))
+        step.micro_batch = micro_batch
+        if views.is_watched:
+            return output
+        return None if step.backward is None else loss_of(output)
+
+    def _run_backward(
+        self, backward: Backward, rank: Rank, report: StepReport, loss: Tensor | None, *, is_last: bool, sent: bool
+    ) -> None:
+        views = self._views
+        if views.view is None:
+            backward.of_micro_batch(rank, report, loss, is_last=is_last, sent=sent)
+            return
+        if views.is_wary or not rank.group.runs_ahead:
+            self._require_one_loss(report)
+        views.before_backward()
+        start = None if loss is None else start_of_backward(loss, views.view)
+        backward.of_micro_batch(rank, report, start, is_last=True, sent=True, around=views.in_backward)
+
+    def _require_one_loss(self, report: StepReport) -> None:
+        if isinstance(report, WholeReport) and report.outcome() and not report.has_one_loss:
+            self._views.require_slices("the ranks' losses differ, as in a step that is written for ranks")
 
     def _forward(self, step: _Step, rank: Rank, micro_batch: MicroBatch) -> object:
         ranks = self._parallelism.ranks
@@ -261,7 +303,7 @@ class StepEngine:
 
         def news() -> News:
             return News(
-                flags=flags if step.backward is None else flags | step.backward.flags,
+                flags=flags | self._views.flags() | (0 if step.backward is None else step.backward.flags),
                 checksum=step.batch.loaded.checksum,
                 changed_buffers=self._parallelism.changed_buffers(),
             )

@@ -21,7 +21,7 @@ class BackwardRequest:
     accumulation: int = 1  # The loss is divided by it.
     wanted: bool = True  # Weight averaging turns the backward off while it updates BatchNorm.
     sync: bool = True  # If not, gradients stay on their ranks until a later backward.
-    expects_out_of_memory: bool = False  # Gradients then leave only once every rank is known to have its own.
+    may_fail: bool = False  # On some rank. Gradients then leave only once every rank is known to have its own.
     args: tuple[object, ...] = ()
     kwargs: Mapping[str, object] = field(default_factory=dict)
 
@@ -41,6 +41,9 @@ class Framework(Protocol):
 
     def default_dtype(self) -> AbstractContextManager[object]:
         """Sets the default dtype that a step would."""
+
+    def rounding(self, device: torch.device) -> float:
+        """How far two ways to one gradient may end apart at the run's precision, relative to its size."""
 
     def prepare_loss(self, loss: Tensor, *, with_hooks: bool) -> Tensor:
         """Scale a loss for mixed precision. Only a process's first rank calls the user's hooks."""

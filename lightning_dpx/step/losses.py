@@ -10,11 +10,9 @@ from lightning_dpx.data.sliced_loader import MicroBatch
 from lightning_dpx.devices import HostCopy
 from lightning_dpx.errors import ConfigurationError, NonFiniteLossError, warn
 from lightning_dpx.exact.denominator import Term, read_terms
-from lightning_dpx.exact.shares import Shares
 from lightning_dpx.exact.step_report import Outcome
 from lightning_dpx.options import Options
 
-_ROUNDING = 0.01  # GPU kernels need not repeat their bits, and bfloat16 has 8.
 _FIRST_WARNINGS = 5  # After these, only every power of two is said.
 
 
@@ -51,18 +49,6 @@ def terms_of(
     if isinstance(weight, str) or not hasattr(weight, "__float__") or math.prod(getattr(weight, "shape", ())) != 1:
         raise ConfigurationError(f"loss_weight must be one number, the loss's denominator, and got {weight!r}.")
     return [Term("given", weight if isinstance(weight, Tensor) else float(weight))]
-
-
-def require_one_loss(shares: Shares, ranks: int, step: int) -> None:
-    """Under the global view only the first rank's loss starts a gradient, so the others' must be the same."""
-    is_close = math.isclose(shares.highest, shares.lowest, rel_tol=_ROUNDING, abs_tol=_ROUNDING**2)
-    differs = shares.highest > shares.lowest and not is_close
-    if differs or shares.micro_batches not in (0, ranks):
-        raise ConfigurationError(
-            f'Under view="global" every rank must have the loss of the global batch. At step {step}, '
-            f"{shares.micro_batches} of {ranks} have a loss, from {shares.lowest:g} to {shares.highest:g}. If the step "
-            'is written for ranks, pass view="slice". Otherwise look for draws from a generator that is not seeded.'
-        )
 
 
 class NonFiniteLosses:

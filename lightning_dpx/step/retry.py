@@ -18,17 +18,15 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 class Undo:
-    """Takes back the gradients, buffer changes, metric updates and list items of the attempts that follow it."""
+    """Takes back the buffer changes, metric updates and list items of the attempts that follow it."""
 
     def __init__(self, parallelism: Parallelism, metrics: Metrics) -> None:
         module = parallelism.module
-        self._gradients = parallelism.gradients
         self._buffers = BufferSnapshot(module)
         self._metrics = metrics.snapshot()
         self._lists = [(value, len(value)) for value in vars(module).values() if type(value) is list]
 
     def __call__(self) -> None:
-        self._gradients.discard()
         self._metrics.restore()
         for items, length in self._lists:
             del items[length:]

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from lightning_dpx.adapter import callbacks, patches, tuner
 from lightning_dpx.adapter.averaging import ValidationWeights
+from lightning_dpx.adapter.choosing import choices_for, look_at_code
 from lightning_dpx.adapter.connectors import CheckpointConnector, HeldResults, LoggerConnector
 from lightning_dpx.adapter.dealing import Dealer
 from lightning_dpx.adapter.fit_entry import FitEntry
@@ -27,8 +28,8 @@ from lightning_dpx.adapter.resume import Resume
 from lightning_dpx.adapter.saving import Saver
 from lightning_dpx.adapter.signals import Signals
 from lightning_dpx.adapter.steps import Steps
-from lightning_dpx.adapter.views import Views
 from lightning_dpx.call_seeds import HookSeeder, Seeds
+from lightning_dpx.checkpoint.entry import Entry
 from lightning_dpx.comm.rank import acting_as
 from lightning_dpx.data.shared_memory import lacks_shared_memory, shared_memory_error
 from lightning_dpx.data.sliced_loader import Context
@@ -39,7 +40,9 @@ from lightning_dpx.parallel.base import Parallelism
 from lightning_dpx.patching import Patches
 from lightning_dpx.plan import Plan
 from lightning_dpx.step.engine import StepEngine
+from lightning_dpx.step.views import Views
 from lightning_dpx.strategies.planning import Topology, make_plan
+from lightning_dpx.view.autograd import watching_autograd
 
 if TYPE_CHECKING:
     from lightning.pytorch import LightningModule, Trainer
@@ -56,6 +59,7 @@ class Assembly:
         parallelism: Parallelism,
         topology: Topology,
         seeds: Seeds,
+        saved: Entry,
         latest_fit: FitEntry | None,
         tunes_workers: bool,
     ) -> None:
@@ -68,15 +72,14 @@ class Assembly:
         self._patches = Patches()
         self._has_announced = False
         group = parallelism.group
-        # predict_step often writes files, so there each rank handles its own rows.
-        has_global_view = parallelism.options.view == "global" and trainer.state.fn != "predict"
-        parallelism.home.has_global_view = has_global_view
-        if has_global_view:
+        assert trainer.state.fn is not None
+        self._metrics = Metrics()
+        self.views = Views(parallelism, self._metrics, *choices_for(trainer.state.fn, parallelism.options, saved))
+        if group.size > 1 and (self.views.training.is_global or self.views.evaluation.is_global):
             keep_lone_metrics_local()
 
         self.seeder = HookSeeder(seeds, parallelism.home.device)
         self._hooks = UserHooks()
-        self._metrics = Metrics()
         self._framework = LightningFramework(trainer)
         self._validation_weights = ValidationWeights(module, self._hooks)
         self._signals = Signals(trainer, group, self._validation_weights)
@@ -89,21 +92,23 @@ class Assembly:
             notes=parallelism.notes,
             local_processes=parallelism.local_processes,
             on_gpu=parallelism.home.device.type == "cuda",
-            has_global_view=has_global_view,
             tunes_workers=tunes_workers,
         )
-        self.loaders = Loaders(trainer, context, self.seeder)
+        self.loaders = Loaders(trainer, context, self.seeder, self.views)
         self.optimizers = Optimizers(trainer, parallelism, self.loaders)
         self.steps = Steps(
             trainer,
-            engine=StepEngine(parallelism, self._framework, self._metrics, self._signals.flags, self._logs.apply),
+            engine=StepEngine(
+                parallelism, self._framework, self._metrics, self.views, self._signals.flags, self._logs.apply
+            ),
             parallelism=parallelism,
             framework=self._framework,
             metrics=self._metrics,
             logs=self._logs,
             optimizers=self.optimizers,
             signals=self._signals,
-            views=Views(parallelism),
+            views=self.views,
+            hooks=self._hooks,
             seed=seeds.call,
         )
         self._progress = Progress(
@@ -129,7 +134,7 @@ class Assembly:
                 optimizers=self.optimizers,
                 seeds=seeds,
                 devices=parallelism.layout.devices,
-                metrics_are_alike=has_global_view,
+                views=self.views,
             )
         self.saver = Saver(trainer, group, seeds, self.latest_fit)
 
@@ -198,6 +203,7 @@ class Assembly:
         with self._patches, acting_as(self.parallelism.home):
             self._grafts().apply(self._trainer, self._patches)
             self._patches.callback(self.loaders.close)
+            self._patches.enter_context(self.steps.rank_watch.of_collectives())
             try:
                 yield
                 assert self._trainer.state.fn is not None
@@ -235,15 +241,16 @@ class Assembly:
                 f"micro_batch_size={micro_batch_size!r} calls training_step once a micro-batch, and under manual "
                 "optimization each call would step the optimizer. Leave micro_batch_size out."
             )
-        self.steps.views.check_module(module)
+        views = self.views
+        look_at_code(trainer, views.training, views.evaluation)
+        if views.training.is_global or views.evaluation.is_global:
+            self._patches.enter_context(watching_autograd(lambda: views.view))
         self._hooks.scan(trainer)
         seed_lazy_layers(module, self._seeds.call, parallelism.home.device, self._patches)
         parallelism.set_up(self._patches, training=self.trains, manual_optimization=is_manual)
-        replicas = [rank.module for rank in parallelism.ranks[1:]]
-        self._metrics.install(
-            metric_holders(module, all_callbacks(trainer)), parallelism.metrics_group, replicas, self._patches
-        )
-        patches.for_every_call(trainer, self._signals, self._patches)
+        self._metrics.install(metric_holders(module, all_callbacks(trainer)), parallelism.group, self._patches)
+        views.enter(views.training if self.trains else views.evaluation)
+        patches.for_every_call(trainer, self._signals, parallelism.home, self._patches)
         if not self.trains:
             return
 
@@ -263,7 +270,9 @@ class Assembly:
         )
 
     def plan(self) -> Plan:
-        return make_plan(self._trainer, self._topology, self.parallelism, self.loaders, self.optimizers, self._seeds)
+        return make_plan(
+            self._trainer, self._topology, self.parallelism, self.loaders, self.optimizers, self._seeds, self.views
+        )
 
     def announce(self) -> None:
         if self._has_announced:

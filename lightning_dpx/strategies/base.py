@@ -87,18 +87,24 @@ class SameRun(AdaptedStrategy):
     @property
     @override
     def global_rank(self) -> int:
-        self._before_rank_is_read()
+        self._before_rank_is_read("global_rank")
         return super().global_rank
 
     @property
     @override
     def local_rank(self) -> int:
-        self._before_rank_is_read()
+        self._before_rank_is_read("local_rank")
         return super().local_rank
 
-    def _before_rank_is_read(self) -> None:
+    @property
+    @override
+    def world_size(self) -> int:
+        self._before_rank_is_read("world_size")
+        return super().world_size
+
+    def _before_rank_is_read(self, name: str) -> None:
         if self._assembly is not None:
-            self._assembly.steps.views.before_rank_is_read()
+            self._assembly.steps.rank_watch.before_reading(name)
 
     def __getstate__(self) -> dict[str, object]:
         return {**super().__getstate__(), "_assembly": None, "_processes": SoloGroup()}
@@ -129,6 +135,7 @@ class SameRun(AdaptedStrategy):
                 parallelism=parallelize(model, Notes(speaks=group.rank == 0)),
                 topology=topology,
                 seeds=self.calls.seeds,
+                saved=saved,
                 latest_fit=latest_fit,
                 tunes_workers=self.tunes_workers,
             )

@@ -20,6 +20,7 @@ from lightning_dpx.adapter.strategy_base import AdaptedDDPStrategy
 from lightning_dpx.comm.group import SoloGroup
 from lightning_dpx.comm.processes import ProcessGroup
 from lightning_dpx.errors import ConfigurationError, Notes
+from lightning_dpx.exact.gather import is_one_devices
 from lightning_dpx.options import reject_unknown
 from lightning_dpx.parallel.base import Parallelism
 from lightning_dpx.parallel.processes import ProcessParallelism
@@ -119,5 +120,8 @@ class DistributedRun(SameRun, AdaptedDDPStrategy):
         if not isinstance(tensor, Tensor) or self.group.broken:
             return tensor
         if is_whole_world(group):
+            home = None if self._assembly is None else self._assembly.parallelism.home
+            if home is not None and home.has_global_view and is_one_devices(home, tensor):
+                return tensor
             self.group.barrier("a reduction")
         return super().reduce(tensor, group, reduce_op)

@@ -21,6 +21,8 @@ from lightning_dpx.optim.sharding import is_sharded
 from lightning_dpx.parallel.base import Parallelism
 from lightning_dpx.plan import Plan
 from lightning_dpx.step.draws import note_about_draws
+from lightning_dpx.step.views import Views
+from lightning_dpx.view_choice import ViewChoice
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
@@ -43,11 +45,11 @@ def _has_dropout(module: nn.Module) -> bool:
     return False
 
 
-def _note_limits(parallelism: Parallelism) -> None:
+def _note_limits(parallelism: Parallelism, choice: ViewChoice) -> None:
     module = parallelism.module
     options = parallelism.options
     notes = parallelism.notes
-    if _has_dropout(module) and (note := note_about_draws(parallelism, "training_step")):
+    if not choice.is_global and _has_dropout(module) and (note := note_about_draws(parallelism, "training_step")):
         notes.add(*note)
     if batch_norm_layers(module) and options.micro_batch_size is not None:
         notes.add(
@@ -91,19 +93,21 @@ def make_plan(
     loaders: Loaders,
     optimizers: Optimizers,
     seeds: Seeds,
+    views: Views,
 ) -> Plan:
     module = parallelism.module
     options = parallelism.options
     devices = parallelism.layout.devices
     described = tuple(describe(sliced) for stage in STEP_OF_STAGE for sliced in loaders.by_stage.get(stage, ()))
 
+    choice = views.training if loaders.training else views.evaluation
     factor = 1.0
     layers = gradient_bytes = 0
     steps_per_epoch = None
     optimizer_bytes: int | None = 0
     sharded = False
     if loaders.training:
-        _note_limits(parallelism)
+        _note_limits(parallelism, choice)
         factor = optimizers.full_factor()
         gradient_bytes = _gradient_bytes(parallelism)
         if parallelism.global_batch_norm:
@@ -137,6 +141,9 @@ def make_plan(
         gradient_bytes=gradient_bytes,
         model_bytes=sum(each.nbytes for each in (*module.parameters(), *module.buffers()) if not is_lazy(each)),
         optimizer_bytes=optimizer_bytes,
-        view="global" if parallelism.home.has_global_view else "slice",
+        view=choice.name,
+        view_reason=choice.reason,
+        evaluation_view=views.evaluation.name,
+        evaluation_view_reason=views.evaluation.reason,
         warnings=tuple(parallelism.notes.by_topic.values()),
     )

@@ -1,28 +1,52 @@
-"""Turn what a rank has loaded into the global batch."""
+"""Turn what a process has loaded into the global batch."""
 
-import copy
-from collections.abc import MutableMapping
+from collections.abc import Mapping, MutableMapping, Sequence
 from typing import Any
 
-from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 
 from lightning_dpx.comm.group import VIEW
-from lightning_dpx.errors import ConfigurationError
-from lightning_dpx.view import dispatch  # noqa: F401  It gives Sliced its operations.
+from lightning_dpx.data.cutting import map_leaves, row_dim
+from lightning_dpx.errors import ViewError
+from lightning_dpx.view import dispatch  # noqa: F401  It gives the tensors their operations.
 from lightning_dpx.view.split import Rows, Split
 from lightning_dpx.view.tensor import Sliced, View
 
 
-def from_whole(batch: object, rows: Rows, view: View) -> object:
-    """Every tensor that starts with the batch's size is cut. A wrong guess is harmless: it stays the same tensor."""
-    split = Split(0, rows)
+def from_whole(batch: object, rows: Mapping[int, Rows], view: View) -> object:
+    """``rows`` are by the batch's size. A sliced tensor of an earlier view is taken over as it is."""
 
     def cut(tensor: Tensor) -> Tensor:
-        has_rows = type(tensor) is Tensor and not tensor.is_sparse and tensor.shape[:1] == (rows.total,)
-        return Sliced(split.cut(tensor), split, view) if has_rows else tensor
+        if type(tensor) is Sliced and tensor.whole is None:
+            return Sliced(tensor.local, tensor.split_, view)
+        whole = tensor.whole if type(tensor) is Sliced else tensor
+        assert whole is not None
+        if (dim := row_dim(whole, rows)) is None:
+            return whole
+        split = Split(dim, rows[whole.shape[dim]])
+        return Sliced(split.cut(whole), split, view)
 
-    return apply_to_collection(batch, Tensor, cut, allow_frozen=True)
+    return map_leaves(batch, cut)
+
+
+def from_cut(batch: object, dims: Sequence[int | None], rows: Rows, view: View) -> object:
+    """Of a batch that another rank has collated, and then cut along a dimension of each tensor."""
+    remaining = iter(dims)
+
+    def wrap(tensor: Tensor) -> Tensor:
+        dim = next(remaining)
+        return tensor if dim is None else Sliced(tensor, Split(dim, rows), view)
+
+    return map_leaves(batch, wrap)
+
+
+def _is_texts(field: Any) -> bool:
+    return type(field) in (list, tuple) and len(field) > 0 and all(isinstance(each, str | bytes) for each in field)
+
+
+def _is_field(field: object) -> bool:
+    is_container = type(field) in (list, tuple) or isinstance(field, MutableMapping) or hasattr(field, "_make")
+    return _is_texts(field) or not is_container
 
 
 def from_slice(batch: Any, rows: Rows, view: View) -> object:
@@ -30,23 +54,18 @@ def from_slice(batch: Any, rows: Rows, view: View) -> object:
 
     A rank without rows has loaded a stand-in, for the shapes.
     """
+    texts: list[Any] = []
 
-    def join(field: Any) -> object:
-        if isinstance(field, Tensor):
-            return Sliced(field[: rows.own], Split(0, rows), view)
-        if isinstance(field, MutableMapping):
-            joined = copy.copy(field)  # The loader still holds its own, and would keep the sliced tensors alive.
-            joined.update({key: join(value) for key, value in field.items()})
-            return joined
-        if not isinstance(field, list | tuple):
-            raise ConfigurationError(
-                f'view="global" cannot tell the rows of the {type(field).__name__} in this batch. Give the loader a '
-                "collate_fn of your own, which may just call default_collate, so that batches are collated whole."
-            )
-        if field and isinstance(field[0], str | bytes):
-            by_rank = view.group.exchange(f"{VIEW} texts of a batch", field[: rows.own])
-            return type(field)(text for own in by_rank for text in own)
-        make: Any = type(field)
-        return make(*map(join, field)) if hasattr(field, "_fields") else make(map(join, field))
+    def wrap(field: Any) -> object:
+        if _is_texts(field):
+            texts.append(field[: rows.own])
+            return field
+        if not isinstance(field, Tensor) or row_dim(field, [max(1, rows.own)]) != 0:
+            raise ViewError(f"The rows of the {type(field).__name__} in this batch cannot be told.")
+        return Sliced(field if rows.own else field[:0], Split(0, rows), view)
 
-    return join(batch)
+    batch = map_leaves(batch, wrap, _is_field)
+    if not texts:
+        return batch
+    columns = zip(*view.group.exchange(f"{VIEW} texts of a batch", texts))
+    return map_leaves(batch, lambda field: type(field)(text for own in next(columns) for text in own), _is_texts)

@@ -1,4 +1,4 @@
-"""Send each operation on a sliced tensor to its rule."""
+"""Send each operation on a sliced tensor to its rule, and each on a pending sum to wait or to run."""
 
 import types
 from collections.abc import Callable, Sequence
@@ -7,26 +7,60 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch import Tensor
 
 from lightning_dpx.view import autograd
-from lightning_dpx.view.rules import along, attributes, draws, indexing, layers, losses, pointwise, products, shapes
-from lightning_dpx.view.rules.table import RULES, NoRuleError
+from lightning_dpx.view.pending import Pending, with_plain
+from lightning_dpx.view.rules import (
+    along,
+    attention,
+    attributes,
+    draws,
+    indexing,
+    layers,
+    losses,
+    pointwise,
+    products,
+    shapes,
+)
+from lightning_dpx.view.rules.table import RULES, NoRuleError, is_written_in_python, named
 from lightning_dpx.view.tensor import Sliced
-from lightning_dpx.view.whole import name_of, run_whole
+from lightning_dpx.view.whole import first_of, name_of, run_settled, run_whole
 
-FAMILIES = (along, attributes, autograd, draws, indexing, layers, losses, pointwise, products, shapes)  # Of RULES.
-_OF_AUTOGRAD = (torch.autograd.grad, torch.autograd.backward, torch.Tensor.backward)  # They need the rows' graph.
+FAMILIES = (along, attention, attributes, autograd, draws, indexing, layers, losses, pointwise, products, shapes)
+_OF_AUTOGRAD = (torch.autograd.grad, torch.autograd.backward, Tensor.backward)  # They need the rows' graph.
+
+# On pending sums. Those that wait can neither fail on some values, nor draw.
+_WAITS = frozenset(
+    named(
+        "abs add clamp clamp_max clamp_min clip clone detach div double eq exp float flatten ge gt isfinite isnan le "
+        "log log10 log1p log2 lt masked_fill maximum mean minimum mul nan_to_num ne neg reciprocal relu reshape rsqrt "
+        "sigmoid sqrt square squeeze stack sub sum true_divide unsqueeze view __add__ __radd__ __sub__ __rsub__ "
+        "__mul__ __rmul__ __truediv__ __rtruediv__ __rdiv__ __neg__ __pow__ __eq__ __ne__ __lt__ __le__ __gt__ __ge__ "
+        "to __getitem__"
+    )
+) | {torch.where}
+_WAITS_IN_PLACE = frozenset(named("add_ sub_ mul_ div_ clamp_ __iadd__ __isub__ __imul__ __itruediv__ __idiv__"))
+_ASKS_FOR_TYPE = frozenset(
+    named("numel nelement ndimension is_floating_point is_complex is_cuda is_cpu layout __len__")
+)
+_ASKS_FOR_VALUE = frozenset(named("item tolist grad_fn __bool__ __float__ __int__ __index__ __format__"))
+_IS_TRACKED = Tensor.requires_grad.__get__  # type: ignore[attr-defined]
 
 
-def dispatch(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> object:
-    first = args[0] if args and type(args[0]) is Sliced else _first_sliced((args, kwargs))
+def on_sliced(cls: type, func: Any, kinds: Sequence[type], args: Sequence[Any] = (), kwargs: Any = None) -> object:
+    kwargs = kwargs or {}
+    if len(kinds) > 1:
+        args, kwargs = with_plain((args, kwargs))
+    first = args[0] if args and type(args[0]) is Sliced else first_of(Sliced, (args, kwargs))
     if first is None:
         return run_whole(name_of(func), func, args, kwargs)
-    if first.whole is not None and not first.view_.backwards and func not in _OF_AUTOGRAD:
-        return _run_settled(func, args, kwargs)
+    view = first.view_
+    if first.whole is not None and not view.backwards and func not in _OF_AUTOGRAD:
+        return run_settled(func, args, kwargs)
     if (rule := RULES.get(func)) is not None and kwargs.get("out") is None:
-        first.view_.check_open()
+        if view.is_closed:
+            view.check_open()
         try:
             return rule(func, *args, **kwargs)
         except NoRuleError:
@@ -34,23 +68,36 @@ def dispatch(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> object:
         except TypeError as error:
             if error.__traceback__ is not None and error.__traceback__.tb_next is not None:
                 raise  # From the rule's body. Otherwise the call only spells its arguments in another way.
-    elif getattr(func, "__globals__", None) is vars(F):
+    if is_written_in_python(func):
         return _body_of(func)(*args, **kwargs)
     return run_whole(name_of(func), func, args, kwargs)
 
 
-def _first_sliced(values: object) -> Sliced | None:
-    return next((leaf for leaf in tree_leaves(values) if type(leaf) is Sliced), None)
-
-
-def _run_settled(func: Callable[..., object], args: Sequence[object], kwargs: dict[str, object]) -> object:
-    def whole(tensor: Sliced) -> object:
-        if tensor.whole is None:
-            tensor.view_.check_open()
-        return tensor.whole
-
-    args, kwargs = tree_map_only(Sliced, whole, (args, kwargs))
+def on_pending(cls: type, func: Any, kinds: Sequence[type], args: Sequence[Any] = (), kwargs: Any = None) -> object:
+    kwargs = kwargs or {}
+    first = args[0] if args and type(args[0]) is Pending else None
+    if first is not None and len(kinds) == 1:
+        if func in _ASKS_FOR_TYPE:
+            return func(first.local)
+        if func == _IS_TRACKED:
+            return first.is_tracked if first.value is None else first.known().requires_grad
+        if func in _ASKS_FOR_VALUE:
+            return func(first.known(), *args[1:], **kwargs)
+    in_place = func in _WAITS_IN_PLACE
+    if (in_place or func in _WAITS) and _cannot_fail(func, args, kwargs):
+        sums = (first if first is not None else first_of(Pending, (args, kwargs))).sums
+        if (result := sums.defer(func, args, kwargs, in_place=in_place)) is not None:
+            return result
+    args, kwargs = with_plain((args, kwargs))
     return func(*args, **kwargs)
+
+
+def _cannot_fail(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    if func is Tensor.__getitem__:
+        return type(args[1]) is int
+    if func is torch.where:  # With a condition alone, it lists positions.
+        return len(args) + len(kwargs) == 3
+    return "out" not in kwargs and "rounding_mode" not in kwargs
 
 
 @cache
@@ -66,4 +113,5 @@ def _body_of(func: Any) -> Callable[..., object]:
     return body
 
 
-Sliced.dispatch = staticmethod(dispatch)
+Sliced.__torch_function__ = classmethod(on_sliced)  # type: ignore[method-assign, assignment]
+Pending.__torch_function__ = classmethod(on_pending)  # type: ignore[method-assign, assignment]

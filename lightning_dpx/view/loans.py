@@ -3,9 +3,10 @@
 import weakref
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
-from lightning_dpx.errors import ConfigurationError
+from lightning_dpx.errors import ViewError
 
 
 @dataclass
@@ -18,7 +19,7 @@ class _Loan:
 
 
 def share_memory(one: Tensor, other: Tensor) -> bool:
-    return one.layout == other.layout and not one.is_sparse and one.untyped_storage() is other.untyped_storage()
+    return one.layout == other.layout == torch.strided and one.untyped_storage() is other.untyped_storage()
 
 
 class Loans:
@@ -45,8 +46,8 @@ class Loans:
                 raise _error(loan, "was changed in place")
 
 
-def _error(loan: _Loan, what: str) -> ConfigurationError:
-    return ConfigurationError(
-        f"A view across the batch, made by {loan.operation}, {what}. Under the global view the two do not share "
-        'memory. Assign with x[...] = ..., or clone() the view, or pass view="slice".'
+def _error(loan: _Loan, what: str) -> ViewError:
+    return ViewError(
+        f"A view across the batch, made by {loan.operation}, {what}, and the two do not share memory. Assign with "
+        "x[...] = ..., or clone() the view."
     )

@@ -5,6 +5,8 @@ torch's CPU generator, so seeding decides it and activation checkpointing repeat
 """
 
 import math
+from collections.abc import Callable
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -18,31 +20,64 @@ def _signed(number: int) -> int:
 
 _INCREMENT = _signed(0x9E3779B97F4A7C15)
 _ROUNDS = ((30, _signed(0xBF58476D1CE4E5B9)), (27, _signed(0x94D049BB133111EB)), (31, None))
+_BLOCK = 2**15  # Words that stay in a core's cache through all rounds.
+_KERNEL = """template <typename T> T split_mix(T counter, T high, T low) {
+  unsigned long long state = (unsigned long long) counter * 0x9E3779B97F4A7C15ULL + ((high << 31) + low);
+  state = (state ^ (state >> 30)) * 0xBF58476D1CE4E5B9ULL;
+  state = (state ^ (state >> 27)) * 0x94D049BB133111EBULL;
+  return (T) (state ^ (state >> 31));
+}"""
 
 
 def draw_key() -> int:
     return int(torch.randint(2**62, (), device="cpu"))
 
 
-def words(key: int, first: int, count: int, device: torch.device) -> Tensor:
-    state = torch.arange(first + 1, first + 1 + count, device=device).mul_(_INCREMENT).add_(key)
-    for shift, factor in _ROUNDS:
-        state ^= (state >> shift).bitwise_and_(2 ** (64 - shift) - 1)  # torch shifts the sign bit in.
-        if factor is not None:
-            state *= factor
+def _mixed(counters: Tensor, key: int) -> Tensor:
+    state = counters.mul_(_INCREMENT).add_(key)
+    for block in state.split(_BLOCK) if state.is_cpu else [state]:
+        for shift, factor in _ROUNDS:
+            block ^= (block >> shift).bitwise_and_(2 ** (64 - shift) - 1)  # torch shifts the sign bit in.
+            if factor is not None:
+                block *= factor
     return state
 
 
+@cache
+def _fused(device: torch.device) -> Callable[..., Tensor] | None:
+    """All of ``_mixed`` as one CUDA kernel, if that compiles here and gives the same numbers."""
+    try:
+        kernel = torch.cuda.jiterator._create_jit_fn(_KERNEL, high=0, low=0)
+
+        def mixed(counters: Tensor, key: int) -> Tensor:
+            return kernel(counters, high=key >> 31, low=key % 2**31)
+
+        counters = torch.arange(2**40, 2**40 + 1000, device=device)
+        return mixed if torch.equal(mixed(counters, 2**62 - 3), _mixed(counters, 2**62 - 3)) else None
+    except (RuntimeError, AssertionError, AttributeError):
+        return None
+
+
+def words(key: int, first: int, count: int, device: torch.device) -> Tensor:
+    mix = _fused(device) if device.type == "cuda" else None
+    return (mix or _mixed)(torch.arange(first + 1, first + 1 + count, device=device), key)
+
+
 def integers(like: Sliced, dtype: torch.dtype, shape: torch.Size | None = None) -> Tensor:
-    """This rank's part of a tensor of evenly drawn int32 or int64, with the shape of ``like`` or a narrower one."""
+    """The local part of a tensor of evenly drawn int32 or int64, with the shape of ``like`` or a narrower one."""
     split = like.split_
     shape = shape or like.shape
     of_row = (*shape[: split.dim], split.outer, split.inner, *shape[split.dim + 1 :])
-    first = split.rows.start * math.prod(of_row)
-    count = split.rows.own * math.prod(of_row)
     in_word = 8 // dtype.itemsize
-    drawn = words(draw_key(), first // in_word, count // in_word + in_word, like.device).view(dtype)
-    return split.rows_back(drawn.narrow(0, first % in_word, count).view(split.rows.own, *of_row))
+    key = draw_key()
+
+    def of_rows(rows: range, local: Tensor) -> Tensor:
+        first = rows.start * math.prod(of_row)
+        count = len(rows) * math.prod(of_row)
+        drawn = words(key, first // in_word, count // in_word + in_word, local.device).view(dtype)
+        return split.rows_back(drawn.narrow(0, first % in_word, count).view(len(rows), *of_row))
+
+    return split.rows.each(of_rows, like.local)
 
 
 def kept(like: Sliced, rate: float, shape: torch.Size | None = None) -> Tensor:

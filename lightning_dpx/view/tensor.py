@@ -1,51 +1,53 @@
 """The sliced tensor, and the view that it belongs to."""
 
 import contextlib
-import weakref
+import gc
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from lightning_dpx.comm.group import VIEW
 from lightning_dpx.comm.rank import Forward, Rank
-from lightning_dpx.errors import ConfigurationError, IdleDevicesWarning, Notes
+from lightning_dpx.errors import IdleDevicesWarning, Notes, ViewError
+from lightning_dpx.view.base import Census, Facade, new_facade
 from lightning_dpx.view.collectives import join_rows
 from lightning_dpx.view.loans import Loans
-from lightning_dpx.view.split import Split
+from lightning_dpx.view.pending import Sums
+from lightning_dpx.view.split import Rows, Split
 
 _MUCH = 2**20  # Elements in one gather, from which it is said.
+_COPIES = ("_to_copy", "clone", "detach", "alias")  # What torch.tensor and torch.as_tensor call, past Python.
 
 
-class Sliced(Tensor):
-    """It sits above autograd, so that kernels and the backward see only ``local``, which is plain."""
+class Sliced(Facade):
+    """Kernels and the backward see only ``local``, this process's rows. dispatch.py gives it its operations."""
 
-    dispatch: ClassVar[Callable[..., object]]  # Set by dispatch.py, which needs this class.
-
-    local: Tensor
     split_: Split  # `split` and `view` are methods of Tensor.
     view_: "View"
-    number: int  # Alike on all ranks, since they make the same calls.
-    global_shape: torch.Size
-    whole: Tensor | None  # Once the view has settled.
+    whole: Tensor | None = None  # Once the view has settled.
 
     @staticmethod
     def __new__(cls, local: Tensor, split: Split, view: "View") -> "Sliced":
+        dim, rows, outer, inner = split
         shape = list(local.shape)
-        assert shape[split.dim] == split.own_length, (shape, split)
-        shape[split.dim] = split.length
-        self: Sliced = Tensor._make_wrapper_subclass(cls, shape, dtype=local.dtype, device=local.device)
-        vars(self).update(local=local, split_=split, view_=view, global_shape=torch.Size(shape), whole=None)
-        self.number = view.register(self)
+        assert shape[dim] == outer * rows.own * inner, (shape, split)
+        shape[dim] = outer * rows.total * inner
+        self = new_facade(cls, torch.Size(shape), local)
+        self.split_ = split
+        self.view_ = view
+        self.number = view.census.add(self)
         return self
 
-    def __init__(self, local: Tensor, split: Split, view: "View") -> None:
-        """All is done in ``__new__``."""
+    __init__ = object.__init__
+
+    def __len__(self) -> int:
+        return self.global_shape[0]
 
     def like(self, local: Tensor, split: Split | None = None) -> "Sliced":
         """A result of an operation on this tensor."""
-        return Sliced(local, split or self.split_, self.view_)
+        return Sliced.__new__(Sliced, local, split or self.split_, self.view_)
 
     def tag(self, doing: str) -> str:
         return f"{VIEW} {doing} of tensor {self.number}, {self.dtype} {list(self.global_shape)}"
@@ -53,54 +55,35 @@ class Sliced(Tensor):
     def gathered(self, doing: str) -> Tensor:
         view = self.view_
         view.check_open()
-        view.note_gather(doing, self.global_shape)
-        return join_rows(self.local, self.split_, view.rank, self.tag(doing))
+        whole = join_rows(self.local, self.split_, view.rank, self.tag(doing))
+        view.note_gather(doing, whole, self.split_.rows)
+        return whole
 
     @classmethod
-    def __torch_function__(cls, func: Any, types: object, args: Sequence[object] = (), kwargs: Any = None) -> object:
-        return cls.dispatch(func, args, kwargs or {})
-
-    @classmethod
-    def __torch_dispatch__(cls, func: Any, types: object, args: object = (), kwargs: object = None) -> object:  # type: ignore[override]
-        raise ConfigurationError(
-            f"{func} got a tensor of the global view past Python, as from TorchScript or a C++ extension, and there it "
-            'holds no values. Pass view="slice".'
-        )
-
-
-# The questions that every layer asks, answered without the detour through __torch_function__.
-for name, answer in {
-    "shape": property(lambda self: self.global_shape),
-    "ndim": property(lambda self: len(self.global_shape)),
-    "dtype": property(lambda self: self.local.dtype),
-    "device": property(lambda self: self.local.device),
-    "size": lambda self, dim=None: self.global_shape if dim is None else self.global_shape[dim],
-    "dim": lambda self: len(self.global_shape),
-    "numel": lambda self: self.global_shape.numel(),
-    "__len__": lambda self: self.global_shape[0],
-}.items():
-    setattr(Sliced, name, answer)
+    def __torch_dispatch__(cls, func: Any, types: object, args: Sequence[Any] = (), kwargs: Any = None) -> object:  # type: ignore[override]
+        if func.overloadpacket.__name__ not in _COPIES:
+            raise ViewError(f"{func} got a sliced tensor past Python, as from TorchScript or a C++ extension.")
+        (x,) = args
+        with torch.overrides.enable_reentrant_dispatch():
+            return x.like(func(x.local, **kwargs or {})) if x.whole is None else func(x.whole, **kwargs or {})
 
 
 class View:
-    """The sliced tensors of one global batch, from its transfer to the end of its hooks."""
+    """The sliced tensors and pending sums of one global batch, from its transfer to the end of its step."""
 
     def __init__(self, rank: Rank, notes: Notes) -> None:
         # Its exchanges are no part of the step's own account of its slice.
         self.rank = Rank(rank.group, rank.device, rank.module, forward=Forward())
         self.group = rank.group
         self.notes = notes
+        self.census: Census[Sliced] = Census()
+        self.sums = Sums(rank.group)
         self.loans = Loans()
+        self.on_gather: Callable[[Tensor], None] | None = None
+        self.has_hooks = False  # On sliced tensors. They may keep a gradient.
         self.is_settled = False
+        self.is_closed = False
         self.backwards = 0  # That are running. They work on local rows, also once the view has settled.
-        self._is_closed = False
-        self._made = 0
-        self._alive: weakref.WeakValueDictionary[int, Sliced] = weakref.WeakValueDictionary()
-
-    def register(self, tensor: Sliced) -> int:
-        self._made += 1
-        self._alive[self._made] = tensor
-        return self._made
 
     @contextlib.contextmanager
     def running_backward(self) -> Iterator[None]:
@@ -111,48 +94,52 @@ class View:
             self.backwards -= 1
 
     def check_open(self) -> None:
-        if self._is_closed:
-            raise ConfigurationError(
-                "This tensor holds one rank's rows of an earlier batch, and only some ranks have kept it, so it was "
-                'not made whole. Keep it on all ranks, or pass view="slice".'
-            )
+        if self.is_closed:
+            raise ViewError("This tensor holds one rank's rows of a batch whose step has ended.")
 
-    def note_gather(self, doing: str, shape: torch.Size) -> None:
-        if self.group.size > 1 and shape.numel() >= _MUCH:
+    def note_gather(self, doing: str, whole: Tensor, rows: Rows) -> None:
+        if self.on_gather is not None:
+            self.on_gather(whole)
+        if len(rows.sizes) > 1 and whole.numel() >= _MUCH:
             self.notes.warn(
                 f"gathering for {doing}",
-                f"The global view gathers a tensor of shape {list(shape)} for {doing}, and every rank then works on "
-                "all of it. The result is the same, but this bounds the speed-up.",
+                f"The global view gathers a tensor of shape {list(whole.shape)} for {doing}, and then works on all of "
+                "it. The result is the same, but this bounds the speed-up.",
                 IdleDevicesWarning,
             )
 
-    def settle(self, doing: str) -> list[Sliced]:
-        """Gather every tensor that is still alive. From here on no operation needs the other ranks."""
-        alive = dict(self._alive)
-        if not (self.is_settled or self.backwards):
-            # The garbage collector may have been quicker on some ranks.
-            by_rank = self.group.exchange(f"{VIEW} gathering for {doing}", list(alive))
-            everywhere = (
-                alive.keys() if by_rank.count(by_rank[0]) == len(by_rank) else set(alive).intersection(*by_rank)
-            )
-            for number in sorted(everywhere):
-                with torch.inference_mode(alive[number].local.is_inference()), torch.enable_grad():
-                    alive[number].whole = alive[number].gathered(doing)
-            self.is_settled = True
-        return list(alive.values())
+    def settle(self, doing: str) -> bool:
+        """Gather every tensor that is still alive. From here on no operation needs the other ranks.
+
+        False if some are alive on some ranks only. Those stand for their own rows from here on.
+        """
+        if self.is_settled or self.backwards:
+            return True
+        self.sums.resolve()
+        alive, by_rank = self._alive(doing)
+        if by_rank.count(by_rank[0]) < len(by_rank):  # The garbage collector may have been quicker on some ranks.
+            alive.clear()
+            gc.collect()
+            alive, by_rank = self._alive(doing)
+        self.is_settled = True
+        everywhere = set(by_rank[0]).intersection(*by_rank)
+        for tensor in alive:
+            with torch.inference_mode(tensor.local.is_inference()), torch.enable_grad():
+                tensor.whole = tensor.gathered(doing) if tensor.number in everywhere else tensor.local
+        return by_rank.count(by_rank[0]) == len(by_rank)
+
+    def _alive(self, doing: str) -> tuple[list[Sliced], list[list[int]]]:
+        """This rank's tensors, and the numbers of every rank's."""
+        alive = self.census.alive()
+        return alive, self.group.exchange(f"{VIEW} gathering for {doing}", [tensor.number for tensor in alive])
 
     def close(self) -> None:
-        """Whatever outlives the batch becomes a plain tensor, in place."""
-        survivors = self.settle("what outlives the step")
-        self._is_closed = True
-        self._alive = weakref.WeakValueDictionary()  # A tensor with weak references cannot be swapped.
+        """What has been gathered becomes a plain tensor, in place."""
+        self.sums.close()
+        self.is_closed = True
         self.loans = Loans()
+        survivors = self.census.alive()
+        self.census.forget()
         for tensor in survivors:
             if tensor.whole is not None:
-                with contextlib.suppress(RuntimeError):  # A graph still holds it. Then it stands for its whole.
-                    _become_whole(tensor, tensor.whole)
-
-
-def _become_whole(tensor: Sliced, whole: Tensor) -> None:
-    with torch.inference_mode(whole.is_inference()), torch._C.DisableTorchFunctionSubclass():
-        torch.utils.swap_tensors(tensor, whole.view_as(whole))
+                tensor.become(tensor.whole)

@@ -7,8 +7,19 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from lightning_dpx.errors import ConfigurationError
+from lightning_dpx.errors import ViewError
+from lightning_dpx.view.loans import share_memory
 from lightning_dpx.view.tensor import Sliced
+
+
+def first_of(kind: type, values: Any) -> Any:
+    """The first tensor of that class among the arguments of a call, or None."""
+    for value in values.values() if isinstance(values, dict) else values:
+        if type(value) is kind:
+            return value
+        if isinstance(value, list | tuple | dict) and (found := first_of(kind, value)) is not None:
+            return found
+    return None
 
 
 def name_of(func: Any) -> str:
@@ -23,7 +34,32 @@ def _with_version(tensor: Tensor) -> Tensor:
         return tensor.clone()
 
 
-def run_whole(name: str, func: Callable[..., object], args: Sequence[object], kwargs: dict[str, object]) -> Any:
+def run_settled(func: Callable[..., object], args: Sequence[object], kwargs: dict[str, object]) -> object:
+    def whole(tensor: Sliced) -> Tensor:
+        if tensor.whole is None:
+            return tensor.gathered("a settled view")
+        return tensor.whole
+
+    args, kwargs = tree_map_only(Sliced, whole, (args, kwargs))
+    return func(*args, **kwargs)
+
+
+def sliced_again(result: Tensor, operand: Sliced) -> Tensor:
+    """Activations that come out as they went in, as from a shuffle, go on to layers that should share the work."""
+    is_activation = result.ndim > 1 and result.is_floating_point() and result.layout == torch.strided
+    return (
+        operand.like(operand.split_.cut(result).clone()) if is_activation and result.shape == operand.shape else result
+    )
+
+
+def run_whole(
+    name: str,
+    func: Callable[..., object],
+    args: Sequence[object],
+    kwargs: dict[str, object],
+    *,
+    stays_whole: bool = False,
+) -> Any:
     copies: dict[int, tuple[Sliced, Tensor]] = {}
 
     def gather(tensor: Sliced) -> Tensor:
@@ -43,14 +79,16 @@ def run_whole(name: str, func: Callable[..., object], args: Sequence[object], kw
                 return tensor
         else:
             tensor.view_.loans.add(name, tensor.local, copy, results)
-    return result
+
+    operands = [leaf for leaf in tree_leaves((whole_args, whole_kwargs)) if isinstance(leaf, Tensor)]
+    if stays_whole or type(result) is not Tensor or not copies or any(share_memory(result, each) for each in operands):
+        return result
+    first, _ = next(iter(copies.values()))
+    return sliced_again(result, first)
 
 
 def _write_back(name: str, tensor: Sliced, copy: Tensor, value: object) -> None:
     if copy.shape != tensor.shape or not copy.is_contiguous():
-        raise ConfigurationError(
-            f"{name} changes the shape of a tensor of the global view in place. Use the form that returns a new "
-            'tensor, or pass view="slice".'
-        )
+        raise ViewError(f"{name} changes the shape of a tensor in place. Use the form that returns a new tensor.")
     tensor.view_.loans.before_writing(tensor.local, value)
     tensor.local.copy_(tensor.split_.cut(copy))

@@ -140,6 +140,7 @@ def test_idle_devices_get_a_warning_that_suggests_dealing(kind):
     assert outcomes(go, 2 if kind == "ddp" else 1)[0].error is None
 
 
+@pytest.mark.slices
 def test_finished_batches_in_validation_point_to_dealing(kind):
     go = lambda: trainer(kind, 2).validate(PlainSGD(), LOADERS["finished batches"]())  # noqa: E731
     assert_all_fail(outcomes(go, 2 if kind == "ddp" else 1), "deal_batches=True")

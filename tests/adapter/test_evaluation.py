@@ -51,6 +51,7 @@ def test_a_constant_over_slices_of_4_and_3_is_itself(kind):
     assert run_test(kind, 2, Means, list(range(7)), 7)[0]["one"] == 1.0
 
 
+@pytest.mark.slices
 def test_values_are_reduced_by_name(kind):
     class Disorderly(pl.LightningModule):
         def test_step(self, batch):
@@ -301,6 +302,7 @@ def test_predictions_with_rows_in_another_dimension(count):
     assert batch.tolist() == [list(range(count))] * 7
 
 
+@pytest.mark.slices
 def test_draws_in_an_evaluation_step_are_said():
     class Sampling(PlainSGD):
         def validation_step(self, batch, batch_idx):
@@ -310,6 +312,7 @@ def test_draws_in_an_evaluation_step_are_said():
     assert "validation_step draws random numbers" in warning
 
 
+@pytest.mark.slices
 def test_attributes_under_dp():
     class Counting(PlainSGD):
         steps = rows = 0

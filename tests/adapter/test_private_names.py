@@ -142,14 +142,20 @@ OTHER_LIBRARIES = {
     "_initialize_hook": lambda: torch.nn.LazyLinear(1),
     "_ddp_params_and_buffers_to_ignore": module_with_ignored_parameters,
     "_orig_mod": lambda: torch.compile(torch.nn.Identity(), backend="eager"),
-    "_version _make_wrapper_subclass": lambda: torch.ones(1),
+    "_version _make_wrapper_subclass _backward_hooks": lambda: torch.ones(1),
     "_engine_run_backward": lambda: torch.autograd,
+    "_set_throw_on_mutable_data_ptr": lambda: torch._C,
+    "_safe_softmax _fused_sdp_choice _dynamo": lambda: importlib.import_module("torch._dynamo") and torch,
+    "_torchdynamo_orig_callable": lambda: torch.compile(lambda: None, backend="eager"),
+    "_local_scalar_dense _to_copy": lambda: torch.ops.aten,
+    "_create_jit_fn": lambda: torch.cuda.jiterator,
+    "_sync_ddp _sync_ddp_if_available _all_gather_ddp_if_available": lambda: lightning.fabric.utilities.distributed,
     "_SingleLevelFunction": lambda: torch.autograd.function,
     "_BatchNorm": lambda: torch.nn.modules.batchnorm,
     "_DropoutNd": lambda: torch.nn.modules.dropout,
     "_pytree": lambda: torch.utils,
     "_broadcast_coalesced": lambda: torch.distributed,
-    "_get_default_store _abort_process_group": lambda: torch.distributed.distributed_c10d,
+    "_get_default_store _abort_process_group _rank_not_in_group": lambda: torch.distributed.distributed_c10d,
     "_schedulers": chained_scheduler,
     "_iterator _get_iterator": lambda: DataLoader([]),
     "_workers _shutdown_workers": lambda: iter(DataLoader([], num_workers=1)),
@@ -227,7 +233,7 @@ def test_torchdata_marks_a_finished_pass():
 
 # Python's own, parts of our own names, keys in saved states, and LitData's list, which the tests of streams cover.
 NOT_PINNED = """
-    _asdict _replace _make _fields _exit _current_frames _target_ _orig _mask _batch_ _batch_start _batch_end _loss
+    _asdict _replace _make _fields _exit _current_frames _getframe _dpx_whole_at _contextlib _target_ _orig _mask _batch_ _batch_start _batch_end _loss
     _accuracy _as _batched _draws _is_read_again _datasets _iterator_finished _batches_that_stepped
 """
 

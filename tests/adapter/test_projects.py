@@ -47,6 +47,7 @@ def test_lazy_layers_train_alike_on_any_device_count(kind, sanity, tmp_path):
     assert_same(fit(kind, 2, **setup, ckpt_path=tmp_path / "epoch=0-step=2.ckpt"), alone)
 
 
+@pytest.mark.slices
 def test_a_lazy_layer_that_only_one_rank_reaches_is_named():
     model = with_loss(
         lambda self, batch: Lazy.loss(self, batch) + (self.unused(batch[0]).mean() if 0 in batch[2] else 0), Lazy

@@ -239,6 +239,7 @@ def poisoned(self, batch):
     return Net.loss(self, batch) * (torch.nan if self.global_step == 2 and 5 in batch[2] else 1)
 
 
+@pytest.mark.slices
 def test_a_nan_loss_names_its_step_and_rank(kind):
     assert "nan at step 2 (epoch 1) on rank 1" in fit(kind, 2, model=with_loss(poisoned))["warnings"][0]
     assert_all_fail(attempt(kind, 2, model=with_loss(poisoned), options={"on_nonfinite": "error"}), "step 2", "rank 1")

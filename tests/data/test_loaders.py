@@ -47,7 +47,8 @@ def rank():
 
 
 def flat(run):
-    return sorted(index for own in run["by_rank"] for piece in own for index in piece)
+    by_rank = [run["seen"]] if run["plan"].view == "global" else run["by_rank"]
+    return sorted(index for own in by_rank for piece in own for index in piece)
 
 
 class Private:
@@ -206,6 +207,7 @@ def test_combined_loaders(kind, mode):
     assert_matches_stock(kind, 2, model=Both, data=data, val=data)
 
 
+@pytest.mark.slices
 def test_a_combined_batch_smaller_than_the_world_is_said():
     model = with_loss(lambda s, b: PlainSGD.loss(s, b[0]) + PlainSGD.loss(s, b[1]))
     run = fit("ddp", 2, model=model, data=lambda: [loader(8, 4), loader(5, 4)])
@@ -386,6 +388,7 @@ def test_per_device_batch_size(kind, stream):
 @pytest.mark.parametrize(
     "data", [lambda: set(map(tuple, loader(8))), lambda: DataLoader(list(loader()), batch_size=None)]
 )
+@pytest.mark.slices
 def test_finished_batches_are_refused_on_several_devices_only(kind, data):
     assert_all_fail(attempt(kind, 2, data=data), "cannot be split", "use_distributed_sampler=False")
     assert_matches_stock(kind, 1, data=data)

@@ -61,6 +61,7 @@ UNEVEN = {"data": lambda: loader(14, 7)}
 
 
 @pytest.mark.parametrize("name", FOUND)
+@pytest.mark.slices
 def test_the_denominator_is_read_from_the_graph(name):
     assert_matches_stock("dp", 3, model=with_loss(FOUND[name]), **UNEVEN)
 
@@ -113,11 +114,13 @@ def test_summed_loss(kind, micro):
         (lambda s, b: FOUND["ignored labels"](s, b) + s(b[0]).square().mean(), "different denominators"),
     ],
 )
+@pytest.mark.slices
 def test_a_loss_that_cannot_be_weighed_gets_one_warning(loss, phrase):
     (warning,) = fit("ddp", 2, model=with_loss(loss), **UNEVEN)["warnings"]
     assert phrase in warning
 
 
+@pytest.mark.slices
 def test_a_negative_loss_weight_is_refused_on_all_ranks():
     assert_all_fail(
         attempt("ddp", 2, options={"loss_weight": lambda batch: 3 - int(batch[2][0])}), "not negative", "-1"
@@ -147,6 +150,7 @@ def test_gather_batch_is_refused_in_micro_batches():
     )
 
 
+@pytest.mark.slices
 def test_all_gather_of_uneven_slices_points_to_gather_batch(kind):
     model = with_loss(lambda s, b: s.all_gather(s(b[0]), sync_grads=True).square().mean())
     assert_all_fail(attempt(kind, 2, model=model, **UNEVEN), "gather_batch", "(4, 3)", "(3, 3)")
@@ -170,6 +174,7 @@ def test_a_branch_idle_on_some_steps_and_ranks(kind, accumulate):
     )
 
 
+@pytest.mark.slices
 def test_a_slice_that_returns_none_counts_for_nothing(kind):
     def unless_second(self, batch):
         return None if batch[2][0] % 8 == 4 else Net.loss(self, batch)
@@ -178,6 +183,7 @@ def test_a_slice_that_returns_none_counts_for_nothing(kind):
     assert_same(fit(kind, 2, model=with_loss(unless_second)), without)
 
 
+@pytest.mark.slices
 def test_none_on_one_rank_after_batch_norm_does_not_hang(kind):
     def dropped(self, batch):
         loss = Net.loss(self, batch)
@@ -254,6 +260,7 @@ def test_a_bare_backward_is_refused():
     assert_all_fail(attempt("ddp", 2, model=Bare), "self.manual_backward")
 
 
+@pytest.mark.slices
 def test_manual_optimization_is_refused_where_it_would_step_twice():
     assert_all_fail(attempt("dp", 2, model=Manual), "manual optimization", "dpx_ddp")
     assert_all_fail(attempt("ddp", 1, model=Manual, options={"micro_batch_size": 2}), "micro_batch_size=2")

@@ -134,10 +134,12 @@ def test_one_gpu_waits_no_more_than_stock(name):
 
 
 @pytest.mark.parametrize("model", [Deep, normed])
+@pytest.mark.slices
 def test_a_replica_waits_once(model):
     assert [wait.what for wait in steady_step("dp", 2, model).waits] == ["an event"] * 2
 
 
+@pytest.mark.slices
 def test_a_stand_in_waits_once_too():
     assert [wait.what for wait in steady_step("ddp", 3, normed, batch_size=2).waits] == ["an event"]
 
@@ -198,6 +200,7 @@ class Skipping(Deep):
 
 @pytest.mark.parametrize("options", [{}, {"ddp_comm_hook": allreduce_hook}], ids=["", "a hook"])
 @pytest.mark.parametrize("accumulate", [1, 2])
+@pytest.mark.slices
 def test_collectives_start_in_one_order_where_a_rank_skips_a_layer(options, accumulate):
     setup = {"accumulate_grad_batches": accumulate, "max_epochs": 6}
 

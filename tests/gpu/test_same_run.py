@@ -143,6 +143,7 @@ def test_a_resume_on_other_devices_ends_as_the_unbroken_run(tmp_path):
         assert_same(fit(kind, devices, **setup, ckpt_path=tmp_path / f"step={step}.ckpt"), unbroken)
 
 
+@pytest.mark.slices
 def test_a_nan_on_one_rank_skips_the_step_on_all():
     def spoiled(self, batch):
         return Net.loss(self, batch) * torch.where((batch[2] == 13).any(), torch.nan, 1.0)

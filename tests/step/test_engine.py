@@ -16,6 +16,8 @@ from lightning_dpx.patching import Patches
 from lightning_dpx.step.batch import StepBatch
 from lightning_dpx.step.engine import StepEngine
 from lightning_dpx.step.framework import BackwardRequest
+from lightning_dpx.step.views import Views
+from lightning_dpx.view_choice import ViewChoice
 
 ROWS, CPU = torch.tensor([1.0, 2, 3, 4], dtype=torch.float64), torch.device("cpu")
 
@@ -58,8 +60,11 @@ def test_one_global_batch_in_and_one_result_out(devices, micro_batch_size):
     micro_batches = as_micro_batches(row_ranges, [ROWS[each.window] for own in row_ranges for each in own])
     with Patches() as patches:
         parallelism.set_up(patches, training=True, manual_optimization=False)
+        metrics, choice = Metrics(), ViewChoice.of_option("slice")
+        views = Views(parallelism, metrics, choice, choice)
+        views.enter(choice)
         batch = StepBatch(GlobalBatch(micro_batches, 4), parallelism, Bare(), seed=0, watched=True)
-        engine = StepEngine(parallelism, Bare(), Metrics(), flags=lambda: 2)
+        engine = StepEngine(parallelism, Bare(), metrics, views, flags=lambda: 2)
         result = engine.train(batch, (batch.for_hooks,), BackwardRequest(accumulation=2))
 
     assert (result.loss, model.w.grad.item()) == pytest.approx((3, 1.5), abs=1e-12)

@@ -120,6 +120,7 @@ def test_batch_hooks_see_the_whole_batch_once(kind, devices, micro):
     assert fit(kind, devices, options={"micro_batch_size": micro}, **setup)["seen"] == fit("stock", 1, **setup)["seen"]
 
 
+@pytest.mark.slices
 def test_a_hook_that_edits_the_joined_batch_is_refused():
     class Editing(PlainSGD):
         def on_train_batch_start(self, batch, batch_idx):

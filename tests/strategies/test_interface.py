@@ -162,6 +162,7 @@ def test_a_process_group_of_another_size_is_refused():
     assert_all_fail(outcomes(go, 2), "set up for 1 processes", "has 2")
 
 
+@pytest.mark.slices
 def test_rank_zero_prints_the_plan_with_what_depends_on_the_device_count(capfd):
     plan = fit("ddp", 4, model=lambda: Net(nn.Dropout()), data=lambda: loader(64, 64), options={"num_workers": 1})[
         "plan"

@@ -49,6 +49,7 @@ def test_any_sizes_match_one_device(count, batch_size, devices, kind):
     assert_matches_stock(kind, devices, data=data, val=data)
 
 
+@pytest.mark.slices
 def test_each_rank_gets_its_contiguous_slice_in_order():
     run = fit("ddp", 3, data=lambda: loader(13, 10), max_epochs=1)
     assert run["by_rank"] == [[[0, 1, 2, 3], [10]], [[4, 5, 6], [11]], [[7, 8, 9], [12]]]
@@ -85,6 +86,7 @@ def test_augmentation_is_seeded_per_sample_through_a_subset(kind):
     assert_same(fit(kind, 2, data=data, options={"seed": 1}), fit("ddp", 1, data=data, options={"seed": 1}))
 
 
+@pytest.mark.slices
 def test_draws_differ_by_rank_in_the_step_and_not_between_steps():
     class Drawing(Net):
         def loss(self, batch):
@@ -228,6 +230,7 @@ def test_activation_checkpointing_with_shared_weights(reentrant):
     assert_matches_stock("ddp", 2, model=lambda: with_loss(twice)(nn.BatchNorm1d(6)), options={"bucket_cap_mb": 1e-5})
 
 
+@pytest.mark.slices
 def test_batch_norm_on_some_ranks_only_is_named(kind):
     def sometimes(self, batch):
         return F.cross_entropy(self(batch[0]) if batch[2][0] == 0 else self.branch(batch[0]), batch[1])
@@ -343,6 +346,7 @@ def test_compiled_module_matches_one_device():
     )
 
 
+@pytest.mark.slices
 def test_buffers_set_from_a_slice_are_said(kind):
     class Tracking(Net):
         def __init__(self):

@@ -197,6 +197,7 @@ def test_a_rank_may_still_be_stopping_its_workers_long_after_rank_0_has_left(mon
     assert "TCPStore" not in capfd.readouterr().err
 
 
+@pytest.mark.slices
 def test_ranks_can_go_on_after_an_error_that_all_caught():
     def go():
         with pytest.raises(ValueError, match="cannot be split"):
@@ -220,6 +221,7 @@ def test_many_trainers_in_one_script_do_not_pile_up_connections():
     assert counts[-1] - counts[2] <= 2
 
 
+@pytest.mark.slices
 def test_an_error_in_a_replica_comes_with_its_traceback(capfd):
     def fails_on_the_second_slice(self, batch):
         loss = Net.loss(self, batch)

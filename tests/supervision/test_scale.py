@@ -52,6 +52,7 @@ def test_one_rank_reads_the_statuses_of_a_stall():
     assert Counting.requests <= 4 * 1024
 
 
+@pytest.mark.slices
 def test_metric_states_at_a_save_reach_rank_0_only(tmp_path):
     class Measuring(PlainSGD):
         def __init__(self):

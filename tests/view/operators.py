@@ -12,6 +12,7 @@ from lightning_dpx.comm.threads import ReplicaThreads
 from lightning_dpx.data.slicing import Layout
 from lightning_dpx.errors import Notes
 from lightning_dpx.view import dispatch
+from lightning_dpx.view.pending import Pending
 from lightning_dpx.view.split import Rows, Split
 from lightning_dpx.view.tensor import Sliced, View
 
@@ -56,6 +57,7 @@ def _copies(leaves):
 def _results_and_gradients(op, operands, structure, leaves, rank=0):
     first, args, kwargs = tree_unflatten(operands, structure)
     results = op(first, *args, **kwargs)
+    results = tree_map_only(Pending, Pending.as_plain, results)
     results = tree_map_only(Sliced, lambda each: each.gathered("the test"), results)
     outputs = [each for each in tree_leaves(results) if torch.is_tensor(each) and each.requires_grad]
     inputs = [each for each in leaves if torch.is_tensor(each) and each.requires_grad]

@@ -17,7 +17,7 @@ def run_all(kind, devices, cases, **settings):
 
     def one(make):
         pl.seed_everything(0, verbose=False)
-        fitted = trainer(kind, devices, GLOBAL, **settings)
+        fitted = trainer(kind, devices, {"seed": 0, "view": "auto"}, **settings)
         model, *loaders = make()
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
@@ -29,7 +29,9 @@ def run_all(kind, devices, cases, **settings):
             "warnings": [str(each.message) for each in caught if each.category is DPXWarning]
         }
 
-    return on_ranks(lambda: {name: one(make) for name, make in cases.items()}, devices, timeout=280)
+    return on_ranks(
+        lambda: {name: one(make) for name, make in cases.items()}, devices if kind == "ddp" else 1, timeout=280
+    )
 
 
 def assert_all_match(by_rank, reference):
@@ -40,6 +42,7 @@ def assert_all_match(by_rank, reference):
                 assert isinstance(run, dict), run
                 assert_same(run, expected)
                 assert run["warnings"] == [], run["warnings"]
+                assert run["plan"] is None or run["plan"].view == "global", run["plan"].view_reason
         except AssertionError as error:
             wrong[name] = str(error)[-900:]
     assert not wrong, "\n".join(f"{name}: {error}" for name, error in wrong.items())

@@ -68,6 +68,28 @@ def clipped_by_a_hook(s, b):
     return F.cross_entropy(logits, b[1])
 
 
+def hooked_after_a_sum(s, b):
+    centre = s(b[0]).repeat(1, 20).mean(0)  # Too large to be left pending.
+    centre.register_hook(lambda gradient: gradient / (1 + gradient.norm()))
+    loss = Net.loss(s, b)
+    loss.register_hook(torch.square)
+    return (centre.square().sum() + loss) * 0.3
+
+
+def with_a_hook_on_a_weight(s, b):
+    if not s.global_step:
+        s.body[0].weight.register_hook(lambda gradient: gradient.clamp(-0.01, 0.01))
+    return Net.loss(s, b)
+
+
+def added_in_place(s, b):
+    weight = s.branch.bias.exp()
+    loss = Net.loss(s, b) * weight[0]
+    seen = loss.detach()
+    loss += s(b[0]).square().mean() / weight[1]
+    return loss * seen
+
+
 def written_in_place(s, b):
     logits = s(b[0]).clone()
     logits[0] = 0
@@ -149,6 +171,15 @@ LOSSES = FOUND | {
     "adversarial": adversarial,
     "a custom function": lambda s, b: F.cross_entropy(reverse(s(b[0])), b[1]),
     "a hook": clipped_by_a_hook,
+    "hooks on sums": hooked_after_a_sum,
+    "a hook on a weight": with_a_hook_on_a_weight,
+    "learned weights, added in place": added_in_place,
+    "a mean in a checkpoint": lambda s, b: checkpoint(
+        lambda x: (s(x) - s(x).mean()).square().mean().sqrt(), b[0], use_reentrant=False
+    ),
+    "large whole numbers": lambda s, b: Net.loss(s, b) * ((b[2] - 2**59).sum() % 7 + 1) / 4,
+    "as_tensor": lambda s, b: torch.as_tensor(s(b[0]), dtype=torch.float32).double().mean() * torch.tensor([1.0]).sum(),
+    "a count as a size": lambda s, b: Net.loss(s, b) * len(torch.zeros((b[1] > 0).sum())) / 4,
     "written in place": written_in_place,
     "checkpointed": lambda s, b: F.cross_entropy(checkpoint(s, b[0], use_reentrant=False), b[1]),
     "reentrant": lambda s, b: F.cross_entropy(checkpoint(s, b[0].clone().requires_grad_(), use_reentrant=True), b[1]),
@@ -187,4 +218,7 @@ CASES |= {f"{name}, with BatchNorm": case(LOSSES[name], True) for name in ("Dice
 @pytest.mark.slow
 def test_every_loss_gives_the_one_device_run():
     assert len(CASES) >= 60
-    assert_all_match(run_all("ddp", 3, CASES, max_epochs=1), run_all("stock", 1, CASES, max_epochs=1))
+    (expected,) = run_all("stock", 1, CASES, max_epochs=1)
+    assert_all_match(run_all("ddp", 3, CASES, max_epochs=1), [expected])
+    del expected["a hook"]  # It changes a gradient, for which dpx_dp takes slices.
+    assert_all_match(run_all("dp", 3, {name: CASES[name] for name in expected}, max_epochs=1), [expected])

@@ -85,7 +85,7 @@ OWN = {
 
 
 def test_models_that_draw():
-    assert_all_match(run_all("ddp", 3, OWN), run_all("ddp", 1, OWN))
+    assert_all_match([*run_all("ddp", 3, OWN), *run_all("dp", 3, OWN)], run_all("ddp", 1, OWN))
 
 
 TEXT = {"vocab_size": 30, "hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 12}
@@ -201,4 +201,5 @@ def from_transformers(name, kind, settings):
 def test_architectures_from_transformers():
     pytest.importorskip("transformers")
     cases = {each[0]: from_transformers(*each) for each in ARCHITECTURES}
-    assert_all_match(run_all("ddp", 3, cases, max_epochs=1), run_all("ddp", 1, cases, max_epochs=1))
+    runs = [*run_all("ddp", 3, cases, max_epochs=1), *run_all("dp", 3, cases, max_epochs=1)]
+    assert_all_match(runs, run_all("ddp", 1, cases, max_epochs=1))

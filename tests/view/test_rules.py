@@ -24,7 +24,7 @@ def test_a_seeded_part_of_torchs_operator_samples():
 def sliced(whole, sizes=None, rank=0):
     """As one rank sees it. Without others, only what is local works."""
     view = View(Rank(SoloGroup(), torch.device("cpu"), None), Notes(speaks=False))
-    return from_whole(whole, Rows(sizes or [len(whole)], rank), view)
+    return from_whole(whole, {len(whole): Rows(sizes or [len(whole)], rank)}, view)
 
 
 @pytest.mark.parametrize(
@@ -60,5 +60,6 @@ def test_a_write_through_a_view_across_the_batch_is_refused(mode):
 def test_what_outlives_its_view_is_a_plain_tensor(mode):
     with mode():
         kept = sliced(torch.arange(3.0)) * 2
+        kept.view_.settle("the test")
         kept.view_.close()
     assert (type(kept), kept.tolist()) == (torch.Tensor, [0, 2, 4])

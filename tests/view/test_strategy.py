@@ -109,7 +109,7 @@ def left_padded(samples):
 def test_collators_see_the_whole_batch(data):
     run = fit("ddp", 3, data=data, options=GLOBAL)
     assert_same(run, fit("ddp", 1, data=data, options=GLOBAL))
-    assert ["loads and collates the whole batches" in note for note in run["plan"].warnings] == [True]
+    assert run["plan"].warnings == ()
 
 
 def test_texts_match_the_rows_and_two_loaders_their_own_sizes(monkeypatch):
@@ -198,8 +198,7 @@ class Cached(PlainSGD):
         ),
         ("ddp", {"model": lambda: Net(torch.compile(nn.Tanh(), backend="eager"))}, "compiled"),
         ("ddp", {"options": GLOBAL | {"micro_batch_size": 2}}, "micro_batch_size=2"),
-        ("ddp", {"model": with_loss(lambda s, b: Net.loss(s, b) * (1 + s.global_rank))}, "written for ranks"),
-        ("dp", {}, "Use dpx_ddp"),
+        ("ddp", {"model": with_loss(lambda s, b: Net.loss(s, b) * (1 + s.global_rank))}, "losses differ"),
     ],
 )
 def test_what_cannot_have_the_view_is_refused(kind, setup, phrase):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING
 
 from typing_extensions import override
@@ -51,6 +52,7 @@ class EvaluationLoop(Graft, _EvaluationLoop):
     @override
     def on_run_start(self) -> None:
         self.logs.rows_seen[False] = 0
+        self.steps.views.enter(self.steps.views.evaluation)
         self.parallelism.before_evaluation()
         super().on_run_start()
         self.steps.agree(f"the start of {self.stage_name}")
@@ -63,14 +65,15 @@ class EvaluationLoop(Graft, _EvaluationLoop):
             with self.steps.fetching_its_own((self.stage_name, self.step_of_run(), self.batch_progress.current.ready)):
                 super()._evaluation_step(batch, batch_idx, dataloader_idx, dataloader_iter)
         else:
-            with self.steps.views.of_one_batch():
-                self._step_on(batch, batch_idx, dataloader_idx)
+            counters = (self.batch_progress.total, self.batch_progress.current)
+            step = partial(self._step_on, batch, batch_idx, dataloader_idx)
+            self.steps.run_batch(self.steps.views.evaluation, step, counters)
         self.signals.stop_if_asked()
 
     def _step_on(self, fetched: object, batch_idx: int, dataloader_idx: int) -> None:
         place = (self.stage_name, self.step_of_run(), dataloader_idx, batch_idx)
         watched = self.hooks.watch_batches(self.stage_name)
-        loaded, _ = self.steps.views.combine(fetched, has_hooks=watched)
+        loaded, _ = self.steps.combine(fetched, self.stage_name)
         if loaded.is_dealt:
             self.dealer.add(self, loaded, place, batch_idx, dataloader_idx)
             return
@@ -133,4 +136,5 @@ class ValidationInFit(EvaluationLoop):
     def on_run_end(self) -> list[_OUT_DICT]:
         results = super().on_run_end()
         self.validation_weights.after_validation()
+        self.steps.views.enter(self.steps.views.training)
         return results

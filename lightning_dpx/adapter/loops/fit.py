@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import OrderedDict
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, cast
 
 from torch.optim import Optimizer
@@ -11,7 +12,7 @@ from typing_extensions import override
 
 from lightning_dpx.adapter import versions
 from lightning_dpx.adapter.grafting import Graft
-from lightning_dpx.adapter.hooks import AROUND_TRAINING_STEP, UserHooks
+from lightning_dpx.adapter.hooks import UserHooks
 from lightning_dpx.adapter.loaders import Loaders
 from lightning_dpx.adapter.namespace import find
 from lightning_dpx.adapter.optimizers import Optimizers
@@ -78,6 +79,7 @@ class FitLoop(Graft, _FitLoop):
 
     @override
     def on_advance_start(self) -> None:
+        self.steps.views.enter(self.steps.views.training)
         self.seeder.seed("epoch", self.trainer.current_epoch)
         with self.progress.changing(), self.resume.starting_epoch():
             super().on_advance_start()
@@ -146,11 +148,17 @@ class EpochLoop(Graft, _TrainingEpochLoop):
                 with self.steps.fetching_its_own(self.place()):
                     super().advance(data_fetcher)
             else:
-                with self.steps.views.of_one_batch():
-                    super().advance(cast("_DataFetcher", _Fetcher(self, data_fetcher)))
+                batch = partial(super().advance, cast("_DataFetcher", _Fetcher(self, data_fetcher)))
+                self.steps.run_batch(self.steps.views.training, batch, self._counters())
         except StopIteration:
             self.progress.exhaust()
             raise
+
+    def _counters(self) -> list[object]:
+        automatic = self.automatic_optimization.optim_progress.optimizer
+        manual = self.manual_optimization.optim_step_progress
+        progress = (self.batch_progress, automatic.step, automatic.zero_grad, manual)
+        return [counter for each in progress for counter in (each.total, each.current)]
 
     @override
     def _broadcast_sigterm_tensor(self) -> None:
@@ -187,6 +195,7 @@ class _Fetcher:
     def __init__(self, loop: EpochLoop, fetcher: _DataFetcher) -> None:
         self._loop = loop
         self._fetcher = fetcher
+        self._fetched: tuple[object, int, int] | None = None  # Kept, since the batch may run a second time.
 
     @property
     def done(self) -> bool:
@@ -194,9 +203,10 @@ class _Fetcher:
 
     def __next__(self) -> tuple[UserBatch, int, int]:
         loop = self._loop
-        fetched, batch_idx, dataloader_idx = next(self._fetcher)
+        self._fetched = self._fetched or next(self._fetcher)
+        fetched, batch_idx, dataloader_idx = self._fetched
         watched = loop.hooks.watch_batches("train")
-        loaded, by_loader = loop.steps.views.combine(fetched, has_hooks=loop.hooks.any_of(*AROUND_TRAINING_STEP))
+        loaded, by_loader = loop.steps.combine(fetched, "train")
         loop.progress.note_fetched(by_loader)
         batch = loop.steps.take(loaded, loop.place(), watched=watched)
         return batch, batch_idx, dataloader_idx

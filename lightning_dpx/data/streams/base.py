@@ -40,6 +40,7 @@ class StreamLoader(SlicedLoader):
         self.verdict = verdict
         self.reason = reason
         if verdict == "sharded":
+            self.note_sharded(reason)
             self.global_batch_size = self._own_size and self._own_size * self.context.group.size
             self._say_that_the_batch_grows()
 

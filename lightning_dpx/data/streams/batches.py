@@ -1,6 +1,8 @@
 """The sliced loader of any iterable of finished batches."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import NoReturn
 
 from lightning_dpx.data.fingerprint import row_checksums, sparse_checksum
 from lightning_dpx.data.merging import count_rows
@@ -12,7 +14,7 @@ from lightning_dpx.plan import Verdict
 
 
 class BatchStream(StreamLoader):
-    """Finished batches cannot be split. They must be sharded or dealt, or have one device."""
+    """Finished batches cannot be split. They must be sharded or dealt, or have one device or the global view."""
 
     def __init__(self, loader: object, name: str, context: Context, *, is_divided: bool) -> None:
         super().__init__(loader, name, context, is_divided=is_divided)
@@ -33,9 +35,12 @@ class BatchStream(StreamLoader):
 
     def _refuse_to_split(self) -> None:
         context = self.context
-        needs_slices = self.verdict == "sliced" and context.layout.devices > 1 and not self.is_dealt
-        if needs_slices or context.options.micro_batch_size:
-            raise self.refusal("it hands over finished batches")
+        needs_slices = self.verdict == "sliced" and context.layout.devices > 1
+        if (needs_slices and not (self.is_dealt or self.collates_whole)) or context.options.micro_batch_size:
+            self._refuse()
+
+    def _refuse(self) -> NoReturn:
+        raise self.refusal("it hands over finished batches")
 
     def _open(self, taken: Mapping[int, int]) -> Iterator[Item]:
         for batch in Seeded(self.loader, self._seed, first=taken.get(0, 0)):
@@ -45,12 +50,22 @@ class BatchStream(StreamLoader):
 
     def read(self, start: Cursor) -> Iterator[GlobalBatch]:
         items = self._items_from(start)
+        if self.collates_whole:
+            yield from self._whole_on_every_rank(items, start)
+            return
         if not self.is_dealt:
+            self._refuse_to_split()
             yield from self._in_lockstep(items, start)
             return
         for number, item in enumerate(items):
             global_batch = self._global_batch(item, start)
             yield global_batch.dealt(is_own=self.context.layout.is_dealt_here(number))
+
+    def _whole_on_every_rank(self, items: Iterator[Item], start: Cursor) -> Iterator[GlobalBatch]:
+        samples = start.samples or 0
+        for done, item in enumerate(items, start.batches + 1):
+            samples += item.size
+            yield replace(self._global_batch(item, Cursor(start.lap, done, samples)), form="whole", recut=self._refuse)
 
     def _global_batch(self, item: Item, cursor: Cursor) -> GlobalBatch:
         assert item.micro_batches is not None

@@ -32,6 +32,7 @@ class Item(NamedTuple):
     worker: int = 0
     taken: int = 1  # How many items of the worker's stream went into it.
     bookmark: Bookmark | None = None
+    is_whole: bool = False  # Its one micro-batch has all rows.
 
 
 def peek(items: Iterator[Item]) -> tuple[Item | None, Iterator[Item]]:

@@ -8,8 +8,9 @@ from functools import partial
 from itertools import chain
 from typing import Any
 
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, default_collate
 
+from lightning_dpx.data.cutting import rows_of
 from lightning_dpx.data.loader_copy import stop_workers, worker_settings
 from lightning_dpx.data.sliced_loader import Context, Cursor, GlobalBatch, MicroBatch, as_micro_batches, length_of
 from lightning_dpx.data.streams import libraries
@@ -30,6 +31,7 @@ class SampleStream(StreamLoader):
         self.length = length_of(loader)
         self._orders = Orders(self.workers)
         collate, self._wrap_collate = libraries.split_collate(loader.collate_fn)
+        self.collates_rows_alone = collate is default_collate
         self._cutter = Cutter(collate, context.layout, self._orders)
         self._source: Any = loader  # A loader that counts what it yields must do the reading itself.
         if not is_stateful(loader):
@@ -114,11 +116,12 @@ class SampleStream(StreamLoader):
 
     def _instruct_workers(self) -> None:
         """Workers collate once it is known what to collate, unless this process needs the samples themselves."""
-        is_open = self.verdict == "undecided" or self._checks_whole
+        is_on_trial = self.collates_whole and self.context.view.is_on_trial
+        is_open = self.verdict == "undecided" or self._checks_whole or is_on_trial
         if is_open or self._relays or self._regroups or self.context.options.micro_batch_size == "auto":
             collation = Collation.LATER
         else:
-            collation = Collation.WHOLE if self._keeps_batches_whole else Collation.SLICE
+            collation = Collation.WHOLE if self._keeps_batches_whole or self.collates_whole else Collation.SLICE
         self._orders.instruct(collation, compares_rows=self._compares_rows or self._checks_whole)
 
     @property
@@ -149,6 +152,8 @@ class SampleStream(StreamLoader):
             items = self._relayed(items, start)
         samples = start.samples or 0
         for number, item in enumerate(items, start.batches):
+            if self.context.view.may_change:
+                self._instruct_workers()
             samples += item.size
             cursor = Cursor(start.lap, number + 1, samples)
             if self.is_dealt and not self.context.layout.is_dealt_here(number):
@@ -196,21 +201,29 @@ class SampleStream(StreamLoader):
 
     def _global_batch(self, item: Item, cursor: Cursor) -> GlobalBatch:
         layout = self.context.layout
-        if item.micro_batches is None:
-            recut = partial(self._cut, item)
-            micro_batches = recut()
-        else:
-            recut = None
-            micro_batches = as_micro_batches(
-                layout.row_ranges(item.size, sharded=self._keeps_batches_whole), item.micro_batches
-            )
-        checksum = hash((item.size, item.checksum))
+        is_whole = item.is_whole
+        batches = item.micro_batches
+        if batches is None:
+            is_whole = self._keeps_batches_whole or self.collates_whole
+            batches = self._cutter.cut(item, whole=is_whole)
+        is_for_view = is_whole and not self._keeps_batches_whole
         return GlobalBatch(
-            micro_batches, item.size, cursor, checksum, None, recut, layout.micro_batch_size, item.bookmark
+            as_micro_batches(layout.row_ranges(item.size, sharded=is_whole), batches),
+            item.size,
+            cursor,
+            hash((item.size, item.checksum)),
+            recut=partial(self._recut, item) if item.samples is not None or is_for_view else None,
+            micro_batch_size=layout.micro_batch_size,
+            bookmark=item.bookmark,
+            form="whole" if is_for_view else "sliced",
+            load=None if item.samples is None or self._keeps_batches_whole else partial(self._cutter.collate, item),
         )
 
-    def _cut(self, item: Item) -> list[list[MicroBatch]]:
+    def _recut(self, item: Item) -> list[list[MicroBatch]]:
         whole = self._keeps_batches_whole
-        return as_micro_batches(
-            self.context.layout.row_ranges(item.size, sharded=whole), self._cutter.cut(item, whole=whole)
-        )
+        row_ranges = self.context.layout.row_ranges(item.size, sharded=whole)
+        if item.micro_batches is None:
+            return as_micro_batches(row_ranges, self._cutter.cut(item, whole=whole))
+        # It was collated ahead for the global view, which has ended since.
+        windows = [each.window for own in row_ranges for each in own]
+        return as_micro_batches(row_ranges, [rows_of(item.micro_batches[0], item.size, each) for each in windows])

@@ -11,7 +11,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 from lightning_dpx.data.fingerprint import content_checksum, sparse_checksum
 from lightning_dpx.data.loader_copy import DatasetProxy
 from lightning_dpx.data.order import Seeded
-from lightning_dpx.data.slicing import Layout
+from lightning_dpx.data.slicing import Layout, RowRange
 from lightning_dpx.data.streams.own_state import is_stateful
 from lightning_dpx.data.streams.reader import Item, Samples
 from lightning_dpx.seeding import derive_seed, seed_host
@@ -102,12 +102,16 @@ class Cutter:
         collation = self._orders.collation
         if collation == Collation.LATER:
             return item
-        return item._replace(samples=None, micro_batches=self.cut(item, whole=collation == Collation.WHOLE))
+        is_whole = collation == Collation.WHOLE
+        return item._replace(samples=None, micro_batches=self.cut(item, whole=is_whole), is_whole=is_whole)
 
     def cut(self, item: Item, *, whole: bool) -> list[object]:
+        return self.collate(item, list(chain.from_iterable(self._layout.row_ranges(item.size, sharded=whole))))
+
+    def collate(self, item: Item, row_ranges: list[RowRange]) -> list[object]:
         assert item.samples is not None
         micro_batches = []
-        for row_range in chain.from_iterable(self._layout.row_ranges(item.size, sharded=whole)):
+        for row_range in row_ranges:
             seed_host(derive_seed(self._orders.seed, item.checksum, row_range.start))
             micro_batches.append(self._collate(item.samples.items[row_range.window]))
         return micro_batches

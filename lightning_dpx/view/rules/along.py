@@ -1,4 +1,4 @@
-"""Operations along some dimensions: local if those are not the sliced one, and an all-reduce for a sum over it."""
+"""Operations along some dimensions: local if those are not the sliced one, and pending for a sum over it."""
 
 import math
 from collections.abc import Callable
@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_dpx.view.collectives import sum_over_ranks
 from lightning_dpx.view.rules.pointwise import on_parts
 from lightning_dpx.view.rules.table import dims_of, map_results, need, only_sliced, part, rule, writing
 from lightning_dpx.view.tensor import Sliced
@@ -46,8 +45,8 @@ def _along(position: int, default: int | None = None) -> Callable[..., Any]:
 
 
 rule(
-    "softmax log_softmax cumsum cumprod logsumexp logcumsumexp argmax argmin var std var_mean std_mean prod nansum "
-    "nanmean median gather scatter scatter_ scatter_add scatter_add_ narrow select count_nonzero"
+    "softmax _safe_softmax log_softmax cumsum cumprod logsumexp logcumsumexp argmax argmin var std var_mean std_mean "
+    "prod nansum nanmean median gather scatter scatter_ scatter_add scatter_add_ narrow select count_nonzero"
 )(_along(0))
 rule("sort argsort")(_along(0, default=-1))
 rule("unbind")(_along(0, default=0))
@@ -84,7 +83,7 @@ def _summed(x: Sliced, dims: list[int], keepdim: bool, dtype: torch.dtype | None
     """16-bit values are added up in float32, as torch does."""
     dtype = dtype or x.dtype
     wide = torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else None
-    return sum_over_ranks(x.local.sum(dims, keepdim, dtype=wide), x.view_.group, x.tag("sum"))
+    return x.view_.sums.add(x.local.sum(dims, keepdim, dtype=wide), x.tag("sum"))
 
 
 @rule("sum mean")
@@ -102,5 +101,5 @@ def _sum_or_mean(func: Any, x: Tensor, dim: Any = None, keepdim: bool = False, *
     if is_mean:
         total = total / math.prod(x.shape[each] for each in dims)
     if (dtype or x.dtype) in (torch.float16, torch.bfloat16):
-        total = total.to(func(x.local.new_zeros(1), dtype=dtype).dtype)  # Autocast has a say.
+        total = total.to(func(x.new_zeros(1), dtype=dtype).dtype)  # Autocast has a say.
     return total

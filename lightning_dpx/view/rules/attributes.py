@@ -1,12 +1,13 @@
 """Questions about a tensor, its place in autograd, and copies of it."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from lightning_dpx.view.rules.table import first_sliced, need, only_sliced, part, plain, rule
+from lightning_dpx.errors import ViewError
+from lightning_dpx.view.parts import parts_of
+from lightning_dpx.view.rules.table import need, only_sliced, part, plain, rule
 from lightning_dpx.view.tensor import Sliced
 
 
@@ -15,7 +16,7 @@ def _local(value: object) -> object:
 
 
 @rule(
-    "is_cuda is_cpu is_mps is_xpu is_xla is_meta is_sparse is_nested is_quantized is_mkldnn is_leaf layout itemsize "
+    "is_cuda is_cpu is_mps is_xpu is_xla is_meta is_quantized is_mkldnn is_leaf layout itemsize "
     "requires_grad retains_grad grad_fn output_nr _version is_floating_point is_complex is_signed is_inference "
     "element_size get_device result_type retain_grad",
 )
@@ -25,10 +26,15 @@ def _same_as_for_its_rows(func: Any, *args: object) -> object:
 
 @rule("new_zeros new_ones new_full new_empty new_tensor")
 def _takes_only_its_type(func: Any, x: Sliced, *args: object, **kwargs: object) -> object:
-    return func(only_sliced(x, (*args, *kwargs.values())).local, *args, **kwargs)
+    return func(parts_of(only_sliced(x, (*args, *kwargs.values())).local)[0], *args, **kwargs)
 
 
-@rule("numel nelement")
+@rule("data_ptr untyped_storage storage __dlpack__")
+def _address(func: Any, x: Sliced, *args: object, **kwargs: object) -> None:
+    raise ViewError(f"{func.__name__} asks for the memory of a tensor of the batch, as a custom kernel does.")
+
+
+@rule(torch.numel, "nelement")
 def _count(func: Any, x: Sliced) -> int:
     return x.shape.numel()
 
@@ -46,7 +52,8 @@ def _is_contiguous(func: Any, x: Sliced, memory_format: torch.memory_format = to
 
 @rule("to type type_as float double half bfloat16 long int short bool byte cpu cuda pin_memory requires_grad_ detach_")
 def _convert(func: Any, x: Tensor, *args: object, **kwargs: object) -> object:
-    result = func(_local(x), *map(_local, args), **kwargs)
+    models = [parts_of(each.local)[0] if type(each) is Sliced else each for each in args]  # Of the type and device.
+    result = func(_local(x), *models, **kwargs)
     if type(x) is not Sliced or not isinstance(result, Tensor):
         return result
     return x if result is x.local and "memory_format" not in kwargs else x.like(result)
@@ -74,22 +81,11 @@ def _set_data(func: Any, x: Tensor, value: Tensor) -> None:
 
 @rule("grad")
 def _get_gradient(func: Any, x: Sliced) -> Sliced | None:
-    return None if x.local.grad is None else x.like(x.local.grad)
+    gradient = x.local.grad
+    return None if gradient is None else x.like(gradient)
 
 
 @rule(Tensor.grad.__set__)  # type: ignore[union-attr]
 def _set_gradient(func: Any, x: Sliced, value: Tensor | None) -> None:
     x = only_sliced(x)
     x.local.grad = None if value is None else part(value, x.split_)
-
-
-@rule("register_hook")
-def _register_hook(func: Any, x: Sliced, hook: Callable[[Tensor], Tensor | None]) -> object:
-    split = first_sliced([x]).split_
-    view = x.view_  # The hook must not keep `x` alive.
-
-    def on_rows(gradient: Tensor) -> Tensor | None:
-        changed = hook(Sliced(gradient, split, view))
-        return None if changed is None else part(changed, split)
-
-    return x.local.register_hook(on_rows)

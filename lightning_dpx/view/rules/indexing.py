@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_dpx.view.parts import parts_of
 from lightning_dpx.view.rules.table import dims_of, first_sliced, need, only_sliced, part, rule, writing
 from lightning_dpx.view.split import Rows, Split
 from lightning_dpx.view.tensor import Sliced
@@ -52,8 +53,8 @@ def _masked(x: Tensor, mask: Tensor) -> Tensor:
     split = first.split_
     need(split.dim == 0 and split.outer == 1 and mask.shape == x.shape[: mask.ndim])
     local = part(x, split)[part(mask, split)]
-    group = first.view_.group
-    rows = Rows(group.exchange(first.tag("mask"), len(local)), group.rank)
+    by_rank = first.view_.group.exchange(first.tag("mask"), [len(each) for each in parts_of(local)])
+    rows = Rows([size for own in by_rank for size in own], split.rows.rank, split.rows.devices)
     result = first.like(local, Split(0, rows))
     return result if rows.total > 1 else result.gathered("a mask")  # A dimension of 1 could broadcast.
 

@@ -8,8 +8,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_dpx.exact.batch_statistics import global_batch_norm
+from lightning_dpx.view.parts import Parts
+from lightning_dpx.view.parts_norm import batch_norm_of_parts
 from lightning_dpx.view.rules.table import map_results, need, only_sliced, part, rule
 from lightning_dpx.view.tensor import Sliced
+
+_OF_NORMS = ("running_mean", "running_var", "weight", "bias")
 
 
 def _leaves_alone(dimensions: Callable[..., int]) -> Callable[..., Any]:
@@ -33,7 +37,13 @@ def _of_embedding(
     return x.ndim if max_norm is None and not scale_grad_by_freq else 0  # Both look at the whole batch.
 
 
-rule(F.linear)(_all_but(1))
+@rule(F.linear)
+def _linear(func: Any, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Sliced:
+    x = only_sliced(x, (weight, bias))
+    need(x.split_.dim < x.ndim - 1)
+    return x.like(func(x.local, weight, bias))
+
+
 rule("tril triu")(_all_but(2))
 rule(F.pixel_shuffle, F.pixel_unshuffle, F.unfold)(_all_but(3))
 rule(F.embedding)(_leaves_alone(_of_embedding))
@@ -57,20 +67,25 @@ def _grid_sample(func: Any, x: Tensor, grid: Tensor, **kwargs: object) -> Sliced
 def _instance_norm(func: Any, x: Tensor, **kwargs: Any) -> Sliced:
     x = only_sliced(x, kwargs.values())
     need(x.split_.dim == 0 and (kwargs["running_mean"] is None or not kwargs["use_input_stats"]))
-    if x.local.numel():
-        return x.like(func(x.local, **kwargs))
-    return x.like(
-        func(torch.cat([x.local, x.local.new_zeros(1, *x.shape[1:])]), **kwargs)[:0]
-    )  # It takes no empty batch.
+
+    def of_rows(rows: range, local: Tensor, *tensors: Tensor | None) -> Tensor:
+        named = kwargs | dict(zip(_OF_NORMS, tensors))
+        if rows:
+            return func(local, **named)
+        return func(torch.cat([local, local.new_zeros(1, *x.shape[1:])]), **named)[:0]  # It takes no empty batch.
+
+    return x.like(x.split_.rows.each(of_rows, x.local, *(kwargs[name] for name in _OF_NORMS)))
 
 
 @rule(F.batch_norm)
 def _batch_norm(func: Any, x: Tensor, *running: Tensor | None, training: bool, **kwargs: Any) -> Sliced:
     x = only_sliced(x, (*running, *kwargs.values()))
     need(x.split_.dim != 1 and x.ndim > 1 and x.numel())
-    if not training or x.view_.group.size == 1:
+    if not training or len(x.split_.rows.sizes) == 1:
         return x.like(func(x.local, *running, training=training, **kwargs))
     mean, variance = running
+    if type(x.local) is Parts:
+        return x.like(batch_norm_of_parts(x.local, mean, variance, **kwargs))
     return x.like(global_batch_norm(x.view_.rank, x.tag("BatchNorm"), x.local, mean, variance, **kwargs))
 
 
@@ -89,9 +104,8 @@ def _recurrent(
 ) -> tuple[Tensor, ...]:
     """With dropout between them, the layers run one at a time."""
     x = only_sliced(x)
-    need(
-        isinstance(weights, list) and x.split_.dim == (0 if batch_first else 1)
-    )  # A packed sequence has other arguments.
+    need(isinstance(weights, list))  # A packed sequence has other arguments.
+    need(x.split_.dim == (0 if batch_first else 1))
     of_state = x.split_.at(1)
     state = map_results(state, lambda each: part(each, of_state))
     at_once = 1 if dropout and training else layers

@@ -1,13 +1,11 @@
-"""torch's losses: each rank works out those of its own items, and one all-reduce adds them up."""
+"""torch's losses: each rank works out those of its own items, and their sum is left pending."""
 
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_dpx.devices import widest_float
-from lightning_dpx.view.collectives import sum_over_ranks
 from lightning_dpx.view.rules.pointwise import on_parts
 from lightning_dpx.view.rules.table import need, only_sliced, part, plain, rule
 
@@ -34,10 +32,10 @@ def _of_labels(func: Any, x: Tensor, target: Tensor, *, weight: Tensor | None, r
     counted = labels != kwargs["ignore_index"]
     weights = counted if weight is None else weight[labels * counted] * counted
     wide = widest_float(x.device)  # So that the order of the sum hardly shows.
-    both = torch.stack([losses.sum(dtype=wide), weights.sum(dtype=wide)])
-    total, count = sum_over_ranks(both, x.view_.group, x.tag("loss"))
-    # Without any label the loss is NaN, and yet its gradient is 0.
-    return torch.where(count == 0, torch.nan, total / count.detach().masked_fill(count == 0, 1)).to(losses.dtype)
+    total = x.view_.sums.add(losses.sum(dtype=wide), x.tag("loss"))
+    count = x.view_.sums.add(weights.sum(dtype=wide), x.tag("count"))
+    # Without any label this is NaN. The gradients of ignored labels are 0 all the same.
+    return (total / count).to(losses.dtype)
 
 
 @rule(F.mse_loss, F.l1_loss, F.smooth_l1_loss, F.huber_loss, F.binary_cross_entropy, F.binary_cross_entropy_with_logits)

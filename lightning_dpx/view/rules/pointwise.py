@@ -22,6 +22,13 @@ _ACTIVATIONS = (F.silu, F.mish, F.relu6, F.hardswish, F.hardsigmoid, F.hardtanh,
 
 
 def on_parts(func: Any, args: tuple[object, ...], kwargs: dict[str, object]) -> Sliced:
+    x = args[0] if args else None
+    if type(x) is Sliced and len(args) < 3 and not kwargs:  # The usual calls, at the least cost.
+        other = args[-1]
+        if other is x or type(other) in (int, float):
+            return x.like(func(*[x.local if each is x else each for each in args]))
+        if type(other) is Sliced and other.split_ == x.split_ and other.ndim == x.ndim:
+            return x.like(func(x.local, other.local))
     x = first_sliced((*args, *kwargs.values()))
     split = from_right(x)
     local = func(*[part(each, split) for each in args], **{name: part(each, split) for name, each in kwargs.items()})
@@ -45,7 +52,7 @@ def _in_place(func: Any, x: object, /, *args: object, **kwargs: object) -> Slice
 
 @rule(*_ACTIVATIONS)
 def _activation(func: Any, x: Sliced, /, *args: object, **kwargs: object) -> Sliced:
-    return _in_place(func, x, *args, **kwargs) if kwargs.get("inplace") else on_parts(func, (x, *args), kwargs)
+    return _in_place(func, x, *args, **kwargs) if kwargs.get("inplace") else x.like(func(x.local, *args, **kwargs))
 
 
 @rule("where")

@@ -1,8 +1,9 @@
 """Operations that rearrange a tensor. The sliced dimension is followed through them."""
 
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -12,37 +13,56 @@ from lightning_dpx.view.rules.table import NoRuleError, dims_of, first_sliced, n
 from lightning_dpx.view.split import Split
 from lightning_dpx.view.tensor import Sliced
 
+T = TypeVar("T")
+Arguments = tuple[object, ...]
 
-def _ghost(value: Any) -> Any:
-    """A tensor without values, on which torch checks the arguments and works out the shape."""
-    return torch.empty(value.shape, dtype=value.dtype, device="meta") if isinstance(value, Tensor) else value
+
+def _on_ghost(func: Any, shape: Sequence[int], args: Arguments, kwargs: dict[str, object]) -> torch.Size:
+    """The result's shape. torch checks the arguments and works it out, on a tensor without values."""
+    need(not any(isinstance(each, torch.dtype) for each in (*args, *kwargs.values())))
+    return func(torch.empty(shape, device="meta"), *args, **kwargs).shape
+
+
+def _remembered(work_out: Callable[..., T]) -> Callable[..., T]:
+    """For a function of shapes that ends with a call's arguments, which are the same in every step."""
+    cached = lru_cache(4096)(lambda *values: work_out(*values, {}))
+
+    def recall(*values: Any) -> T:
+        args, kwargs = values[-2:]
+        numbers = args[0] if len(args) == 1 and type(args[0]) in (tuple, torch.Size) else args
+        is_key = not kwargs and all(type(each) is int for each in numbers)
+        return cached(*values[:-1]) if is_key else work_out(*values)
+
+    return recall
 
 
 def _with_length(shape: Sequence[int], dim: int, length: int) -> list[int]:
     return [*shape[:dim], length, *shape[dim + 1 :]]
 
 
-def _reshaped(x: Sliced, shape: Sequence[int]) -> Sliced:
-    """The rows must stay within one dimension."""
-    need(x.numel())
-    old = x.split_
-    before = math.prod(x.shape[: old.dim]) * old.outer
-    after = math.prod(x.shape[old.dim + 1 :]) * old.inner
+@_remembered
+def _reshaped(
+    func: Any, old: torch.Size, old_dim: int, old_outer: int, old_inner: int, args: Arguments, kwargs: Any
+) -> tuple[list[int], int, int, int]:
+    """The local shape, and the split's dimension, outer and inner. The rows must stay within one dimension."""
+    shape = _on_ghost(func, old, args, kwargs)
+    need(old.numel())
+    before = math.prod(old[:old_dim]) * old_outer
+    after = math.prod(old[old_dim + 1 :]) * old_inner
     for dim in range(len(shape)):
         outer, outer_rest = divmod(before, math.prod(shape[:dim]))
         inner, inner_rest = divmod(after, math.prod(shape[dim + 1 :]))
         if not (outer_rest or inner_rest):
-            split = Split(dim, old.rows, outer, inner)
-            return x.like(x.local.reshape(_with_length(shape, dim, split.own_length)), split)
+            return _with_length(shape, dim, -1), dim, outer, inner
     raise NoRuleError
 
 
 @rule("view reshape flatten unflatten ravel squeeze unsqueeze")
 def _reshape(func: Any, x: Tensor, /, *args: object, **kwargs: object) -> Sliced:
     x = only_sliced(x)
-    ghost = func(_ghost(x), *args, **kwargs)
-    need(ghost.dtype == x.dtype)
-    return _reshaped(x, ghost.shape)
+    old_dim, rows, old_outer, old_inner = x.split_
+    shape, dim, outer, inner = _reshaped(func, x.shape, old_dim, old_outer, old_inner, args, kwargs)
+    return x.like(x.local.reshape(shape), Split(dim, rows, outer, inner))
 
 
 @rule("view_as reshape_as expand_as")
@@ -50,26 +70,30 @@ def _as_other(func: Any, x: Tensor, other: Tensor) -> Tensor:
     return getattr(x, func.__name__.removesuffix("_as"))(other.shape)
 
 
+@_remembered
+def _permuted(func: Any, ndim: int, dim: int, args: Arguments, kwargs: Any) -> int:
+    return _on_ghost(func, _with_length([1] * ndim, dim, 2), args, kwargs).index(2)
+
+
 @rule("permute transpose swapaxes swapdims movedim moveaxis t T mT")
 def _permute(func: Any, x: Tensor, /, *args: object, **kwargs: object) -> Sliced:
     x = only_sliced(x)
-    marked = torch.empty(_with_length([1] * x.ndim, x.split_.dim, 2), device="meta")
-    dim = func(marked, *args, **kwargs).shape.index(2)
+    dim = _permuted(func, x.ndim, x.split_.dim, args, kwargs)
     return x.like(func(x.local, *args, **kwargs), x.split_.at(dim))
 
 
 @rule("expand broadcast_to")
 def _expand(func: Any, x: Tensor, /, *args: object, **kwargs: object) -> Sliced:
     x = only_sliced(x)
-    shape = func(_ghost(x), *args, **kwargs).shape
+    shape = _on_ghost(func, x.shape, args, kwargs)
     split = x.split_.at(x.split_.dim + len(shape) - x.ndim)
-    return x.like(x.local.expand(_with_length(shape, split.dim, split.own_length)), split)
+    return x.like(x.local.expand(_with_length(shape, split.dim, -1)), split)
 
 
 @rule("repeat tile")
 def _repeat(func: Any, x: Tensor, /, *args: object, **kwargs: object) -> Sliced:
     x = only_sliced(x)
-    shape = func(_ghost(x), *args, **kwargs).shape
+    shape = _on_ghost(func, x.shape, args, kwargs)
     need(shape.numel())
     old = x.split_
     dim = old.dim + len(shape) - x.ndim
@@ -113,5 +137,5 @@ def _chunk(func: Any, x: Tensor, chunks: int, dim: int = 0) -> Any:
         return along_others(func, x, dim, (chunks, dim), {})
     need(chunks > 0 and x.split_.outer % chunks == 0)  # Then it undoes a `cat`.
     split = x.split_._replace(outer=x.split_.outer // chunks)
-    length = split.own_length
-    return tuple(x.like(x.local.narrow(dim, number * length, length), split) for number in range(chunks))
+    by_chunk = x.local.unflatten(split.dim, (chunks, -1))
+    return tuple(x.like(by_chunk.select(split.dim, number), split) for number in range(chunks))

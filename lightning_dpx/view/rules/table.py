@@ -28,26 +28,27 @@ def rule(*functions: object) -> Callable[[Rule], Rule]:
 
     def register(implementation: Rule) -> Rule:
         for each in functions:
-            for function in _named(each) if isinstance(each, str) else [each]:
-                assert RULES.setdefault(function, implementation) is implementation, function
+            for function in named(each) if isinstance(each, str) else [each]:
+                known = RULES.setdefault(function, implementation)
+                assert known is implementation, function
         return implementation
 
     return register
 
 
-def _named(names: str) -> list[object]:
+def named(names: str) -> list[object]:
     found: list[object] = []
     for name in names.split():
         for owner in (torch, Tensor, torch.special, F):
             function: Any = getattr(owner, name, None)
-            if callable(function) and not _is_written_in_python(function) and not isinstance(function, type):
+            if callable(function) and not is_written_in_python(function) and not isinstance(function, type):
                 found.append(function)
             elif owner is Tensor and hasattr(function, "__set__"):  # An attribute.
                 found.append(function.__get__)
     return found
 
 
-def _is_written_in_python(function: object) -> bool:
+def is_written_in_python(function: object) -> bool:
     """Those of torch.nn.functional have other arguments than their namesakes, which they go on to call."""
     return getattr(function, "__globals__", None) is vars(F)
 

@@ -1,0 +1,72 @@
+"""Find the rows in a batch that was collated whole."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Collection, MutableMapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, default_collate
+
+
+def collates_rows_alone(loader: DataLoader) -> bool:
+    is_plain = type(loader).__iter__ is DataLoader.__iter__ and loader.batch_sampler is not None
+    return is_plain and loader.collate_fn is default_collate
+
+
+def map_leaves(batch: Any, change: Callable[[Any], Any], is_leaf: Callable[[Any], bool] = torch.is_tensor) -> Any:
+    """The batch in new containers of the same classes. Objects of any other class are not looked into."""
+    if is_leaf(batch):
+        return change(batch)
+    if isinstance(batch, MutableMapping):
+        mapped = copy.copy(batch)
+        for key, value in batch.items():
+            mapped[key] = map_leaves(value, change, is_leaf)
+        return mapped
+    if type(batch) in (list, tuple):
+        return type(batch)([map_leaves(each, change, is_leaf) for each in batch])
+    if isinstance(batch, tuple) and hasattr(batch, "_make"):
+        return batch._make(map_leaves(each, change, is_leaf) for each in batch)
+    if dataclasses.is_dataclass(batch) and not isinstance(batch, type):
+        mapped = copy.copy(batch)  # type: ignore[assignment]
+        for name in (field.name for field in dataclasses.fields(batch) if hasattr(batch, field.name)):
+            object.__setattr__(mapped, name, map_leaves(getattr(batch, name), change, is_leaf))
+        return mapped
+    return batch
+
+
+def tensors_in(batch: object) -> list[Tensor]:
+    """In the order of ``map_leaves``."""
+    found: list[Tensor] = []
+    map_leaves(batch, lambda tensor: found.append(tensor) or tensor)  # type: ignore[func-returns-value]
+    return found
+
+
+def row_dim(tensor: Tensor, sizes: Collection[int]) -> int | None:
+    """The first dimension or, as with time first, the second, if it has a batch's size.
+
+    Under the global view a wrong guess costs only speed, since it stays the same tensor.
+    """
+    if type(tensor) is not Tensor or tensor.layout != torch.strided or tensor.is_nested:
+        return None
+    return next((dim for dim, length in enumerate(tensor.shape[:2]) if length in sizes), None)
+
+
+def rows_of(batch: object, size: int, window: slice) -> Any:
+    """About what collating only those samples would have given."""
+
+    def is_column(field: object) -> bool:
+        is_sequence = isinstance(field, list | tuple) and len(field) == size and field is not batch
+        return isinstance(field, Tensor) or (is_sequence and all(row_dim_of(each) is None for each in field))  # type: ignore[attr-defined]
+
+    def row_dim_of(field: object) -> int | None:
+        return row_dim(field, [size]) if isinstance(field, Tensor) else None
+
+    def cut(field: Any) -> object:
+        if not isinstance(field, Tensor):
+            return field[window]
+        dim = row_dim_of(field)
+        return field if dim is None else field[(slice(None),) * dim + (window,)].clone()
+
+    return map_leaves(batch, cut, is_column)

@@ -1,0 +1,127 @@
+"""On slices: does the gradient of a few rows come out the same, whole and in two parts?"""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from lightning_dpx.comm.group import Group
+from lightning_dpx.comm.rank import Forward
+from lightning_dpx.data.cutting import rows_of
+from lightning_dpx.data.sliced_loader import GlobalBatch, MicroBatch
+from lightning_dpx.data.slicing import RowRange
+from lightning_dpx.exact.shares import unit_of
+from lightning_dpx.parallel.base import Parallelism
+from lightning_dpx.patching import attributes_set
+from lightning_dpx.seeding import random_state
+from lightning_dpx.step.framework import Framework
+from lightning_dpx.step.losses import loss_of, terms_of
+from lightning_dpx.step.state import State
+
+T = TypeVar("T")
+_ENTRIES = 1024  # Of each gradient, evenly spread.
+_MOST_ROWS = 3  # Of a part.
+
+
+class CannotCheckError(Exception):
+    """The step does something that involves the other ranks, or that should not be done twice."""
+
+
+class _Unreachable(Group):
+    size = 2
+
+    def start(self, tag: str, value: T) -> Callable[[], list[T]]:
+        raise CannotCheckError
+
+
+def check_parts(
+    parallelism: Parallelism,
+    framework: Framework,
+    loaded: GlobalBatch,
+    args: tuple[object, ...],
+    take_state: Callable[[], State],
+    reason: str,
+) -> None:
+    """Call on one rank. It exchanges nothing, and says nothing where it cannot tell."""
+    home = parallelism.home
+    state = None
+    with ExitStack() as stack:
+        stack.enter_context(attributes_set(home, {"group": _Unreachable(), "apart": True, "is_checking": True}))
+        stack.enter_context(attributes_set(home, {"forward": home.forward}))
+        for layer in parallelism.module.modules():  # Dropout is said elsewhere, and BatchNorm is exact.
+            if isinstance(layer, torch.nn.modules.batchnorm._BatchNorm) or type(layer).__module__.startswith(
+                "torch.nn."
+            ):
+                stack.enter_context(attributes_set(layer, {"training": isinstance(layer, torch.nn.RNNBase)}))
+        try:
+            micro_batches = _few_rows(loaded, parallelism.layout.devices)
+            state = take_state()
+            distance = _distance(parallelism, framework, micro_batches, args, state)
+        except Exception:
+            return
+        finally:
+            if state is not None:
+                state.restore()
+    if distance > framework.rounding(home.device):
+        parallelism.notes.warn(
+            "parts",
+            f"The gradient of {micro_batches[0].rows} samples moves by {distance:.2g} of its size when they run as two "
+            "slices, so this run depends on the device count. The loss, the model or the collator looks across "
+            f"samples. The global view would give the one-device run, but this one takes slices because {reason}.",
+        )
+
+
+def _few_rows(loaded: GlobalBatch, devices: int) -> list[MicroBatch]:
+    """Together, and then in two parts, which are uneven if the run's slices are."""
+    first = loaded.micro_batches[0][0]
+    can_cut = loaded.collates_rows_alone and first.rows > 1
+    available = first.rows if can_cut else loaded.size
+    larger = min(_MOST_ROWS, (available + 1) // 2)
+    smaller = min(larger - (loaded.size % devices > 0 and larger > 1), available - larger)
+    if loaded.size % devices == 0:
+        larger = smaller
+    ranges = [RowRange(0, larger + smaller), RowRange(0, larger), RowRange(larger, smaller)]
+    if not smaller or not (can_cut or loaded.load):
+        raise CannotCheckError
+    if can_cut:
+        batches = [rows_of(first.batch, first.rows, each.window) for each in ranges]
+    else:
+        assert loaded.load is not None
+        batches = loaded.load(ranges)
+    return [MicroBatch(batch, *each) for batch, each in zip(batches, ranges)]
+
+
+def _distance(
+    parallelism: Parallelism,
+    framework: Framework,
+    micro_batches: list[MicroBatch],
+    args: tuple[object, ...],
+    state: State,
+) -> float:
+    home = parallelism.home
+    parameters = [each for each in parallelism.module.parameters() if each.requires_grad]
+
+    def gradient_of(micro_batch: MicroBatch) -> tuple[Tensor, str, float]:
+        state.restore()
+        draws = random_state(home.device)
+        batch = framework.transfer(home.module, micro_batch.batch, home.device, 0)
+        home.forward = Forward(range(micro_batch.rows), micro_batch.rows, in_step=True, logs=[])
+        output = framework.call_step(home.module, "training_step", batch, *args[1:])
+        loss = loss_of(output)
+        if loss is None or draws != random_state(home.device):
+            raise CannotCheckError
+        term, *_ = terms_of(loss, output, micro_batch._replace(batch=batch), parallelism.options, is_whole=False)
+        gradients = torch.autograd.grad(loss, parameters, materialize_grads=True)
+        flat = (each.to_dense().flatten() for each in gradients)
+        sample = torch.cat([each[:: len(each) // _ENTRIES | 1].cpu().double() for each in flat])
+        return sample, unit_of(term.source), float(term.denominator)
+
+    whole, _, _ = gradient_of(micro_batches[0])
+    gradients, units, weights = zip(*map(gradient_of, micro_batches[1:]))
+    if len(set(units)) > 1:
+        weights = tuple(each.rows for each in micro_batches[1:])
+    total = 1 if set(units) == {"sum"} else sum(weights)
+    joined = sum(gradient * weight / total for gradient, weight in zip(gradients, weights) if weight)
+    return float((joined - whole).norm() / whole.norm().clamp(min=1e-12))

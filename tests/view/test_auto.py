@@ -1,0 +1,328 @@
+"""view="auto": code for one device gets the one-device run, and code for ranks what it gets on slices."""
+
+import warnings
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+import torchmetrics as tm
+from ranks import on_ranks
+from torch import nn
+from torch.distributed import all_reduce
+from torch.utils.checkpoint import checkpoint
+from torch.utils.data import DataLoader, DistributedSampler, default_collate
+from toys import Net, PlainSGD, assert_same, fit, loader, report, rows, trainer, with_loss
+
+from lightning_dpx import DPXWarning
+
+CALLS = []
+
+
+class Stateful(PlainSGD):
+    """It keeps state in every way that a step which ran twice would show. `trouble` comes after all that."""
+
+    def __init__(self, trouble=lambda *_: None, width=6):
+        super().__init__()
+        torch.manual_seed(0)
+        self.body[1] = nn.Sequential(nn.Linear(6, width), nn.Dropout(0.2), nn.Linear(width, 6), nn.BatchNorm1d(6))
+        self.double()
+        self.trouble, self.calls, self.nested, self.mean = trouble, 0, {"sizes": []}, tm.MeanMetric()
+        self.register_buffer("steps", torch.zeros(()))
+
+    def loss(self, batch):
+        self.calls += 1
+        self.steps += 1
+        self.nested["sizes"].append(len(batch[0]))
+        CALLS.append(None)
+        self.mean.update(batch[2])
+        batch[0].mul_(0.5)
+        loss = super().loss(batch)
+        result = self.trouble(self, batch, loss)
+        return loss if result is None else result
+
+    def on_train_epoch_end(self):
+        self.log_dict(
+            {"calls": 1.0 * self.calls, "sizes": 1.0 * len(self.nested["sizes"]), "mean": self.mean.compute()}
+        )
+        self.log("global calls", 1.0 * len(CALLS))
+
+
+class Helper:
+    def rank_of(self, module):
+        return module.trainer.global_rank
+
+
+def box_count(self, batch, loss):
+    count = torch.tensor(float(len(batch[0])))
+    all_reduce(count)
+    return loss * count / 10
+
+
+def negatives(self, batch, loss):
+    own = self(batch[0])
+    others = self.all_gather(own, sync_grads=True).flatten(0, 1)
+    return F.cross_entropy(own @ others.T, torch.arange(len(own)) + dist.get_rank() * len(own))
+
+
+def fails_on_one_rank(self, batch, loss):
+    if self.kept_rank == 1 and type(batch[0]) is not torch.Tensor:
+        raise TypeError("It wants a plain tensor.")
+
+
+def scripted(self, batch, loss):
+    return loss + torch.jit.trace(torch.tanh, torch.ones(1))(self(batch[0])).mean()
+
+
+class KeptRank(Stateful):
+    def setup(self, stage):
+        self.kept_rank = self.global_rank
+
+
+class Manual(Stateful):
+    def __init__(self):
+        super().__init__()
+        self.automatic_optimization = False
+
+    def training_step(self, batch, batch_idx):
+        self.optimizers().zero_grad()
+        self.manual_backward(self.loss(batch))
+        self.optimizers().step()
+        Helper().rank_of(self)
+
+
+class Evaluator:
+    def merge(self, values):
+        everything = [None] * dist.get_world_size()
+        dist.all_gather_object(everything, values)
+        return [value for own in everything for value in own]
+
+
+class Gathering(Stateful):
+    def on_validation_epoch_start(self):
+        self.ids, self.evaluator = [], Evaluator()
+
+    def validation_step(self, batch, batch_idx):
+        self.ids += batch[2].tolist()
+
+    def on_validation_epoch_end(self):
+        self.log("ids", 1.0 * len(self.evaluator.merge(self.ids)))
+
+
+class Transferring(Stateful):
+    def on_after_batch_transfer(self, batch, dataloader_idx):
+        batch[0].data_ptr()
+        return batch
+
+
+def collated(samples):
+    """The strategy cannot know that it is the default."""
+    return default_collate(samples)
+
+
+class Graphs:
+    def __init__(self, samples):
+        self.fields = default_collate(samples)
+
+    def __getitem__(self, index):
+        return self.fields[index]
+
+
+def recomputed(self, batch, loss):
+    return checkpoint(self, batch[0].repeat(200, 1).requires_grad_(), use_reentrant=True).square().mean()
+
+
+def sharded():
+    return DataLoader(rows(16), 4, sampler=DistributedSampler(rows(16), 2, int(dist.get_rank())))
+
+
+# The model, its loader, and words of the reason.
+FOR_SLICES = {
+    "a collective": (lambda: Stateful(box_count), loader, "all_reduce"),
+    "labels by rank": (lambda: Stateful(negatives), loader, "get_rank"),
+    "the rank, in a helper": (lambda: Stateful(lambda s, b, loss: loss + Helper().rank_of(s)), loader, "global_rank"),
+    "a kept rank": (lambda: KeptRank(lambda s, b, loss: loss * (1 + s.kept_rank)), loader, "losses differ"),
+    "a log by a kept rank": (
+        lambda: KeptRank(lambda s, b, _: s.log("x", b[0].mean()) if s.kept_rank == 0 else None),
+        loader,
+        "different sums",
+    ),
+    "rows kept by a kept rank": (
+        lambda: KeptRank(lambda s, b, _: setattr(s, "last", b[0]) if s.kept_rank == 0 else None),
+        loader,
+        "only some ranks keep",
+    ),
+    "a failure on one rank": (lambda: KeptRank(fails_on_one_rank), loader, "wants a plain tensor"),
+    "TorchScript": (lambda: Stateful(scripted), loader, "past Python"),
+    "after an optimizer step": (Manual, loader, "global_rank"),
+    "a collective at the epoch's end": (Gathering, loader, "all_gather_object"),
+    "a transfer hook": (Transferring, loader, "data_ptr"),
+    "no rows": (Stateful, lambda: loader(collate_fn=Graphs), "no tensor with a row"),
+    "mostly whole": (lambda: Stateful(recomputed, width=100), loader, "run whole"),
+    "sharded": (Stateful, lambda: sharded, "shards the train loader"),
+}
+
+
+def run(model, data, view, devices=2, **settings):
+    CALLS.clear()
+    fitted, module = trainer("ddp", devices, {"view": view, "seed": 0}, **settings), model()
+    train = data()
+    if callable(train):  # It needs the process group.
+        module.train_dataloader, train = train, None
+    module.val_dataloader = lambda: loader(6, 6)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        fitted.fit(module, train)
+    return report(fitted, module) | {"warnings": [str(each.message) for each in caught if each.category is DPXWarning]}
+
+
+def test_code_for_ranks_gets_the_run_of_slices_and_its_first_step_counts_once():
+    def all_cases():
+        return {
+            name: [run(model, data, view, max_epochs=1) for view in ("auto", "slice")]
+            for name, (model, data, _) in FOR_SLICES.items()
+        }
+
+    for runs in on_ranks(all_cases, 2, timeout=200):
+        for name, (auto, slices) in runs.items():
+            assert FOR_SLICES[name][2] in auto["plan"].view_reason, name
+            assert auto["plan"].view == "slice"
+            assert_same(auto, slices)
+            assert auto["seen"] == slices["seen"], name
+            assert [auto["metrics"][key] for key in ("calls", "sizes", "global calls")] == [2, 2, 2], name
+        assert runs["a collective at the epoch's end"][0]["metrics"]["ids"] == 6
+
+
+def test_one_device_judges_the_work_as_several_do():
+    (one,) = on_ranks(lambda: run(FOR_SLICES["mostly whole"][0], loader, "auto", devices=1, max_steps=1))
+    assert "run whole" in one["plan"].view_reason
+
+
+class Friendly(Stateful):
+    """None of this is written for ranks."""
+
+    def configure_optimizers(self):
+        assert self.trainer.world_size
+        return super().configure_optimizers()
+
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        if self.global_rank == 0:
+            self.calls += 0
+
+    def on_validation_epoch_end(self):
+        if self.global_rank == 0:
+            self.log("first", 1.0, rank_zero_only=True)
+        dist.barrier()
+        self.log("reduced", self.trainer.strategy.reduce(torch.tensor(3.0), reduce_op="sum"))
+
+
+def test_asking_whether_it_is_the_first_rank_keeps_the_global_view():
+    def model():
+        return Friendly(lambda s, b, _: s.seen.append(b[0].max().item()) if s.trainer.is_global_zero else None)
+
+    two, one = (on_ranks(lambda count=count: run(model, loader, "auto", count), count)[0] for count in (2, 1))
+    assert (two["plan"].view, two["plan"].evaluation_view, two["warnings"]) == ("global", "global", [])
+    assert_same(two, one)
+
+
+class Shared(PlainSGD):
+    """Training and validation add to one metric, and only validation is written for ranks."""
+
+    def __init__(self):
+        super().__init__()
+        self.total = tm.SumMetric()
+
+    def loss(self, batch):
+        self.total.update(batch[2])
+        return super().loss(batch)
+
+    def validation_step(self, batch, batch_idx):
+        self.total.update(batch[2] + 0 * self.global_rank)
+
+    def on_train_epoch_end(self):
+        self.log("total", self.total.compute())
+
+
+def test_training_and_evaluation_choose_apart_and_metrics_count_each_row_once():
+    def go():
+        fitted, model = trainer("ddp", 2, {"view": "auto"}), Shared()
+        fitted.fit(model, loader(), loader(6, 6))
+        return fitted.strategy.plan, float(fitted.callback_metrics["total"]), float(model.total.compute())
+
+    for plan, logged, afterwards in on_ranks(go, 2):
+        assert (plan.view, plan.evaluation_view) == ("global", "slice")
+        assert "in validation slices, because validation_step reads global_rank" in str(plan)
+        assert logged == afterwards == 2 * (120 + 15)
+
+
+def late(trouble):
+    return lambda: Stateful(lambda s, *args: trouble(s, *args) if s.global_step == 1 else None)
+
+
+def test_a_late_reason_is_said_and_the_run_goes_on_with_slices():
+    def go():
+        data = lambda: loader(32, 8, collate_fn=collated)  # noqa: E731
+        return [run(late(trouble), data, "auto", max_epochs=1) for trouble in (box_count, scripted)]
+
+    finished, again = on_ranks(go, 2)[0]
+    assert list(map(len, finished["seen"])) == [8, 8, 4, 4]
+    assert "too large" in finished["warnings"][0]
+    assert list(map(len, again["seen"])) == [8, 8, 4, 4, 4]
+    assert "ran twice" in again["warnings"][0]
+    assert (again["steps"], again["seen"][2:]) == (4, [[8, 9, 10, 11], [16, 17, 18, 19], [24, 25, 26, 27]])
+
+
+def test_a_checkpoint_keeps_its_view(tmp_path):
+    def go():
+        views = []
+        for view in ("slice", "auto"):
+            first = trainer("ddp", 1, {"view": view}, max_epochs=1)
+            first.fit(Net(), loader())
+            first.save_checkpoint(tmp_path / "saved.ckpt")
+            second = trainer("ddp", 1, {"view": "auto"})
+            second.fit(Net(), loader(), ckpt_path=tmp_path / "saved.ckpt")
+            views.append((second.strategy.plan.view, second.strategy.plan.view_reason))
+        return views
+
+    assert on_ranks(go) == [[("slice", "the checkpoint was written on slices"), ("global", "")]]
+
+
+def test_the_check_on_slices_speaks_only_where_the_gradient_differs():
+    def centred(samples):
+        x, *rest = default_collate(samples)
+        return [x - x.mean(0), *rest]
+
+    def hidden(self, batch):
+        return {"loss": Net.loss(self, batch).sqrt(), "loss_weight": len(batch[0])}
+
+    cases = {
+        "exact": (lambda: PlainSGD(nn.BatchNorm1d(6)), lambda: loader(collate_fn=collated)),
+        "a collator": (PlainSGD, lambda: loader(collate_fn=centred)),
+        "times len": (with_loss(lambda s, b: Net.loss(s, b) * len(b[0])), loader),
+        "under loss_weight": (type("Model", (PlainSGD,), {"training_step": lambda s, b, _: hidden(s, b)}), loader),
+    }
+    runs = on_ranks(lambda: {name: run(*case, "slice", max_epochs=1) for name, case in cases.items()}, 2)[0]
+    said = {name: ["run as two slices" in each for each in own["warnings"]] for name, own in runs.items()}
+    assert said == {"exact": [], "a collator": [True], "times len": [True], "under loss_weight": [True]}
+    assert runs["exact"]["seen"] == [[0, 1, 2, 3], [8, 9, 10, 11]]
+
+
+def test_an_error_of_the_users_own_is_raised_as_it_is():
+    def go():
+        with pytest.raises(ZeroDivisionError):
+            run(lambda: Stateful(lambda *_: 1 / 0), loader, "auto", devices=1)
+        return True
+
+    assert on_ranks(go) == [True]
+
+
+def test_dpx_dp_runs_the_step_once_and_takes_replicas_when_it_must():
+    setup = {"options": {"view": "auto", "seed": 0}, "max_epochs": 1}
+    run = fit("dp", 3, model=Stateful, **setup)
+    assert_same(run, fit("ddp", 1, model=Stateful, **setup))
+    assert run["metrics"]["global calls"] == 2
+
+    model = with_loss(lambda s, b: Net.loss(s, b) + 0 * b[0].data_ptr())
+    run = fit("dp", 2, model=model, **setup)
+    assert_same(run, fit("stock", 1, model=model, max_epochs=1))
+    assert run["seen"] == [list(range(start, start + 4)) for start in (0, 4, 8, 12)]

@@ -12,11 +12,13 @@ import lightning.pytorch as pl
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from lightning.pytorch.strategies import DDPStrategy
 from torch import Tensor, nn
-from torch.utils.data import DataLoader, DistributedSampler
+from torch.utils.data import DataLoader, DistributedSampler, default_collate
 from workloads import Workload
 
 from lightning_dpx import DPXDataParallelStrategy, DPXDDPStrategy
+from lightning_dpx.data.small_batches import collate_for_sending
 
 QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
 
@@ -35,14 +37,16 @@ class Race:
         self.total = self.workload.warm_up + self.workload.steps + 1
         self.times: dict[int, float] = {}
         torch.manual_seed(0)
-        self.dataset = self.workload.dataset((self.total + 100) * self.workload.batch * self.dataset_factor)
+        self.dataset = self.workload.dataset(self.workload.samples * self.dataset_factor)
         self.model = self.workload.model()
         self.device = torch.device("cpu") if self.accelerator == "cpu" else torch.device("cuda", self.rank)
 
-    def loader(self, *, sliced: bool, **options: Any) -> DataLoader:
+    def loader(self, *, sliced: bool, tuned: bool = False, **options: Any) -> DataLoader:
         size = self.workload.batch // self.ranks if sliced else self.workload.batch
-        workers, pinned = self.workload.peer_workers, self.accelerator != "cpu"
-        return DataLoader(self.dataset, size, num_workers=workers, pin_memory=pinned, **options or {"shuffle": True})
+        workers = self.workload.tuned_workers if tuned else self.workload.usual_workers
+        pinned = self.accelerator != "cpu"
+        shuffle = "sampler" not in options
+        return DataLoader(self.dataset, size, shuffle, num_workers=workers, pin_memory=pinned, **options)
 
     def tick(self, step: int) -> None:
         if step in (self.workload.warm_up, self.total - 1):
@@ -61,9 +65,11 @@ def measures(logits: Tensor, labels: Tensor) -> dict[str, Tensor]:
 
 
 class Module(pl.LightningModule):
-    def __init__(self, race: Race) -> None:
+    def __init__(self, race: Race, fused: bool | None) -> None:
         super().__init__()
-        self.model, self.tick = race.model, race.tick
+        self.model = race.model
+        self.tick = race.tick
+        self.fused = fused
 
     def training_step(self, batch: list[Tensor], batch_idx: int) -> Tensor:
         self.tick(batch_idx)
@@ -72,22 +78,34 @@ class Module(pl.LightningModule):
         return values["loss"]
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        return torch.optim.AdamW(self.parameters())
+        return torch.optim.AdamW(self.parameters(), fused=self.fused)
 
 
-def _fit(race: Race, strategy: Any, loader: DataLoader) -> None:
+def _fit(race: Race, strategy: Any, loader: DataLoader, *, fused: bool | None = None) -> None:
     trainer = pl.Trainer(
         strategy=strategy, accelerator=race.accelerator, devices=race.ranks, max_steps=race.total, **QUIET
     )
-    trainer.fit(Module(race), loader)
+    trainer.fit(Module(race, fused), loader)
 
 
 def stock(race: Race) -> None:
     _fit(race, "ddp" if race.ranks > 1 else "auto", race.loader(sliced=True))
 
 
+def tuned(race: Race) -> None:
+    """Stock Lightning with the settings that dpx chooses by itself: bucket views, fused AdamW and measured workers."""
+    strategy = DDPStrategy(gradient_as_bucket_view=True) if race.ranks > 1 else "auto"
+    _fit(race, strategy, race.loader(sliced=True, tuned=True), fused=True)
+
+
 def dpx(strategy: type, race: Race, **options: Any) -> None:
-    _fit(race, strategy(num_workers=race.workload.dpx_workers, **options), race.loader(sliced=False))
+    workers = "auto" if race.workload.usual_workers else None
+    _fit(race, strategy(num_workers=workers, **options), race.loader(sliced=False))
+
+
+def dpx_dp(race: Race) -> None:
+    torch.set_num_threads(race.ranks)  # Its one process gets what the others' ranks have together.
+    dpx(DPXDataParallelStrategy, race)
 
 
 def _loop(
@@ -127,18 +145,21 @@ def accelerate(race: Race) -> None:
 
 
 def limit(race: Race) -> None:
+    """No Trainer and no communication. Its workers are as many as dpx's, and hand over their batches as cheaply."""
     model = race.model.to(race.device)
-    _loop(race, model, torch.optim.AdamW(model.parameters(), fused=True), race.loader(sliced=True))
+    batches = race.loader(sliced=True, tuned=True, collate_fn=partial(collate_for_sending, default_collate))
+    _loop(race, model, torch.optim.AdamW(model.parameters(), fused=True), batches)
 
 
 CONTENDERS: dict[str, Callable[[Race], None]] = {
     "stock": stock,
+    "tuned": tuned,
     "hand-written": hand_written,
     "Accelerate": accelerate,
     "dpx_ddp": partial(dpx, DPXDDPStrategy),
     "dpx_ddp, per-device BatchNorm": partial(dpx, DPXDDPStrategy, batch_norm="per_device"),
-    "dpx_ddp, global view": partial(dpx, DPXDDPStrategy, view="global"),
-    "dpx_dp": partial(dpx, DPXDataParallelStrategy),
+    "dpx_ddp, slices": partial(dpx, DPXDDPStrategy, view="slice"),
+    "dpx_dp": dpx_dp,
     "limit": limit,
 }
 if find_spec("accelerate") is None:

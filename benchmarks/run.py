@@ -5,11 +5,15 @@ With --ranks 1, the peer is stock Lightning on one device. It runs from a checko
 """
 
 import argparse
+import gc
+import importlib
+import math
 import os
 import statistics
 import sys
 import tempfile
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 sys.path.insert(0, os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
@@ -19,7 +23,9 @@ import studies
 import torch
 from contenders import CONTENDERS
 from processes import measure
-from workloads import WORKLOADS
+from workloads import WORKLOADS, Workload
+
+from lightning_dpx import find_num_workers
 
 Results = dict[str, list[tuple[float, float]]]  # Steps a second and peak megabytes of each round, by contender.
 STUDIES: dict[str, Callable[[argparse.Namespace], None]] = {
@@ -34,13 +40,31 @@ STUDIES: dict[str, Callable[[argparse.Namespace], None]] = {
 }
 
 
+def with_tuned_workers(workload: Workload, ranks: int) -> Workload:
+    """The count stays in the tuner's cache, where dpx_ddp finds the same one."""
+    if not workload.usual_workers:
+        return workload
+    workers = find_num_workers(workload.dataset(workload.samples), batch_size=workload.batch, devices=ranks)
+    print(f"\nThe tuner chose {workers} workers a rank, which the tuned peer and the limit get too.")
+    return replace(workload, tuned_workers=workers)
+
+
+def load_what_contenders_load(contenders: list[str]) -> None:
+    """Once, here. Each fresh process would spend longer on these imports than on its timed steps."""
+    torch.optim.AdamW([torch.zeros(1)])  # The first optimizer imports torch's compiler.
+    if "Accelerate" in contenders:
+        importlib.import_module("accelerate")
+    gc.collect()
+
+
 def race(name: str, contenders: list[str], arguments: argparse.Namespace) -> Results:
     contenders = [each for each in contenders if (name == "jpeg" and arguments.ranks > 1) or "BatchNorm" not in each]
+    workload = with_tuned_workers(WORKLOADS[name], arguments.ranks)
     results: Results = {each: [] for each in contenders}
     for number in range(arguments.rounds):
         turn = number % len(contenders)
         for each in contenders[turn:] + contenders[:turn]:
-            run = partial(studies.timed, CONTENDERS[each], WORKLOADS[name], arguments.accelerator, arguments.ranks)
+            run = partial(studies.timed, CONTENDERS[each], workload, arguments.accelerator, arguments.ranks)
             rates, peaks = zip(*measure(run, 1 if each == "dpx_dp" else arguments.ranks))
             results[each].append((min(rates), max(peaks)))
     return results
@@ -62,11 +86,14 @@ def print_table(name: str, results: Results) -> None:
 def draw(everything: dict[str, Results], path: str, title: str) -> None:
     import matplotlib.pyplot as plt
 
-    names = [name for name in CONTENDERS if name not in ("stock", "limit", "dpx_ddp, global view")]
-    figure, axes = plt.subplots(
-        1, len(everything), figsize=(2.2 * len(everything) + 2, 2.8), sharey=True, squeeze=False
-    )
-    for axis, (workload, results) in zip(axes[0], everything.items()):
+    raced = {name for results in everything.values() for name in results}
+    names = [name for name in CONTENDERS if name in raced - {"stock", "limit"}]
+    columns = min(len(everything), 4)
+    rows = math.ceil(len(everything) / columns)
+    figure, axes = plt.subplots(rows, columns, figsize=(2.2 * columns + 2, 2.8 * rows), sharey=True, squeeze=False)
+    for axis in axes.flat[len(everything) :]:
+        axis.set_visible(False)
+    for axis, (workload, results) in zip(axes.flat, everything.items()):
         for row, name in enumerate(names):
             if name in results:
                 own = ratios(results, name)
@@ -102,6 +129,7 @@ def main() -> None:
     print(
         f"torch {torch.__version__}, {arguments.ranks} x {measure(partial(_device_name, arguments.accelerator), 1)[0]}"
     )
+    load_what_contenders_load(arguments.contenders)
     everything = {}
     with tempfile.TemporaryDirectory() as cache:
         os.environ["XDG_CACHE_HOME"] = cache  # The tuner starts without knowing this machine.

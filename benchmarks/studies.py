@@ -122,7 +122,7 @@ def seeding(rounds: int) -> None:
 
 
 def dataset_size(accelerator: str, ranks: int, rounds: int) -> None:
-    workload = replace(WORKLOADS["small"], dataset=_Generated)
+    workload = replace(WORKLOADS["small"], dataset=_Generated, warm_up=30, steps=300)
     results: dict[int, list[tuple[float, float]]] = {10: [], 100: []}
     for _ in range(rounds):
         for factor, own in results.items():

@@ -4,6 +4,7 @@ import io
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
@@ -21,9 +22,14 @@ class Workload:
     dataset: Callable[[int], Dataset]  # Of that many samples.
     batch: int  # Global.
     warm_up: int
-    steps: int
-    peer_workers: int = 0
-    dpx_workers: int | str | None = None
+    steps: int  # Timed. Stock takes about two seconds for them, on two CPU ranks.
+    usual_workers: int = 0  # What one would choose without measuring. If there are any, the tuner has its say too.
+    tuned_workers: int = 0  # Its count, once it has been asked.
+    spare_batches: int = 100  # So that workers still read ahead in the last timed step.
+
+    @property
+    def samples(self) -> int:
+        return (self.warm_up + self.steps + 1 + self.spare_batches) * self.batch
 
 
 def mlp(*widths: int) -> nn.Module:
@@ -32,12 +38,12 @@ def mlp(*widths: int) -> nn.Module:
 
 
 class Transformer(nn.Module):
-    def __init__(self) -> None:
+    def __init__(self, *, layers: int = 2, width: int = 256, dropout: float = 0.0) -> None:
         super().__init__()
-        self.embedding = nn.Embedding(1000, 256)
-        layer = nn.TransformerEncoderLayer(256, 4, 1024, dropout=0.0, batch_first=True)
-        self.encoder = nn.TransformerEncoder(layer, 2)
-        self.head = nn.Linear(256, CLASSES)
+        self.embedding = nn.Embedding(1000, width)
+        layer = nn.TransformerEncoderLayer(width, 4, 4 * width, dropout=dropout, batch_first=True)
+        self.encoder = nn.TransformerEncoder(layer, layers)
+        self.head = nn.Linear(width, CLASSES)
 
     def forward(self, tokens: Tensor) -> Tensor:
         return self.head(self.encoder(self.embedding(tokens)).mean(1))
@@ -56,8 +62,22 @@ def vectors(width: int) -> Callable[[int], Dataset]:
     return lambda count: TensorDataset(torch.randn(count, width), torch.randint(CLASSES, (count,)))
 
 
-def tokens(count: int) -> Dataset:
-    return TensorDataset(torch.randint(1000, (count, 64)), torch.randint(CLASSES, (count,)))
+def tokens(count: int, length: int = 64) -> Dataset:
+    return TensorDataset(torch.randint(1000, (count, length)), torch.randint(CLASSES, (count,)))
+
+
+class Rows(Dataset):
+    """Indexes two tensors, as a TensorDataset does, in code that a strategy knows nothing about."""
+
+    def __init__(self, count: int) -> None:
+        self.inputs = torch.randn(count, 64)
+        self.labels = torch.randint(CLASSES, (count,))
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
+        return self.inputs[index], self.labels[index]
 
 
 class Waiting(Dataset):
@@ -94,10 +114,15 @@ class Jpegs(Dataset):
         return torch.from_numpy(pixels[top : top + 64, left : left + 64]).permute(2, 0, 1) / 255, index % CLASSES
 
 
+small_model = partial(mlp, 64, 64, CLASSES)
+
 WORKLOADS = {
-    "wide": Workload(lambda: mlp(1024, 2048, 2048, 2048, CLASSES), vectors(1024), 64, 4, 16),
-    "transformer": Workload(Transformer, tokens, 16, 4, 30),
-    "small": Workload(lambda: mlp(64, 64, CLASSES), vectors(64), 64, 30, 300),
-    "waiting": Workload(lambda: mlp(64, 64, CLASSES), Waiting, 32, 100, 150, peer_workers=4, dpx_workers="auto"),
-    "jpeg": Workload(conv_net, Jpegs, 64, 4, 30),
+    "small": Workload(small_model, vectors(64), 64, 20, 120),
+    "many rows": Workload(small_model, Rows, 8192, 2, 14, spare_batches=1),
+    "deep": Workload(partial(Transformer, layers=12, width=16), partial(tokens, length=4), 8, 3, 20),
+    "wide": Workload(partial(mlp, 1024, 2048, 2048, 2048, CLASSES), vectors(1024), 64, 3, 10),
+    "transformer": Workload(Transformer, tokens, 16, 3, 14),
+    "dropout": Workload(partial(Transformer, dropout=0.1), tokens, 16, 3, 12),
+    "waiting": Workload(small_model, Waiting, 32, 70, 100, usual_workers=4),
+    "jpeg": Workload(conv_net, Jpegs, 64, 3, 20),
 }

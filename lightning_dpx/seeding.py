@@ -17,6 +17,17 @@ def derive_seed(*parts: int | str) -> int:
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=4).digest(), "little")
 
 
+def derive_seeds(seed: int, positions: range) -> list[int]:
+    """``derive_seed(seed, position)`` for each position, hashing what they have in common once."""
+    common = hashlib.blake2b(f"({seed!r}, ".encode(), digest_size=4)
+    digests = []
+    for position in positions:
+        own = common.copy()
+        own.update(b"%d)" % position)
+        digests.append(own.digest())
+    return np.frombuffer(b"".join(digests), "<u4").tolist()
+
+
 def seed_host(seed: int) -> None:
     """Seed torch's CPU generator, NumPy's and Python's, at a twentieth of the cost of ``torch.manual_seed``."""
     torch.default_generator.manual_seed(seed)

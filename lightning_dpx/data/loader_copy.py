@@ -1,6 +1,7 @@
 """A private copy of the user's DataLoader, over a dataset that seeds each sample."""
 
 import copy
+import gc
 import os
 import signal
 import threading
@@ -11,8 +12,11 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import DataLoader, StackDataset, Subset, TensorDataset, default_collate
 
+from lightning_dpx.data.sample_seeds import SampleSeeder
 from lightning_dpx.data.small_batches import collate_for_sending
 from lightning_dpx.seeding import derive_seed, seed_host
+
+_QUICK_SAMPLE = 8.0  # Times as long as seeding it, which makes about 100 microseconds.
 
 
 class SampleRequest(NamedTuple):
@@ -61,8 +65,11 @@ def _never_draws(dataset: object) -> bool:
 class SeededDataset(DatasetProxy):
     """A map-style dataset indexed by requests."""
 
+    _seeder: SampleSeeder
+
     def __init__(self, dataset: object) -> None:
-        super().__init__(dataset, _batched=fetches_in_batches(dataset), _draws=not _never_draws(dataset))
+        batched = fetches_in_batches(dataset)
+        super().__init__(dataset, _batched=batched, _draws=not _never_draws(dataset), _seeder=SampleSeeder())
 
     def __getitem__(self, request: SampleRequest) -> object:
         seed_host(derive_seed(request.seed, request.position))
@@ -73,11 +80,35 @@ class SeededDataset(DatasetProxy):
         if self._batched or not self._draws:
             seed_host(derive_seed(request.seed, request.position))
             return dataset.__getitems__(request.indices) if self._batched else [dataset[i] for i in request.indices]
-        samples = []
-        for position, index in enumerate(request.indices, request.position):
-            seed_host(derive_seed(request.seed, position))
-            samples.append(dataset[index])
-        return samples
+        return self._seeder.load(dataset, *request)
+
+
+class _Collating(SeededDataset):
+    """Collates too, so that quick samples come and go without Python's cycle collector seeing them.
+
+    Thousands of live samples set off collections of the whole process, which take as long as the loading does. Slower
+    samples are left to the collector: they may leave large garbage behind, such as decoders.
+    """
+
+    _collate: Callable[[Any], object]
+
+    def __init__(self, dataset: object, collate: Callable[[Any], object]) -> None:
+        super().__init__(dataset)
+        vars(self).update(_collate=collate)
+
+    def __getitems__(self, request: SampleRequest) -> object:
+        is_quick = self._seeder.cost <= _QUICK_SAMPLE or not self._draws
+        if not (is_quick and gc.isenabled()):
+            return self._collate(super().__getitems__(request))
+        gc.disable()
+        try:
+            return self._collate(super().__getitems__(request))
+        finally:
+            gc.enable()
+
+
+def _as_it_is(batch: object) -> object:
+    return batch
 
 
 def _exit_when_parent_asks(parent: int) -> None:
@@ -133,21 +164,26 @@ class _Columns(DatasetProxy):
 
 def _is_made_of_columns(loader: DataLoader) -> bool:
     dataset = loader.dataset
-    if type(loader) is not DataLoader or type(dataset) is not TensorDataset or loader.collate_fn is not default_collate:
+    if type(dataset) is not TensorDataset or loader.collate_fn is not default_collate:
         return False
     are_plain = (
         type(each) is torch.Tensor and each.is_cpu and each.layout == torch.strided for each in dataset.tensors
     )
-    return loader.batch_sampler is not None and all(are_plain) and all(each.is_contiguous() for each in dataset.tensors)
+    return all(are_plain) and all(each.is_contiguous() for each in dataset.tensors)
 
 
 def request_loader(loader: DataLoader, sample_requests: Any, **changes: Any) -> DataLoader:
     """A copy of a map-style loader that yields one collated micro-batch for each request."""
-    if _is_made_of_columns(loader):
+    dataset = SeededDataset(loader.dataset)
+    if type(loader) is DataLoader and loader.batch_sampler is not None:  # A subclass may call its own collate_fn.
+        if _is_made_of_columns(loader):
+            dataset = SeededDataset(_Columns(loader.dataset))
+        else:
+            dataset = _Collating(loader.dataset, loader.collate_fn)
         loader = copy.copy(loader)
-        vars(loader).update(dataset=_Columns(loader.dataset), collate_fn=list)
+        vars(loader).update(collate_fn=_as_it_is)
     slot = "sampler" if loader.batch_sampler is None else "batch_sampler"
-    return copy_loader(loader, dataset=SeededDataset(loader.dataset), **{slot: sample_requests}, **changes)
+    return copy_loader(loader, dataset=dataset, **{slot: sample_requests}, **changes)
 
 
 def stop_workers(loader: DataLoader | None) -> None:

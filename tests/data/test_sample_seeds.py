@@ -1,0 +1,166 @@
+"""Samples are those that a seed for each would give, whichever way they are loaded."""
+
+import gc
+import random
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+from lightning_dpx.data import loader_copy, sample_seeds
+from lightning_dpx.data.loader_copy import SampleRequest, request_loader
+from lightning_dpx.seeding import derive_seed, derive_seeds, seed_host
+
+SAMPLES = 1600
+DRAWS = {
+    "torch": lambda: torch.rand(()).item(),
+    "torch's seed": torch.initial_seed,
+    "numpy": np.random.random,
+    "numpy, normal": np.random.randn,
+    "python": random.random,
+    "python, normal": lambda: random.gauss(0, 1),
+    "python, one bit": lambda: random.getrandbits(1),
+    "a seed of its own": lambda: random.seed(3) or random.random(),
+}
+
+
+def count_as_quick_up_to(cost, monkeypatch):
+    """So that no test depends on the clock."""
+    monkeypatch.setattr(sample_seeds, "_MOST_COST", cost)
+    monkeypatch.setattr(loader_copy, "_QUICK_SAMPLE", cost)
+
+
+@pytest.fixture(autouse=True)
+def every_dataset_counts_as_quick(monkeypatch):
+    count_as_quick_up_to(1e30, monkeypatch)
+
+
+class Sometimes(Dataset):
+    def __init__(self, draw=random.random, at=()):
+        self.draw = draw
+        self.at = at
+        self.loads = Counter()
+
+    def __len__(self):
+        return SAMPLES
+
+    def __getitem__(self, index):
+        self.loads[index] += 1
+        return self.draw() if index in self.at else index
+
+    @property
+    def loaded_twice(self):
+        return [index for index, loads in self.loads.items() if loads > 1]
+
+
+def requests(rows=100, seed=7):
+    return [SampleRequest(list(range(SAMPLES))[row : row + rows], seed, row) for row in range(0, SAMPLES, rows)]
+
+
+def copy_of(dataset, sample_requests, collate=list, workers=0):
+    return request_loader(DataLoader(dataset, 1, collate_fn=collate), sample_requests, num_workers=workers)
+
+
+def with_every_seed(dataset, sample_requests, collate=list):
+    def load(index, seed):
+        seed_host(derive_seed(seed, index))
+        return dataset[index]
+
+    return [collate([load(index, request.seed) for index in request.indices]) for request in sample_requests]
+
+
+@pytest.fixture
+def seeds_set(monkeypatch):
+    seeds = []
+    monkeypatch.setattr(sample_seeds, "seed_host", lambda seed: seeds.append(seed) or seed_host(seed))
+    return seeds
+
+
+def test_seeds_in_bulk_are_the_single_ones():
+    for positions in (range(0), range(8, 12), range(2**40, 2**40 + 2)):
+        assert derive_seeds(2**32 - 1, positions) == [derive_seed(2**32 - 1, position) for position in positions]
+
+
+@pytest.mark.parametrize("name", DRAWS)
+def test_rare_draws_get_their_own_seeds(name):
+    at = (1250, 1251, 1298, 1299, 1300, 1555)
+    dataset = Sometimes(DRAWS[name], at)
+    assert list(copy_of(dataset, requests())) == with_every_seed(Sometimes(DRAWS[name], at), requests())
+    assert dataset.loaded_twice == ([] if "torch" in name else [1250])
+
+
+@pytest.mark.parametrize("rows", [1, 32, 1025, SAMPLES])
+def test_samples_do_not_depend_on_the_size_of_a_request(rows):
+    loaded = [sample for batch in copy_of(Sometimes(at=(1500, 1598)), requests(rows)) for sample in batch]
+    assert [loaded] == with_every_seed(Sometimes(at=(1500, 1598)), requests(SAMPLES))
+
+
+def test_a_worker_gives_the_same_samples():
+    dataset = Sometimes(np.random.random, (1250, 1555))
+    assert list(copy_of(dataset, requests(), workers=1)) == with_every_seed(dataset, requests())
+
+
+@pytest.mark.parametrize("at", [(), range(SAMPLES), range(90, SAMPLES, 100)], ids=["never", "always", "sometimes"])
+def test_ordinary_datasets_load_each_sample_once(at):
+    dataset = Sometimes(at=at)
+    assert list(copy_of(dataset, requests())) == with_every_seed(Sometimes(at=at), requests())
+    assert dataset.loads == Counter(range(SAMPLES))
+
+
+def test_draws_that_begin_with_an_epoch_load_nothing_twice():
+    dataset = Sometimes()
+    sample_requests = requests(seed=1)
+    loader = copy_of(dataset, sample_requests)
+    list(loader)
+    dataset.at = range(SAMPLES)
+    sample_requests[:] = requests(seed=2)
+    second_epoch = list(loader)
+    assert set(dataset.loads.values()) == {2}
+    assert second_epoch == with_every_seed(dataset, sample_requests)
+
+
+def test_collation_draws_on_from_the_last_sample():
+    def collate(samples):
+        return [draw() for draw in DRAWS.values()]
+
+    assert list(copy_of(Sometimes(), requests(), collate)) == with_every_seed(Sometimes(), requests(), collate)
+
+
+def test_an_error_that_only_the_wrong_seed_causes_is_not_raised():
+    seed_host(derive_seed(7, 1250))
+    right = random.random()
+    dataset = Sometimes(lambda: {right: "found"}[random.random()], (1250,))
+    assert list(copy_of(dataset, requests()))[12][50] == "found"
+
+
+def test_an_error_is_raised_from_one_load_and_leaves_the_collector_on():
+    dataset = Sometimes(lambda: 1 / 0, (1250,))
+    with pytest.raises(ZeroDivisionError):
+        list(copy_of(dataset, requests()))
+    assert dataset.loaded_twice == []
+    assert gc.isenabled()
+
+
+def test_a_quick_dataset_is_spared_its_seeds_and_the_collector(seeds_set):
+    dataset = Sometimes(gc.isenabled, (0, 1550))
+    batches = list(copy_of(dataset, requests()))
+    assert (batches[0][0], batches[15][50]) == (True, False)
+    assert not set(seeds_set) & set(derive_seeds(7, range(1500, 1599)))
+    assert gc.isenabled()
+
+
+def test_a_slow_dataset_keeps_its_seeds_and_the_collector(seeds_set, monkeypatch):
+    count_as_quick_up_to(-1, monkeypatch)
+    assert list(copy_of(Sometimes(gc.isenabled, (1550,)), requests()))[15][50] is True
+    assert set(seeds_set) == set(derive_seeds(7, range(SAMPLES)))
+
+
+def test_a_collector_that_the_user_has_switched_off_stays_off():
+    gc.disable()
+    try:
+        list(copy_of(Sometimes(), requests()))
+        assert not gc.isenabled()
+    finally:
+        gc.enable()

@@ -4,8 +4,11 @@ gloo's own passes a vector through every rank in turn. Here ranks swap vectors w
 one trip, and then again within teams that cut across the first. 1,024 ranks take three trips.
 """
 
-from collections.abc import Callable
+import contextlib
+import os
+from collections.abc import Callable, Iterator
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -27,6 +30,25 @@ def team_sizes(ranks: int) -> list[int]:
         sizes.append(max((size for size in divisors if size <= LARGEST_TEAM), default=divisors[0]))
         ranks //= sizes[-1]
     return sizes
+
+
+@contextlib.contextmanager
+def patient_socket_threads() -> Iterator[None]:
+    """Keep the socket threads of the gloo groups made in this block from taking the core of the thread that woke them.
+
+    Such a thread spins until it gets its connection's lock. If it has pushed the lock's holder off its core, that lasts
+    until the scheduler's next tick: 4 ms, for an exchange of 0.2 ms. Under Linux's batch policy, a thread has the same
+    share of the CPU, but waits for its turn. Where that cannot be set, exchanges are only slower.
+    """
+    threads = Path("/proc/self/task")
+    before = set(threads.glob("*"))
+    yield
+    for thread in set(threads.glob("*")) - before:
+        number = int(thread.name)
+        with contextlib.suppress(OSError):
+            is_socket_thread = (thread / "comm").read_bytes() == b"gloo_tcp_loop\n"
+            if is_socket_thread and os.sched_getscheduler(number) == os.SCHED_OTHER:  # Else the user has chosen one.
+                os.sched_setscheduler(number, os.SCHED_BATCH, os.sched_param(0))
 
 
 class _Team:
@@ -67,7 +89,8 @@ class Butterfly:
         for level, members in enumerate(team_sizes(size)):
             place = rank // stride % members
             own_store = dist.PrefixStore(f"team/{level}/{rank - place * stride}", store)
-            self._teams.append(_Team(dist.ProcessGroupGloo(own_store, place, members, timeout)))
+            with patient_socket_threads():
+                self._teams.append(_Team(dist.ProcessGroupGloo(own_store, place, members, timeout)))
             stride *= members
 
     @property

@@ -5,7 +5,6 @@ from itertools import compress
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_dpx.comm.rank import Rank
@@ -77,12 +76,12 @@ def from_plain_operations(
             running_var.lerp_((global_squares / (total - 1).clamp(min=1)).to(running_var.dtype), rate)
     scale = torch.rsqrt(global_squares / total.clamp(min=1) + eps)
     scale = scale if weight is None else scale * weight
-    # torch's evaluation kernel computes (x - centre) / sqrt(0.5 + 0.5) * scale + shift in one pass. It has no gradient
-    # for the centre, so that reaches the mean through the shift.
-    centre = global_mean.detach()
-    shift = (centre - global_mean) * scale
-    shift = shift if bias is None else shift + bias
-    return F.batch_norm(x, centre, torch.full_like(centre, 0.5), scale, shift, False, 0.0, 0.5).to(dtype)
+    # Not torch's evaluation kernel, whose backward on the CPU misplaces the gradients of one row in channels-last.
+    by_channel = [-1] + [1] * (x.ndim - 2)
+    result = (x - global_mean.view(by_channel)) * scale.view(by_channel)
+    if bias is not None:
+        result = result + bias.view(by_channel)
+    return result.to(dtype)
 
 
 def differentiable_gradients(

@@ -82,6 +82,19 @@ def test_uneven_and_empty_slices_match_the_whole_batch(layout):
     assert_close(joined(ranks), step(whole, x, gradient))
 
 
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_a_slice_of_one_row_in_channels_last_gets_its_own_gradients(create_graph):
+    """A view gives its first dimension a stride from which torch's kernels guess two different layouts."""
+    x = values(3, 3, 2, 4).contiguous(memory_format=torch.channels_last)
+    gradient = values(3, 3, 2, 4, seed=2)
+
+    def by_x(norm, rows):
+        own = x[rows].view_as(x[rows]).requires_grad_()
+        return torch.autograd.grad(norm(own, *layer_state(x)), own, gradient[rows], create_graph=create_graph)[0]
+
+    assert_close(torch.cat(on_slices([2, 1], lambda _, rows, norm: by_x(norm, rows))), by_x(whole, slice(3)))
+
+
 def test_a_layer_takes_one_exchange_each_way():
     x = values(6, 3)
 

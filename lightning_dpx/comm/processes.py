@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 from typing_extensions import override
 
+from lightning_dpx.comm.butterfly import patient_socket_threads
 from lightning_dpx.comm.control import ControlGroup
 from lightning_dpx.comm.gpu_queue import GPUQueue
 
@@ -27,8 +28,9 @@ class ProcessGroup(ControlGroup):
     """
 
     def __init__(self, store: dist.Store, device: torch.device, timeout: timedelta) -> None:
-        super().__init__(store, timeout)
-        self._own: Any = dist.new_group(timeout=timeout)
+        with patient_socket_threads():
+            super().__init__(store, timeout)
+            self._own: Any = dist.new_group(timeout=timeout)
         self._has_gpu_backend = dist.get_backend() != "gloo"
         self.runs_ahead = device.type == "cuda" and self._has_gpu_backend
         self.gpu = GPUQueue(device) if self.runs_ahead else None

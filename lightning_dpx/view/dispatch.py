@@ -76,18 +76,19 @@ def on_sliced(cls: type, func: Any, kinds: Sequence[type], args: Sequence[Any] =
 def on_pending(cls: type, func: Any, kinds: Sequence[type], args: Sequence[Any] = (), kwargs: Any = None) -> object:
     kwargs = kwargs or {}
     first = args[0] if args and type(args[0]) is Pending else None
-    if first is not None and len(kinds) == 1:
+    in_place = func in _WAITS_IN_PLACE
+    if in_place or func in _WAITS:
+        sums = (first if first is not None else first_of(Pending, (args, kwargs))).sums
+        result = sums.defer(func, args, kwargs, in_place=in_place) if _cannot_fail(func, args, kwargs) else None
+        if result is not None:
+            return result
+    elif first is not None and len(kinds) == 1:
         if func in _ASKS_FOR_TYPE:
             return func(first.local)
         if func == _IS_TRACKED:
             return first.is_tracked if first.value is None else first.known().requires_grad
         if func in _ASKS_FOR_VALUE:
             return func(first.known(), *args[1:], **kwargs)
-    in_place = func in _WAITS_IN_PLACE
-    if (in_place or func in _WAITS) and _cannot_fail(func, args, kwargs):
-        sums = (first if first is not None else first_of(Pending, (args, kwargs))).sums
-        if (result := sums.defer(func, args, kwargs, in_place=in_place)) is not None:
-            return result
     args, kwargs = with_plain((args, kwargs))
     return func(*args, **kwargs)
 
@@ -97,7 +98,7 @@ def _cannot_fail(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool
         return type(args[1]) is int
     if func is torch.where:  # With a condition alone, it lists positions.
         return len(args) + len(kwargs) == 3
-    return "out" not in kwargs and "rounding_mode" not in kwargs
+    return "rounding_mode" not in kwargs
 
 
 @cache

@@ -4,6 +4,7 @@ Until then, small operations on them are only written down. So an ordinary step'
 their own: their sums ride in the step's report.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -18,6 +19,9 @@ from lightning_dpx.view.collectives import known_total, plain_as_whole, sum_over
 _SMALL = 32  # Elements of a tensor that may wait.
 _EXACT_TYPES = (torch.float32, torch.float64, torch.int64, torch.bool)  # Autocast leaves operations on them alone.
 _HALF = 2**32  # An int64 travels as two halves, whose sums a float64 holds exactly.
+_LARGEST_FLOAT32 = torch.finfo(torch.float32).max
+_NESTED = (list, tuple, dict)
+_DETACHING = (torch.detach, Tensor.detach)
 TAG = f"{VIEW} sums"
 
 
@@ -26,21 +30,8 @@ class Pending(Facade):
 
     sums: "Sums"
     is_tracked: bool  # By autograd.
-    value: Tensor | None  # Once the sums are known.
-    plain: Tensor | None  # Once code outside has got it. From then on this counts, since it may be changed.
-
-    @staticmethod
-    def __new__(cls, stand_in: Tensor, sums: "Sums", is_tracked: bool) -> "Pending":
-        self = new_facade(cls, stand_in.shape, stand_in)
-        self.sums = sums
-        self.is_tracked = is_tracked
-        self.value = None
-        self.plain = None
-        self.number = sums.census.add(self)
-        return self
-
-    def __init__(self, stand_in: Tensor, sums: "Sums", is_tracked: bool) -> None:
-        """All is done in ``__new__``."""
+    value: Tensor | None = None  # Once the sums are known.
+    plain: Tensor | None = None  # Once code outside has got it. From then on this counts, since it may be changed.
 
     def known(self) -> Tensor:
         """Its value, to be read."""
@@ -67,6 +58,14 @@ class Pending(Facade):
             return func(*with_plain(args), **(kwargs or {}))
 
 
+def _pending(stand_in: Tensor, sums: "Sums", is_tracked: bool) -> Pending:
+    pending = new_facade(Pending, stand_in.shape, stand_in)
+    pending.sums = sums
+    pending.is_tracked = is_tracked
+    pending.number = sums.census.add(pending)
+    return pending
+
+
 def is_pending(value: object) -> bool:
     return type(value) is Pending
 
@@ -78,15 +77,28 @@ def _is_tracked(value: object) -> bool:
 
 
 def _mapped(values: Any, change: Callable[[Tensor], Tensor]) -> Any:
-    if isinstance(values, Tensor):
-        return change(values)
+    """Of a call's arguments, or of a list or dict among them."""
     if type(values) is dict:
-        return {name: _mapped(each, change) for name, each in values.items()}
-    return type(values)([_mapped(each, change) for each in values]) if type(values) in (list, tuple) else values
+        return dict(zip(values, _mapped(list(values.values()), change)))
+    mapped = [
+        change(each) if isinstance(each, Tensor) else _mapped(each, change) if type(each) in _NESTED else each
+        for each in values
+    ]
+    return mapped if type(values) is list else tuple(mapped)
+
+
+def _tensors(values: Sequence[Any]) -> list[Tensor]:
+    found = []
+    for each in values:
+        if isinstance(each, Tensor):
+            found.append(each)
+        elif type(each) in (list, tuple):
+            found += _tensors(each)
+    return found
 
 
 def with_plain(values: Any) -> Any:
-    return _mapped(values, lambda each: each.as_plain() if type(each) is Pending else each)
+    return _mapped([values], lambda each: each.as_plain() if type(each) is Pending else each)[0]
 
 
 class _Operation(NamedTuple):
@@ -112,11 +124,11 @@ class Sums:
         self._terms: list[tuple[Tensor, Pending]] = []
         self._operations: list[_Operation] = []
 
-    def add(self, term: Tensor, tag: str) -> Tensor:
+    def add(self, term: Tensor, tag: Callable[[], str]) -> Tensor:
         """The sum of the ranks' terms."""
         if self.group.size == 1 or term.numel() > _SMALL or term.dtype not in _EXACT_TYPES:
-            return sum_over_ranks(term, self.group, tag)
-        total = Pending(torch.ones_like(term), self, term.requires_grad)
+            return sum_over_ranks(term, self.group, tag())
+        total = _pending(torch.ones_like(term), self, term.requires_grad)
         self._terms.append((term, total))
         return total
 
@@ -124,23 +136,25 @@ class Sums:
 
     def defer(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any], *, in_place: bool) -> Pending | None:
         """The result of an operation that cannot fail on any values, or None if it has to run now."""
-        operands: list[Tensor] = []
-        _mapped((args, kwargs), lambda each: operands.append(each) or each)  # type: ignore[func-returns-value]
-        if not all(map(self._may_wait, operands)) or (in_place and not is_pending(args[0])):
+        operands = _tensors(args)
+        if any(map(torch.is_tensor, kwargs.values())) or not all(map(self._may_wait, operands)):
             return None
-        own_args, own_kwargs = _mapped((args, kwargs), _stand_in)
-        stand_in = func(*own_args, **own_kwargs)
-        if not isinstance(stand_in, Tensor) or stand_in.dtype not in _EXACT_TYPES or stand_in.numel() > _SMALL:
+        if in_place and type(args[0]) is not Pending:
+            return None
+        stand_in = func(*_mapped(args, _stand_in), **kwargs)
+        if stand_in is NotImplemented or stand_in.dtype not in _EXACT_TYPES or stand_in.numel() > _SMALL:
             return None
 
-        is_tracked = stand_in.is_floating_point() and func.__name__ != "detach" and any(map(_is_tracked, operands))
+        has_graph = any(map(_is_tracked, operands)) and func not in _DETACHING
+        is_tracked = has_graph and stand_in.is_floating_point()
         if in_place:
             result = args[0]
             result.is_tracked |= is_tracked
         else:
-            result = Pending(stand_in, self, is_tracked)
-        args, kwargs = _mapped((args, kwargs), self._as_of_now)
-        operation = _Operation(func, args, kwargs, result, torch.is_grad_enabled(), torch.get_default_dtype())
+            result = _pending(stand_in, self, is_tracked)
+        operation = _Operation(
+            func, _mapped(args, self._as_of_now), kwargs, result, has_graph, torch.get_default_dtype()
+        )
         self._operations.append(operation)
         return result
 
@@ -164,38 +178,54 @@ class Sums:
 
     def numbers(self) -> list[float]:
         """This rank's terms, for whoever adds them up and then calls ``finish``."""
-        return [number for term, _ in self._terms for number in _packed(term).tolist()]
+        numbers: list[float] = []
+        for term, _ in self._terms:
+            numbers += [term.item()] if _is_one_float(term) else _packed(term).tolist()
+        return numbers
 
     def finish(self, totals: Sequence[float]) -> None:
-        self._take(self._terms, torch.tensor(totals, dtype=torch.float64, device="cpu"))
+        start = 0
+        for term, pending in self._terms:
+            if _is_one_float(term):
+                total = torch.full_like(term, _as_type(totals[start], term.dtype))
+            else:
+                own = torch.tensor(totals[start : start + _width(term)], dtype=torch.float64, device="cpu")
+                total = _unpacked(own, term)
+            self._take(term, pending, total)
+            start += _width(term)
         self._catch_up()
 
     def resolve(self) -> None:
+        if not self._terms:
+            return
         for device in dict.fromkeys(term.device for term, _ in self._terms):
             own = [pair for pair in self._terms if pair[0].device == device]
             packed = torch.cat([_packed(term) for term, _ in own])
             tag = f"{TAG}, {len(packed)} numbers up to value {own[-1][1].number}"
-            self._take(own, self.group.start_all_reduce(tag, packed)())
+            totals = self.group.start_all_reduce(tag, packed)().split([_width(term) for term, _ in own])
+            for (term, pending), total in zip(own, totals):
+                self._take(term, pending, _unpacked(total, term))
         self._catch_up()
 
-    def _take(self, terms: list[tuple[Tensor, Pending]], totals: Tensor) -> None:
-        widths = [term.numel() * (1 if term.is_floating_point() else 2) for term, _ in terms]
-        for (term, pending), total in zip(terms, totals.split(widths)):
-            with torch.inference_mode(term.is_inference()), torch.enable_grad():
-                tag = f"{TAG}, value {pending.number}"
-                pending.value = known_total(term, _unpacked(total, term), self.group, tag)
+    def _take(self, term: Tensor, pending: Pending, total: Tensor) -> None:
+        pending.value = total
+        if term.requires_grad:
+            with torch.inference_mode(False), torch.enable_grad():  # Whatever the code that needs the value is in.
+                pending.value = known_total(term, total, self.group, f"{TAG}, value {pending.number}")
 
     def _catch_up(self) -> None:
         operations = self._operations
         self._terms = []
         self._operations = []
         default_dtype = torch.get_default_dtype()
-        with _own_saving():
+        is_inference = torch.is_inference_mode_enabled() and not any(each.has_graph for each in operations)
+        with torch.inference_mode(is_inference), torch.no_grad(), _own_saving():
             for func, args, kwargs, result, has_graph, own_dtype in operations:
-                args, kwargs = _mapped((args, kwargs), lambda each: each.value if type(each) is Pending else each)  # type: ignore[arg-type, return-value]
-                torch.set_default_dtype(own_dtype)
-                with torch.inference_mode(result.local.is_inference()), torch.set_grad_enabled(has_graph):
-                    result.value = func(*args, **kwargs)
+                if own_dtype != torch.get_default_dtype():
+                    torch.set_default_dtype(own_dtype)
+                if has_graph != torch.is_grad_enabled():
+                    torch.set_grad_enabled(has_graph)
+                result.value = func(*_mapped(args, _value), **kwargs)
         torch.set_default_dtype(default_dtype)
 
     def close(self) -> None:
@@ -209,6 +239,23 @@ class Sums:
 
 def _stand_in(operand: Tensor) -> Tensor:
     return operand.local if type(operand) is Pending else operand.detach()
+
+
+def _value(operand: Any) -> Tensor:
+    return operand.value if type(operand) is Pending else operand
+
+
+def _is_one_float(term: Tensor) -> bool:
+    return term.ndim == 0 and term.is_floating_point()
+
+
+def _as_type(number: float, dtype: torch.dtype) -> float:
+    """torch refuses to fill a float32 with a number that is too large for it."""
+    return number * math.inf if dtype == torch.float32 and abs(number) > _LARGEST_FLOAT32 else number
+
+
+def _width(term: Tensor) -> int:
+    return term.numel() * (1 if term.is_floating_point() else 2)
 
 
 def _packed(term: Tensor) -> Tensor:

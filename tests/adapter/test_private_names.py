@@ -233,8 +233,9 @@ def test_torchdata_marks_a_finished_pass():
 
 # Python's own, parts of our own names, keys in saved states, and LitData's list, which the tests of streams cover.
 NOT_PINNED = """
-    _asdict _replace _make _fields _exit _current_frames _getframe _dpx_whole_at _contextlib _target_ _orig _mask _batch_ _batch_start _batch_end _loss
+    _asdict _replace _make _fields _exit _current_frames _target_ _orig _mask _batch_ _batch_start _batch_end _loss
     _accuracy _as _batched _draws _is_read_again _datasets _iterator_finished _batches_that_stepped
+    _getframe _dpx_whole_at _contextlib
 """
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -83,7 +84,7 @@ def _summed(x: Sliced, dims: list[int], keepdim: bool, dtype: torch.dtype | None
     """16-bit values are added up in float32, as torch does."""
     dtype = dtype or x.dtype
     wide = torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else None
-    return x.view_.sums.add(x.local.sum(dims, keepdim, dtype=wide), x.tag("sum"))
+    return x.view_.sums.add(x.local.sum(dims, keepdim, dtype=wide), partial(x.tag, "sum"))
 
 
 @rule("sum mean")

@@ -1,5 +1,6 @@
 """torch's losses: each rank works out those of its own items, and their sum is left pending."""
 
+from functools import partial
 from typing import Any
 
 import torch.nn.functional as F
@@ -32,8 +33,8 @@ def _of_labels(func: Any, x: Tensor, target: Tensor, *, weight: Tensor | None, r
     counted = labels != kwargs["ignore_index"]
     weights = counted if weight is None else weight[labels * counted] * counted
     wide = widest_float(x.device)  # So that the order of the sum hardly shows.
-    total = x.view_.sums.add(losses.sum(dtype=wide), x.tag("loss"))
-    count = x.view_.sums.add(weights.sum(dtype=wide), x.tag("count"))
+    total = x.view_.sums.add(losses.sum(dtype=wide), partial(x.tag, "loss"))
+    count = x.view_.sums.add(weights.sum(dtype=wide), partial(x.tag, "count"))
     # Without any label this is NaN. The gradients of ignored labels are 0 all the same.
     return (total / count).to(losses.dtype)
 

@@ -77,7 +77,7 @@ def run(strategy: str, devices: int, epochs: int = 1) -> torch.Tensor:
         for label, texts in enumerate([COMPLAINTS, PRAISE])
         for text in texts
     ]
-    batch_size = 8 // devices if strategy == "ddp_spawn" else 8  # Stock DDP takes the size of one device.
+    batch_size = 8 // devices if strategy == "ddp_notebook" else 8  # Stock DDP takes the size of one device.
     collator = transformers.DataCollatorWithPadding(tokenizer)
     module = Classifier(model).double()
     trainer = pl.Trainer(
@@ -102,13 +102,13 @@ logging.getLogger("lightning.fabric").setLevel(logging.ERROR)
 warnings.filterwarnings("ignore", module="lightning")
 
 if __name__ == "__main__":
-    # The spawn variants return to this process. Each strategy is compared with its own run on one device.
+    # The notebook variants fork their ranks, and return to this process. Each is compared with its own one-device run.
     stock = run("auto", 1)
-    dpx = run("dpx_ddp_spawn", 1)
+    dpx = run("dpx_ddp_notebook", 1)
     gaps = {
         "no training": run("auto", 1, epochs=0) - stock,
-        "stock DDP": run("ddp_spawn", 2) - stock,
-        "dpx_ddp": run("dpx_ddp_spawn", 2) - dpx,
+        "stock DDP": run("ddp_notebook", 2) - stock,
+        "dpx_ddp": run("dpx_ddp_notebook", 2) - dpx,
     }
     print(f"\n{'':<12}{'distance of the weights from one device':>40}")
     for name, gap in gaps.items():

@@ -14,11 +14,19 @@ def result(output):
 
 
 @pytest.mark.slow
-@pytest.mark.slow
 def test_same_run():
     lines = run_script(EXAMPLES / "same_run.py").strip().splitlines()
     stock, dpx = (float(line.split()[-1]) for line in lines[-2:])
     assert stock > 1e-2
+    assert dpx < 1e-9
+
+
+@pytest.mark.slow
+def test_fine_tune():
+    pytest.importorskip("transformers")
+    lines = run_script(EXAMPLES / "fine_tune.py", "--tiny").strip().splitlines()
+    untrained, stock, dpx = (float(line.split()[-1]) for line in lines[-3:])
+    assert stock > untrained / 100
     assert dpx < 1e-9
 
 

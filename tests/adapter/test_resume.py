@@ -343,6 +343,22 @@ def test_the_stored_format_2_checkpoint_resumes():
     assert_same(second_call(3, ckpt_path=FIXTURE.with_name("format-2.ckpt")), second_call(1))
 
 
+def with_dropout():
+    module = Everything()
+    module.body[2] = torch.nn.Dropout(0.3)
+    return module
+
+
+DRAWING = {**FULL, "model": with_dropout, "options": {"seed": 0, "view": "auto"}}
+
+
+def test_the_stored_format_3_checkpoint_resumes_with_its_draws():
+    """The fixture was saved on 2 ranks under the global view, after three steps."""
+    resumed = fit("ddp", 3, **DRAWING, ckpt_path=FIXTURE.with_name("format-3.ckpt"))
+    assert resumed["plan"].view == "global"
+    assert_same(resumed, fit("ddp", 1, **DRAWING))
+
+
 def test_a_checkpoint_loads_in_stock_lightning_without_this_package(tmp_path):
     fit("ddp", 2, model=Net, **saving(tmp_path, filename="{step}"))
     shutil.copy(ROOT / "tests" / "scripts" / "stock_resume.py", tmp_path)

@@ -86,7 +86,9 @@ def steady_step(kind, devices, model, options=None, batch_size=8, **settings):
             return batch
 
         module.on_before_batch_transfer = mark
-        module.body[0].weight.register_hook(lambda _: gradients.append(device.native.kernel_count()))
+        module.body[0].weight.register_post_accumulate_grad_hook(
+            lambda _: gradients.append(device.native.kernel_count())
+        )
         fitted = trainer(kind, devices, options, max_epochs=1, **settings)
         fitted.fit(module, loader(6 * batch_size, batch_size // devices if kind == "stock ddp" else batch_size))
         (waits, calls, kernels, exchanges), (waits_end, calls_end, kernels_end, exchanges_end) = marks[3:5]

@@ -25,6 +25,7 @@ from toys import (
 )
 
 from lightning_dpx import gather_batch
+from lightning_dpx.view import stream
 
 pytestmark = pytest.mark.gpu
 
@@ -176,4 +177,30 @@ def test_the_global_view():
 
     setup = {"model": model, "data": lambda: loader(16, 7), "val": lambda: loader(5, 4)}
     options = {"view": "global", "seed": 0, "bucket_cap_mb": 1e-4}
-    assert_same(fit("ddp", 3, options=options, **setup), fit("ddp", 1, options=options, **setup))
+    one = fit("ddp", 1, options=options, **setup)
+    assert_same(fit("ddp", 3, options=options, **setup), one)
+    assert_same(fit("dp", 3, options={"view": "global", "seed": 0}, **setup), one)
+
+
+def test_masks_are_those_of_the_cpu():
+    def draw():
+        return [stream.words(2**61 + 5, 2**33, 1000, torch.device(name)).cpu() for name in ("cpu", "cuda")]
+
+    assert torch.equal(*on_ranks(draw)[0])
+
+
+@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
+def test_dropout_in_attention_is_the_same_or_said(precision):
+    def attend(self, batch):
+        x = (batch[0].float()[:, None, :, None] * torch.ones(2, 4, 16, device=self.device)).tanh() * self.scale
+        return F.scaled_dot_product_attention(x, x, x, dropout_p=0.5).float().square().mean()
+
+    def model():
+        module = with_loss(attend)().float()
+        module.scale = nn.Parameter(torch.ones(16))
+        return module
+
+    two, one = (fit("ddp", count, model=model, options={"seed": 0}, precision=precision) for count in (2, 1))
+    if two["warnings"]:
+        pytest.xfail(two["warnings"][0])
+    assert_close(two["weights"]["scale"], one["weights"]["scale"], tolerance=1e-6 if precision == "32-true" else 1e-4)

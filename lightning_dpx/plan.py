@@ -22,14 +22,13 @@ class LoaderPlan:
     num_workers: int | Literal["auto"]
 
     def describe(self, processes: int) -> str:
+        cut = f" in {self.micro_batches} micro-batches" if self.micro_batches else ""
         if self.verdict == "dealt":
-            batch = "a whole batch for each device"
+            batch = f"a whole batch for each device{cut}"
         elif self.global_batch is None:
-            batch = "global batches of the loader's own sizes"
+            batch = f"global batches of the loader's own sizes{cut}"
         else:
-            batch = f"global batch {self.global_batch} = {describe_slices(self.slices)}"
-        if self.micro_batches:
-            batch += f" in {self.micro_batches} micro-batches"
+            batch = f"global batch {self.global_batch} = {describe_slices(self.slices, cut)}"
         if self.num_workers == "auto":
             workers = "workers measured at start"
         else:
@@ -107,6 +106,15 @@ class Plan:
         return "\n  ".join(lines)
 
 
-def describe_slices(slices: tuple[int, ...]) -> str:
-    """(16, 16, 16, 16) is "4 x 16", and (4, 3, 3) is "1 x 4 + 2 x 3"."""
-    return " + ".join(f"{len(list(run))} x {size}" for size, run in groupby(slices))
+def describe_slices(slices: tuple[int, ...], cut: str = "") -> str:
+    """(16, 16, 16, 16) is "4 x 16", and (4, 3, 3) is "1 x 4 + 2 x 3". Then come ``cut``, and any idle devices."""
+    busy = [size for size in slices if size]
+    text = " + ".join(f"{len(list(run))} x {size}" for size, run in groupby(busy)) + cut
+    idle = len(slices) - len(busy)
+    if not idle:
+        return text
+    remedies = [f"raise the batch size to {len(slices) * max(busy)}"]
+    if max(busy) > 1:  # Only micro-batches give one device several rows while another has none.
+        remedies.append("lower micro_batch_size")
+    remedies.append(f"or use {len(busy)} device{'s' * (len(busy) > 1)}")
+    return f"{text}, so {idle} of {len(slices)} devices {'is' if idle == 1 else 'are'} idle ({', '.join(remedies)})"

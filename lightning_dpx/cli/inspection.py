@@ -6,18 +6,20 @@ import logging
 import sys
 import textwrap
 import warnings
-from dataclasses import asdict
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 from omegaconf import DictConfig
 from tqdm import tqdm
 
 from lightning_dpx.cli.job import Job
-from lightning_dpx.data.tuning import CANDIDATES, Trial
-from lightning_dpx.diagnostics import workers
+from lightning_dpx.data.tuning import Trial
+from lightning_dpx.diagnostics import picture, workers
 from lightning_dpx.diagnostics.dry_run import plan_run
+from lightning_dpx.diagnostics.progress import Progress
 from lightning_dpx.diagnostics.verification import verify as verify_model
-from lightning_dpx.errors import ConfigurationError
+from lightning_dpx.errors import ConfigurationError, say
 from lightning_dpx.plan import Plan, describe_slices
 
 _MOST_VERIFIED_DEVICES = 4
@@ -58,6 +60,7 @@ def plan(config: DictConfig, *, as_json: bool) -> None:
     )
     rows = [
         ("strategy", made.strategy),
+        ("view", made.view),
         ("devices", f"{made.devices} x {made.accelerator} on {made.nodes} node{'s' * (made.nodes > 1)}"),
         *(
             (f"{each.name} loader", f"{each.verdict}{f' ({each.reason})' if each.reason else ''}")
@@ -82,7 +85,15 @@ def plan(config: DictConfig, *, as_json: bool) -> None:
         print(textwrap.fill(str(value), 100, initial_indent=f"{name:<21}", subsequent_indent=" " * 21))
 
 
-def verify(config: DictConfig, *, steps: int, devices: int | None) -> None:
+def _as_override(name: str, value: object) -> str:
+    if name == "strategy":
+        return f"strategy={str(value).removeprefix('dpx_')}"
+    return f"strategy.{name}={value if isinstance(value, str) else json.dumps(value)}"
+
+
+def verify(config: DictConfig, *, steps: int, devices: int | None, plot: Path | None, plot_steps: int) -> None:
+    if plot is not None:
+        picture.check_request(plot, plot_steps)
     job = Job.of(config)
     if devices is None:
         devices = min(max(2, config.hardware.devices * config.hardware.num_nodes), _MOST_VERIFIED_DEVICES)
@@ -97,37 +108,34 @@ def verify(config: DictConfig, *, steps: int, devices: int | None) -> None:
         trainer=job.settings,
         **options,
     )
-    print(result)
+    print(result, flush=True)
+    if result.fix_options:
+        print("As overrides:", *(_as_override(name, value) for name, value in result.fix_options.items()), flush=True)
+    if plot is not None:
+        result.plot(plot, steps=plot_steps)
+        print(f"Saved the picture to {plot}")
     if not result:
         sys.exit(1)
 
 
-class _Progress:
-    """A bar that is made in the process that runs the search."""
-
-    _bar: Any = None
-
-    def __call__(self, trial: Trial) -> None:
-        if self._bar is None:
-            self._bar = tqdm(
-                total=len(CANDIDATES), desc="Timing worker counts", unit="count", leave=False, mininterval=0
-            )
-        self._bar.set_postfix(asdict(trial), refresh=False)
-        self._bar.update()
+def _show_trial(progress: Progress, trial: Trial) -> None:
+    progress.say(f"{trial.workers} workers load {trial.batches_per_second:.1f} batches/s")
 
 
 def tune(config: DictConfig, *, time_limit: float) -> None:
     if time_limit <= 0:
         raise ConfigurationError(f"--time-limit {time_limit:g} is not valid. Pass a number of seconds above 0.")
+    progress = Progress("tune")
     made, loader = _dry_run(config)
     processes = made.processes // made.nodes
     own_size = getattr(loader, "batch_size", None)
     times = max(1, round(made.global_batch / own_size)) if made.global_batch and own_size else 1
+    say(f"tune: timing worker counts, for up to {time_limit:g} s", sys.stderr)
+    on_trial = partial(_show_trial, progress)
     found = workers.search(
-        loader, processes, made.processes, times=times, on_trial=_Progress(), time_limit=time_limit, use_cache=False
+        loader, processes, made.processes, times=times, on_trial=on_trial, time_limit=time_limit, use_cache=False
     )
     best = max((trial.batches_per_second for trial in found.trials), default=0)
-    print("\r\033[K" * sys.stderr.isatty() or "\n" * bool(found.trials), end="", file=sys.stderr, flush=True)
     print("workers  batches/s")
     for trial in found.trials:
         bar = "#" * round(_BAR * trial.batches_per_second / (best or 1))

@@ -16,6 +16,7 @@ from lightning_dpx.checkpoint.weights import export_weights
 from lightning_dpx.cli import inspection
 from lightning_dpx.cli.composing import run_with_hydra
 from lightning_dpx.cli.train import train
+from lightning_dpx.diagnostics.report import PLOT_STEPS
 from lightning_dpx.errors import CheckpointError, ConfigurationError, DPXError, RankFailedError
 from lightning_dpx.import_hooks import when_imported
 
@@ -58,9 +59,11 @@ def _parser() -> argparse.ArgumentParser:
         "plan", "show what a run would do, without training or its hardware", "hardware=gpu_x8 hardware.num_nodes=4"
     )
     own.add_argument("--json", action="store_true", help="print JSON in place of the table")
-    own = command("verify", "run a few steps on one device and on several, and compare them", "--devices 3")
-    own.add_argument("--steps", type=int, default=3, help="optimizer steps to compare (default: 3)")
+    own = command("verify", "compare a short run on one device and on several", "--devices 3 --plot verify.png")
+    own.add_argument("--steps", type=int, default=3, help="steps to compare before the epoch's last (default: 3)")
     own.add_argument("--devices", type=int, help="CPU devices to try (default: the profile's, between 2 and 4)")
+    own.add_argument("--plot", type=Path, metavar="FILE", help="draw how far stock DDP and dpx are from one device")
+    own.add_argument("--plot-steps", type=int, default=PLOT_STEPS, help=f"steps to draw (default: {PLOT_STEPS})")
     own = command("tune", "measure how many loader workers to use", "hardware=cpu hardware.devices=2")
     own.add_argument("--time-limit", type=float, default=20, metavar="SECONDS", help="for the search (default: 20)")
     own = command("export", "write a checkpoint's weights as a plain state_dict", "last.ckpt model.pt", composes=False)
@@ -93,7 +96,8 @@ def _run(arguments: argparse.Namespace) -> None:
     if arguments.command == "plan":
         task = partial(inspection.plan, as_json=arguments.json)
     elif arguments.command == "verify":
-        task = partial(inspection.verify, steps=arguments.steps, devices=arguments.devices)
+        picture = {"plot": arguments.plot, "plot_steps": arguments.plot_steps}
+        task = partial(inspection.verify, steps=arguments.steps, devices=arguments.devices, **picture)
     elif arguments.command == "tune":
         task = partial(inspection.tune, time_limit=arguments.time_limit)
     extra = [] if task is train else _NO_OUTPUT_FOLDER

@@ -1,45 +1,28 @@
 """``verify``: try a model on one device and on several, and say whether and why the runs differ."""
 
-from dataclasses import dataclass, replace
+import math
+import tempfile
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from lightning_dpx.adapter.namespace import namespace_of
-from lightning_dpx.diagnostics.diagnosis import explain, first_difference, gradient_distance
-from lightning_dpx.diagnostics.recording import Trial
+from lightning_dpx.diagnostics import causes, coverage
+from lightning_dpx.diagnostics.causes import Cause
+from lightning_dpx.diagnostics.comparison import Difference, compare, faults, largest_gradient_distance
+from lightning_dpx.diagnostics.diagnosis import explain
+from lightning_dpx.diagnostics.observations import LOGS, Sketch
+from lightning_dpx.diagnostics.pairs import Pair
+from lightning_dpx.diagnostics.progress import Progress
+from lightning_dpx.diagnostics.recording import record
+from lightning_dpx.diagnostics.remedies import find_remedy
+from lightning_dpx.diagnostics.report import Verification
+from lightning_dpx.diagnostics.stock_data import check_data
+from lightning_dpx.diagnostics.trial import Trial
 from lightning_dpx.errors import ConfigurationError
 from lightning_dpx.strategies.factory import make_strategy
 
-# Relative. Faults show as 1e-3 and far more, and one step's rounding stays well below these.
-_DOUBLE_TOLERANCE = 1e-7
-_SINGLE_TOLERANCE = 2e-4
-
-
-@dataclass(frozen=True, kw_only=True)
-class Verification:
-    """True when the runs agree. It prints as the diagnosis."""
-
-    agrees: bool
-    devices: int
-    steps: int
-    precision: str
-    gradient_distance: float | None = None  # The largest over the steps, relative to the gradient's size.
-    step: int | None = None  # The first that differs, counted from 0.
-    difference: str | None = None
-    cause: str | None = None
-    fix: str | None = None
-
-    def __bool__(self) -> bool:
-        return self.agrees
-
-    def __str__(self) -> str:
-        runs = f"on 1 and {self.devices} devices"
-        if self.agrees:
-            return (
-                f"The same run {runs}: samples, loss and gradients agree over {self.steps} steps in {self.precision} "
-                f"(gradients within {self.gradient_distance:.1e} of their size)."
-            )
-        lines = [f"Not the same run {runs}. First at step {self.step}: {self.difference}.", f"Cause: {self.cause}."]
-        return "\n".join(lines + [f"Fix: {self.fix}."] * (self.fix is not None))
+_MOST_NAMED_ATTRIBUTES = 3
 
 
 def verify(
@@ -50,17 +33,24 @@ def verify(
     steps: int = 3,
     strategy: str = "dpx_ddp",
     trainer: dict[str, Any] | None = None,
+    val_data: Any = None,
+    progress: bool = True,
     **options: Any,
 ) -> Verification:
-    """Run a few training steps on one CPU device and on ``devices``, and compare samples, loss and gradients.
+    """Run the first steps of an epoch, its last batch and its validation on one CPU device and on ``devices``.
 
-    The steps run in other processes, in float64 where the model allows, so ``model`` and ``data`` stay untouched.
+    Samples, loss, gradients, learning rate, weights, buffers, and logged and validation values are compared, and the
+    data is checked against stock Lightning's. The runs are made in other processes, in float64 where the model allows,
+    so ``model`` and ``data`` stay untouched.
 
     Args:
         model: A LightningModule of either namespace.
         data: What you would pass to ``Trainer.fit``: loaders, a datamodule, or None if the model has its own.
+        steps: The optimizer steps before the epoch's last batch.
         strategy: ``"dpx_ddp"`` or ``"dpx_dp"``.
         trainer: Arguments of the Trainer that shape a step, such as ``accumulate_grad_batches``.
+        val_data: Validation loaders, unless the model or the datamodule has them.
+        progress: Whether to show on standard error how long work goes on.
         options: The strategy's options.
     """
     for name, value, least in (("devices", devices, 2), ("steps", steps, 1)):
@@ -68,32 +58,110 @@ def verify(
             raise ConfigurationError(f"verify got {name}={value!r}. Pass a whole number of at least {least}.")
     model = getattr(model, "_orig_mod", model)
     make_strategy(strategy, namespace_of(model), **options)  # Checks the options here, with a plain error.
+    if val_data is not None and hasattr(data, "val_dataloader"):
+        raise ConfigurationError(
+            f"verify got val_data beside the datamodule {type(data).__name__}, and Lightning takes only one of them. "
+            "Return the loader from its val_dataloader()."
+        )
     seed = 0 if options.get("seed") is None else options["seed"]
-    options = {**options, "seed": seed, "num_workers": 0, "pin_memory": False}
-    trial = Trial(model, data, "dpx_dp" if strategy == "dpx_dp" else "dpx_ddp", devices, steps, options, trainer or {})
-    if (one := trial.record(devices=1)).error:
-        trial = replace(trial, precision="32-true")
-        one = trial.record(devices=1)
-    if one.error or not one.steps:
-        raise ConfigurationError(f"The model does not train on one CPU device: {one.error or 'it takes no step'}")
+    trial = Trial(
+        model=model,
+        data=data,
+        val_data=val_data,
+        strategy="dpx_dp" if strategy == "dpx_dp" else "dpx_ddp",
+        devices=devices,
+        steps=steps,
+        options={**options, "seed": seed, "num_workers": 0, "pin_memory": False},
+        settings=trainer or {},
+        progress=Progress("verify", progress),
+    )
+    with tempfile.TemporaryDirectory(prefix="dpx-verify-") as folder:
+        return _judge(Pair.of(trial, Path(folder)))
 
-    many = trial.record()
-    single = trial.precision != "64-true" or one.single_precision
-    tolerance = _SINGLE_TOLERANCE if single else _DOUBLE_TOLERANCE
-    result = Verification(
-        agrees=False, devices=devices, steps=len(one.steps), precision="float32" if single else "float64"
+
+def _judge(pair: Pair) -> Verification:
+    _require_a_finite_gradient(pair)
+    is_repeatable = True
+    if not pair.agrees():
+        again = record(replace(pair.trial, devices=1, purpose="once more"), pair.leash)
+        unrepeated = compare(pair.one, again, pair.tolerance)
+        is_repeatable = all(each.kind in LOGS for each in faults(unrepeated))
+        pair = replace(pair, ignored=frozenset(each.name for each in unrepeated if each.kind in (*LOGS, "attributes")))
+
+    if pair.failure is not None:
+        remedy = find_remedy(pair, Cause(pair.failure))
+        return _report(
+            pair,
+            step=pair.many.steps,
+            difference="the run fails",
+            cause=pair.failure,
+            fix=remedy.options and remedy.text,
+            fix_options=remedy.options,
+            gradient_distance=None,
+        )
+    if found := faults(pair.differences()):
+        return _diagnose(pair, found, is_repeatable)
+
+    data = check_data(pair.trial, pair.one, pair.leash)
+    if data.complaint is not None:
+        cause = causes.NOT_STOCKS_DATA
+        return _report(pair, difference=data.complaint, differing=("samples",), cause=cause.text, fix=cause.advice)
+    checked = coverage.checked(pair)
+    unchecked = coverage.unchecked(pair)
+    if data.error is None:
+        checked += ("the data against stock Lightning's",)
+    else:
+        unchecked += (f"the data against stock Lightning's, which fails on one device ({data.error})",)
+    return _report(pair, agrees=True, checked=checked, unchecked=unchecked)
+
+
+def _require_a_finite_gradient(pair: Pair) -> None:
+    """Runs of nothing but NaN would agree."""
+    for seen in pair.one.of_kind("gradients").values():
+        norms = [each.norm for each in seen.values.values() if isinstance(each, Sketch)]
+        if norms and all(map(math.isfinite, norms)):
+            return
+    raise ConfigurationError(
+        f"On one CPU device, none of the first {pair.one.steps} steps has a finite gradient, so there is nothing to "
+        "compare. Check that training_step returns a finite loss, or pass more steps."
     )
-    if many.error:
-        return replace(result, step=len(many.steps), difference="the run fails", cause=many.error.rstrip("."))
-    result = replace(result, gradient_distance=max(map(gradient_distance, one.steps, many.steps), default=0.0))
-    if (difference := first_difference(one, many, tolerance)) is None:
-        return replace(result, agrees=True)
-    cause, fix = explain(trial, one, many, difference, tolerance)
-    verb = "differs" if difference.what == "loss" else "differ"
-    return replace(
-        result,
-        step=difference.step,
-        difference=f"the {difference.what} {verb} ({difference.detail})",
-        cause=cause,
-        fix=fix,
-    )
+
+
+def _diagnose(pair: Pair, found: list[Difference], is_repeatable: bool) -> Verification:
+    first = found[0]
+    verb = "differ" if first.kind.endswith("s") and first.kind != "loss" else "differs"
+    findings: dict[str, Any] = {
+        "step": first.step,
+        "difference": f"the {first.kind} {verb}{coverage.where(pair, first)} ({first.detail})",
+        "differing": tuple(dict.fromkeys(each.kind for each in found)),
+    }
+    if not is_repeatable:
+        return _report(pair, **findings, cause=causes.UNREPEATABLE.text, fix=causes.UNREPEATABLE.advice)
+    cause = explain(pair, first)
+    remedy = find_remedy(pair, cause)
+    text = cause.text + _attributes_that_differ(pair, first)
+    return _report(pair, **findings, cause=text, fix=remedy.text, fix_options=remedy.options)
+
+
+def _attributes_that_differ(pair: Pair, first: Difference) -> str:
+    details: dict[str, str] = {}
+    for each in pair.differences():
+        if each.kind == "attributes" and each.moment.batch <= first.moment.batch:
+            details.setdefault(each.name, each.detail)
+    if not details or first.kind == "samples":
+        return ""
+    return f". By then the module's attributes differ ({'; '.join(list(details.values())[:_MOST_NAMED_ATTRIBUTES])})"
+
+
+def _report(pair: Pair, **findings: Any) -> Verification:
+    common: dict[str, Any] = {
+        "agrees": False,
+        "devices": pair.trial.devices,
+        "steps": pair.one.steps,
+        "precision": "float32" if pair.is_single else "float64",
+        "gradient_distance": largest_gradient_distance(pair.one, pair.many),
+        "view": pair.many.view,
+        "view_reason": pair.many.view_reason,
+        "trial": pair.trial,
+    }
+    return Verification(**(common | findings))

@@ -8,8 +8,10 @@ import re
 import shlex
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+import sklearn.datasets  # noqa: F401  Imported once here, and not by each forked command.
 import torch
 from hydra import compose, initialize_config_module
 from hydra.utils import instantiate
@@ -21,6 +23,8 @@ from lightning_dpx import latest_checkpoint, load_weights
 from lightning_dpx.cli import schema
 from lightning_dpx.cli.main import main
 from lightning_dpx.demo import DigitsNet
+from lightning_dpx.diagnostics import progress
+from lightning_dpx.plan import describe_slices
 
 PROFILES = ["auto", "cpu", "gpu", "gpu_x4", "gpu_x8", "slurm", "torchrun"]
 STRATEGIES = {"ddp": "dpx_ddp", "ddp_spawn": "dpx_ddp_spawn", "dp": "dpx_dp"}
@@ -164,20 +168,45 @@ def test_a_plan_for_hardware_that_is_not_here():
     assert (plan["devices"], plan["global_batch"], plan["steps_per_epoch"]) == (1024, 1024, 2)
     assert plan["effective_lr"] == [pytest.approx(0.4)]
     assert plan["gradient_bytes"] == plan["optimizer_bytes"] == 4 * sum(p.numel() for p in DigitsNet().parameters())
-    assert "leaves 960 of 1024 devices idle" in dpx("plan", *overrides[:2])
+    table = " ".join(dpx("plan", *overrides[:2]).split())
+    assert "leaves 960 of 1024 devices idle" in table
+    assert "slices 64 x 1, so 960 of 1024 devices are idle (raise the batch size to 1024, or use 64 devices)" in table
     assert re.search(
         r"workers +3 a process, 3 in all", dpx("plan", "hardware=gpu_x4", "strategy=dp", "hardware.num_workers=3")
     )
     assert os.listdir() == []
 
 
-def test_verify_sets_the_exit_status():
-    assert "The same run" in dpx("verify", "hardware=cpu")
-    assert "per-device BatchNorm" in dpx("verify", "strategy.batch_norm=per_device", status=1)
+@pytest.mark.parametrize(
+    ("slices", "text"),
+    [
+        ((4, 3, 3), "1 x 4 + 2 x 3"),
+        ((1, 0), "1 x 1, so 1 of 2 devices is idle (raise the batch size to 2, or use 1 device)"),
+        (
+            (4, 2, 0, 0),
+            "1 x 4 + 1 x 2, so 2 of 4 devices are idle (raise the batch size to 16, lower micro_batch_size, or use 2 "
+            "devices)",
+        ),
+    ],
+)
+def test_slices_in_words(slices, text):
+    assert describe_slices(slices) == text
 
 
-def test_tune_prints_a_table_and_the_override():
-    output = dpx("tune", "hardware=cpu", "hardware.devices=2", "--time-limit", "5")
+def test_verify_sets_the_exit_status_and_draws():
+    assert "The same run" in dpx("verify", "hardware=cpu", "model.width=4")
+    plot = ["--plot", "我的 picture.png", "--plot-steps", "2"]
+    output = dpx("verify", "strategy.batch_norm=per_device", "model.width=4", *plot, status=1)
+    assert "per-device BatchNorm" in output and "As overrides: strategy.batch_norm=global\n" in output
+    assert Path("我的 picture.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_tune_prints_progress_a_table_and_the_override(monkeypatch):
+    monkeypatch.setattr(progress, "SILENT_SECONDS", 0)
+    with open("said", "w", buffering=1) as said:  # The search runs in processes of its own.
+        monkeypatch.setattr(progress, "sys", SimpleNamespace(stderr=said))
+        output = dpx("tune", "hardware=cpu", "hardware.devices=2", "--time-limit", "5")
+    assert re.match(r"tune: 0 workers load [\d.]+ batches/s", Path("said").read_text())
     assert "#" in output and re.search(r"^hardware.num_workers=\d+$", output, re.MULTILINE)
 
 
@@ -218,6 +247,7 @@ def test_own_files_in_any_encoding(encoding):
         ("plan --config-dir nowhere", "nowhere"),
         ("plan data.batch_size=0", "batch_size=0"),
         ("verify --devices 1", "at least 2"),
+        ("verify --plot nowhere/a.png", "nowhere is not a folder"),
         ("export nothing.ckpt out.pt", "nothing.ckpt"),
     ],
 )

@@ -1,0 +1,105 @@
+"""Draw a drift. Only this module needs matplotlib, and only when it draws."""
+
+from __future__ import annotations
+
+import io
+import math
+import os
+import textwrap
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from lightning_dpx.diagnostics.drift import Curve, Drift
+from lightning_dpx.errors import ConfigurationError
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+_FLOOR = 1e-17  # Where a distance of 0 is drawn, which a logarithmic axis has no place for.
+_STOCK = "#c2571a"
+_DPX = "#1f6fb2"
+_GREY = "#666666"
+_VIEWS = {"global": ", global view", "slice": ", on slices", None: ""}
+# The model's name and its errors are the user's text: no formula, and searchable in an SVG or a PDF.
+_PLAIN_TEXT: dict[Any, Any] = {"text.usetex": False, "svg.fonttype": "none", "pdf.fonttype": 42}
+
+
+def check_request(path: str | os.PathLike[str] | None, steps: int) -> None:
+    """Call before the long work."""
+    if find_spec("matplotlib") is None:
+        raise ConfigurationError(
+            'The picture needs matplotlib. Install the plot extra: pip install ".[plot]" in the lightning-dpx clone, '
+            "or pip install matplotlib."
+        )
+    if not isinstance(steps, int) or steps < 1:
+        raise ConfigurationError(f"The picture cannot show {steps!r} steps. Pass a whole number of at least 1.")
+    if path is None:
+        return
+    file = Path(path)
+    if file.suffix.lower() not in (".png", ".svg", ".pdf", ".jpg", ".jpeg", ".webp") or file.is_dir():
+        raise ConfigurationError(f"{file} is no name for a picture. Pass a file that ends in .png, .svg or .pdf.")
+    if not file.parent.is_dir():
+        raise ConfigurationError(f"{file} cannot be written, because {file.parent} is not a folder. Make it first.")
+
+
+def draw(drift: Drift, path: str | os.PathLike[str] | None) -> Figure:
+    import matplotlib
+    from matplotlib.figure import Figure
+
+    with matplotlib.rc_context(_PLAIN_TEXT):
+        figure = Figure(figsize=(8, 4.2), dpi=130, layout="constrained", facecolor="white")
+        _fill(figure.subplots(), drift)
+        figure.supxlabel(_caption(drift), x=0.01, ha="left", fontsize=8, color=_GREY, parse_math=False)
+        if path is not None:
+            try:
+                figure.savefig(path)
+            except OSError as error:
+                raise ConfigurationError(f"{path} cannot be written: {error.strerror}. Pass another file.") from error
+    vars(figure)["_repr_png_"] = partial(_as_png, figure)  # A notebook shows it, also where pyplot has never run.
+    return figure
+
+
+def _as_png(figure: Figure) -> bytes:
+    file = io.BytesIO()
+    figure.savefig(file, format="png")
+    return file.getvalue()
+
+
+def _fill(axes: Axes, drift: Drift) -> None:
+    from matplotlib.ticker import MaxNLocator
+
+    _line(axes, drift.stock, "stock DDP", color=_STOCK, marker="s")
+    _line(axes, drift.dpx, f"{drift.strategy}{_VIEWS[drift.view]}", color=_DPX, marker="o")
+    _line(axes, drift.training, "for scale, how far training has moved the weights", color=_GREY, linestyle=":")
+    title = f"{drift.model} on {drift.devices} devices: how far from the one-device run?"
+    axes.set_title(title, loc="left", fontweight="bold", parse_math=False)
+    axes.set_xlabel("optimizer step")
+    axes.set_ylabel("distance of the weights, relative to their size")
+    axes.set_yscale("log")
+    axes.set_ylim(_FLOOR / 3, max(10, axes.get_ylim()[1]))
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.grid(axis="y", color="#e5e5e5")
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(loc="best", frameon=False)
+
+
+def _line(axes: Axes, curve: Curve, name: str, **style: Any) -> None:
+    distances = list(curve.distances.values())
+    ending = f"ends at {distances[-1]:.1e}" if distances else "took no step"
+    heights = [max(each, _FLOOR) if math.isfinite(each) else math.nan for each in distances]
+    axes.plot(list(curve.distances), heights, label=f"{name}: {ending}", markersize=3, **style)
+
+
+def _caption(drift: Drift) -> str:
+    lines = [
+        f"Only devices= changes. Each strategy is compared with its own run on one CPU device, in {drift.precision}."
+    ]
+    if 0 in (*drift.dpx.distances.values(), *drift.stock.distances.values()):
+        lines.append(f"A distance of 0 is drawn at {_FLOOR:g}.")
+    for name, curve in (("Stock DDP", drift.stock), (drift.strategy, drift.dpx)):
+        if curve.error is not None:
+            lines.append(textwrap.shorten(f"{name} failed: {curve.error}", 130))
+    return "\n".join(lines)

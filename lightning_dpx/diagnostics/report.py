@@ -1,0 +1,89 @@
+"""What ``verify`` found."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import InitVar, dataclass
+from typing import TYPE_CHECKING
+
+from lightning_dpx.diagnostics import picture
+from lightning_dpx.diagnostics.drift import measure_drift
+from lightning_dpx.diagnostics.trial import Trial
+from lightning_dpx.errors import ConfigurationError
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+PLOT_STEPS = 30
+_VIEWS = {"global": "the global view", "slice": "slices"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Verification:
+    """True when the runs agree. It prints as the diagnosis."""
+
+    agrees: bool
+    devices: int
+    steps: int
+    precision: str
+    gradient_distance: float | None = None  # The largest over the steps, relative to the gradient's size.
+    step: int | None = None  # The first that differs, counted from 0.
+    difference: str | None = None
+    cause: str | None = None
+    fix: str | None = None
+    fix_options: dict[str, object] | None = None  # Arguments of ``verify`` with which the runs agreed.
+    view: str | None = None  # That ran on several devices. None if that run failed before its first step.
+    view_reason: str = ""
+    differing: tuple[str, ...] = ()  # All that differs, such as "loss" and "buffers".
+    checked: tuple[str, ...] = ()
+    unchecked: tuple[str, ...] = ()
+    trial: InitVar[Trial | None] = None  # No field, since it holds the model, which need not be picklable.
+
+    def __post_init__(self, trial: Trial | None) -> None:
+        vars(self)["trial"] = trial
+
+    def __getstate__(self) -> dict[str, object]:
+        return {**vars(self), "trial": None}
+
+    def __bool__(self) -> bool:
+        return self.agrees
+
+    def __str__(self) -> str:
+        lines = self._agreement() if self.agrees else self._diagnosis()
+        if self.view is not None:
+            reason = f" ({self.view_reason.rstrip('.')})" if self.view_reason else ""
+            lines.append(f"View: {_VIEWS[self.view]}{reason}.")
+        return "\n".join(lines + [f"Not checked: {each}." for each in self.unchecked])
+
+    def _agreement(self) -> list[str]:
+        return [
+            f"The same run on 1 and {self.devices} devices, over {self.steps} steps in {self.precision} "
+            f"(gradients within {self.gradient_distance:.1e} of their size).",
+            f"Checked: {', '.join(self.checked)}.",
+        ]
+
+    def _diagnosis(self) -> list[str]:
+        if self.step is None:
+            lines = [f"Not the same run as stock Lightning's on one device: {self.difference}."]
+        else:
+            lines = [f"Not the same run on 1 and {self.devices} devices. First at step {self.step}: {self.difference}."]
+        if self.differing[1:]:
+            lines.append(f"Also different: {', '.join(self.differing[1:])}.")
+        lines.append(f"Cause: {self.cause}.")
+        if self.fix is not None:
+            lines.append(f"Fix: {self.fix}.")
+        return lines
+
+    def plot(self, path: str | os.PathLike[str] | None = None, *, steps: int = PLOT_STEPS) -> Figure:
+        """Draw how far stock DDP and dpx are from the one-device run after each step, and save that to ``path``.
+
+        This trains four copies of the model as it is now, in other processes. It needs matplotlib.
+        """
+        picture.check_request(path, steps)
+        trial = vars(self)["trial"]
+        if trial is None:
+            raise ConfigurationError(
+                "This report is a copy, and has no model to train for the picture. Call plot() on the report that "
+                "verify returned, in the process that called it."
+            )
+        return picture.draw(measure_drift(trial, steps), path)

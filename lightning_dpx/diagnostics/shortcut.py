@@ -1,0 +1,166 @@
+"""Take the short way through an epoch: its first batches, and then its last.
+
+The loaders keep their lengths, so schedules are those of the real run. What they give is noted on the way.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter, deque
+from collections.abc import Callable, Generator, Iterator
+from functools import partial
+from itertools import islice
+from typing import TYPE_CHECKING, Any
+
+from torch.utils.data import DataLoader, IterableDataset, default_collate, default_convert
+
+from lightning_dpx.data.fingerprint import content_checksum, row_checksums
+from lightning_dpx.data.loader_copy import fetches_in_batches
+from lightning_dpx.data.merging import count_rows
+from lightning_dpx.data.sliced_loader import Cursor, GlobalBatch, SlicedLoader, length_of
+from lightning_dpx.diagnostics.observations import Pass, Recording, SeenBatch
+from lightning_dpx.diagnostics.trial import Trial
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
+
+FIRST_VALIDATION_BATCHES = 10
+STREAM_REACH = 100  # How many batches of a stream are read and dropped in search of its last.
+
+
+def _is_map_style(loader: object) -> bool:
+    return isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
+
+
+class _StockLoader:
+    """Stock Lightning's loader, with other batches."""
+
+    def __init__(self, loader: Any, shorten: Callable[[Iterator[object]], Iterator[object]]) -> None:
+        self._loader = loader
+        self._shorten = shorten
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self._loader, name)
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __iter__(self) -> Iterator[object]:
+        return self._shorten(iter(self._loader))
+
+
+class Shortcut:
+    def __init__(self, trainer: Trainer, trial: Trial, recording: Recording) -> None:
+        self._trainer = trainer
+        self._trial = trial
+        self._recording = recording
+        self._loaders: Counter[str] = Counter()
+
+    def process_dataloader(self, process: Callable[[object], Any], loader: Any) -> object:
+        """Around the strategy's method of this name."""
+        stage = "val" if self._trainer.validating else "train"
+        name = f"{stage} {self._loaders[stage]}" if self._loaders[stage] else stage
+        self._loaders[stage] += 1
+        processed = process(loader)
+        if isinstance(processed, SlicedLoader):
+            vars(processed)["read"] = partial(self._read_sliced, name, processed, processed.read)
+            self._recording.has_own_collation |= _has_own_collation(loader)
+            return processed
+        reach = STREAM_REACH
+        if _is_map_style(loader):
+            reach = 0
+            loader.num_workers = loader.timeout = 0  # As in the other trials.
+        return _StockLoader(processed, partial(self._shorten, name, length_of(processed), reach=reach))
+
+    def _read_sliced(
+        self, name: str, sliced: SlicedLoader, read: Callable[[Cursor], Iterator[GlobalBatch]], start: Cursor
+    ) -> Iterator[GlobalBatch]:
+        def seek(number: int) -> Iterator[GlobalBatch]:
+            return read(Cursor(start.lap, number, samples=None))
+
+        # Dealt batches go to the ranks in turn, which a gap would upset.
+        if name.startswith("val") and self._trial.options.get("deal_batches"):
+            return self._shorten(name, sliced.length, read(start), reach=0)
+        can_seek = _is_map_style(sliced.loader)
+        return self._shorten(name, sliced.length, read(start), reach=STREAM_REACH, seek=seek if can_seek else None)
+
+    def _shorten(
+        self,
+        name: str,
+        length: int | None,
+        batches: Iterator[Any],
+        *,
+        reach: int,
+        seek: Callable[[int], Iterator[Any]] | None = None,
+    ) -> Iterator[Any]:
+        own = Pass(length)
+        self._recording.passes.setdefault(name, own)
+        trains = name.startswith("train")
+        done = 0
+        for batch in batches:
+            yield self._seen(own, done, batch)
+            done += 1
+            if self._has_enough(done, trains):
+                break
+        else:
+            own.length = done
+            return
+
+        end = min(math.inf if length is None else length, self._limit(name))
+        last: tuple[int, Any] | None
+        if seek is not None and done + 1 < end < math.inf:
+            if isinstance(batches, Generator):
+                batches.close()
+            last = next(enumerate(seek(int(end) - 1), int(end) - 1), None)
+        else:
+            last = _read_on(own, batches, done, end, reach)
+        if last is None:
+            return
+        if trains and length is not None:
+            self._end_epoch_after_next_batch()
+        yield self._seen(own, *last)
+
+    def _has_enough(self, done: int, trains: bool) -> bool:
+        if trains:
+            return self._trainer.global_step >= self._trial.steps
+        return done >= max(FIRST_VALIDATION_BATCHES, self._trial.steps)
+
+    def _limit(self, name: str) -> float:
+        """The batches that the Trainer takes from this loader in an epoch."""
+        if name.startswith("train"):
+            return self._trainer.num_training_batches
+        limits = self._trainer.num_val_batches
+        return limits[int(name.partition(" ")[2] or 0) % len(limits)]
+
+    def _end_epoch_after_next_batch(self) -> None:
+        """Lightning then steps on what has accumulated, validates, and calls the epoch's hooks."""
+        trainer = self._trainer
+        if math.isfinite(trainer.num_training_batches):
+            batches = trainer.fit_loop.epoch_loop.batch_progress.current.ready + 1
+            trainer.fit_loop.max_batches = trainer.val_check_batch = batches
+
+    def _seen(self, own: Pass, number: int, batch: Any) -> Any:
+        seen = SeenBatch(0, ())
+        if self._trial.devices == 1:
+            collated = batch.micro_batches[0][0].batch if isinstance(batch, GlobalBatch) else batch
+            seen = SeenBatch(content_checksum(collated), row_checksums(collated, count_rows(collated) or 1))
+        own.batches[number] = seen
+        return batch
+
+
+def _read_on(own: Pass, batches: Iterator[Any], done: int, end: float, reach: int) -> tuple[int, Any] | None:
+    """The last batch and its number or, if that is out of reach, a nearer one."""
+    left = end - done
+    wanted = int(left) if left <= reach + 1 else reach + 1 if math.isinf(left) else 1
+    kept = deque(enumerate(islice(batches, wanted), done), maxlen=1)
+    read = kept[0][0] + 1 if kept else done
+    if read < done + wanted:
+        own.length = read
+    else:
+        own.misses_last = read < end
+    return kept[0] if kept else None
+
+
+def _has_own_collation(loader: object) -> bool:
+    collate = getattr(loader, "collate_fn", default_collate)
+    return collate not in (default_collate, default_convert) or fetches_in_batches(getattr(loader, "dataset", None))

@@ -72,7 +72,7 @@ STATE = Cause(
     "compute the update from lightning_dpx.gather_batch(...)",
 )
 LOGGED = Cause(
-    "a logged value is no mean over the batch's samples, so the slices' values do not add up to it",
+    "a logged value is no mean over samples, or comes from a list kept by hand, so the slices do not add up to it",
     "log a torchmetrics object, or compute the value from lightning_dpx.gather_batch(...)",
 )
 READS_THE_WORLD = Cause(

@@ -33,14 +33,14 @@ def checked(pair: Pair) -> tuple[str, ...]:
 def unchecked(pair: Pair) -> tuple[str, ...]:
     one = pair.one
     found = [
-        f"the last batch of the {name} loader, which is too far to read to"
+        f"the last batch of the {name} loader, which was not reached"
         for name, own in one.passes.items()
         if own.misses_last
     ]
     if one.error is not None:
         found.append(f"the end of the epoch and its validation, which fail on one device too ({one.error})")
     elif not one.of_kind("validation values") and _can_validate(pair.trial.model):
-        found.append("validation, which did not run; pass its loader as val_data")
+        found.append("validation, which did not run (it needs a loader, such as val_data, and an epoch that ends)")
     if clocks := sorted(pair.ignored & {name for kind in LOGS for name in _names(one, kind)}):
         found.append(f"{', '.join(clocks)}, which two runs on one device do not repeat either")
     if broken := _not_finite(one):

@@ -1,5 +1,6 @@
 """What a recorded run leaves behind, in a form that is small and can be compared."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -68,7 +69,15 @@ class Pass:
 
     length: int | None  # In batches, where the loader tells it or its end was reached.
     batches: dict[int, SeenBatch] = field(default_factory=dict)  # By their number in the whole pass.
-    misses_last: bool = False
+    end: float = math.inf  # How many of its batches the Trainer would take.
+
+    @property
+    def reached(self) -> int:
+        return max(self.batches, default=-1) + 1
+
+    @property
+    def misses_last(self) -> bool:
+        return self.reached < self.end
 
 
 @dataclass

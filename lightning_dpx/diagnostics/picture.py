@@ -50,7 +50,9 @@ def draw(drift: Drift, path: str | os.PathLike[str] | None) -> Figure:
     from matplotlib.figure import Figure
 
     with matplotlib.rc_context(_PLAIN_TEXT):
-        figure = Figure(figsize=(8, 4.2), dpi=130, layout="constrained", facecolor="white")
+        figure = Figure(figsize=(8, 4.5), dpi=130, layout="constrained", facecolor="white")
+        title = f"{drift.model} on {drift.devices} devices: how far from the one-device run?"
+        figure.suptitle(textwrap.fill(title, 70), x=0.01, ha="left", fontweight="bold", parse_math=False)
         _fill(figure.subplots(), drift)
         figure.supxlabel(_caption(drift), x=0.01, ha="left", fontsize=8, color=_GREY, parse_math=False)
         if path is not None:
@@ -73,17 +75,15 @@ def _fill(axes: Axes, drift: Drift) -> None:
 
     _line(axes, drift.stock, "stock DDP", color=_STOCK, marker="s")
     _line(axes, drift.dpx, f"{drift.strategy}{_VIEWS[drift.view]}", color=_DPX, marker="o")
-    _line(axes, drift.training, "for scale, how far training has moved the weights", color=_GREY, linestyle=":")
-    title = f"{drift.model} on {drift.devices} devices: how far from the one-device run?"
-    axes.set_title(title, loc="left", fontweight="bold", parse_math=False)
+    _line(axes, drift.training, "for scale, moved by training", color=_GREY, linestyle=":")
     axes.set_xlabel("optimizer step")
-    axes.set_ylabel("distance of the weights, relative to their size")
+    axes.set_ylabel("relative distance of the weights")
     axes.set_yscale("log")
     axes.set_ylim(_FLOOR / 3, max(10, axes.get_ylim()[1]))
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.grid(axis="y", color="#e5e5e5")
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(loc="best", frameon=False)
+    axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=2, borderaxespad=0, frameon=False)
 
 
 def _line(axes: Axes, curve: Curve, name: str, **style: Any) -> None:
@@ -97,6 +97,7 @@ def _caption(drift: Drift) -> str:
     lines = [
         f"Only devices= changes. Each strategy is compared with its own run on one CPU device, in {drift.precision}."
     ]
+    lines.append("Stock DDP gives each device a whole batch of the loader; dpx shares one batch between the devices.")
     if 0 in (*drift.dpx.distances.values(), *drift.stock.distances.values()):
         lines.append(f"A distance of 0 is drawn at {_FLOOR:g}.")
     for name, curve in (("Stock DDP", drift.stock), (drift.strategy, drift.dpx)):

@@ -55,6 +55,7 @@ class Shortcut:
         self._trial = trial
         self._recording = recording
         self._loaders: Counter[str] = Counter()
+        self._whole_epoch: float | None = None  # In batches, once the Trainer's count has been cut.
 
     def process_dataloader(self, process: Callable[[object], Any], loader: Any) -> object:
         """Around the strategy's method of this name."""
@@ -94,26 +95,28 @@ class Shortcut:
         seek: Callable[[int], Iterator[Any]] | None = None,
     ) -> Iterator[Any]:
         own = Pass(length)
-        self._recording.passes.setdefault(name, own)
+        if self._trainer.current_epoch == 0:
+            self._recording.passes.setdefault(name, own)
         trains = name.startswith("train")
         done = 0
         for batch in batches:
+            own.end = min(math.inf if length is None else length, self._limit(name))
             yield self._seen(own, done, batch)
             done += 1
             if self._has_enough(done, trains):
                 break
         else:
-            own.length = done
+            own.length = own.end = done
             return
 
-        end = min(math.inf if length is None else length, self._limit(name))
         last: tuple[int, Any] | None
-        if seek is not None and done + 1 < end < math.inf:
+        if seek is not None and done + 1 < own.end < math.inf:
             if isinstance(batches, Generator):
                 batches.close()
-            last = next(enumerate(seek(int(end) - 1), int(end) - 1), None)
+            number = int(own.end) - 1
+            last = next(enumerate(seek(number), number), None)
         else:
-            last = _read_on(own, batches, done, end, reach)
+            last = _read_on(own, batches, done, reach)
         if last is None:
             return
         if trains and length is not None:
@@ -128,7 +131,7 @@ class Shortcut:
     def _limit(self, name: str) -> float:
         """The batches that the Trainer takes from this loader in an epoch."""
         if name.startswith("train"):
-            return self._trainer.num_training_batches
+            return self._whole_epoch or self._trainer.num_training_batches
         limits = self._trainer.num_val_batches
         return limits[int(name.partition(" ")[2] or 0) % len(limits)]
 
@@ -136,6 +139,7 @@ class Shortcut:
         """Lightning then steps on what has accumulated, validates, and calls the epoch's hooks."""
         trainer = self._trainer
         if math.isfinite(trainer.num_training_batches):
+            self._whole_epoch = self._whole_epoch or trainer.num_training_batches
             batches = trainer.fit_loop.epoch_loop.batch_progress.current.ready + 1
             trainer.fit_loop.max_batches = trainer.val_check_batch = batches
 
@@ -148,16 +152,15 @@ class Shortcut:
         return batch
 
 
-def _read_on(own: Pass, batches: Iterator[Any], done: int, end: float, reach: int) -> tuple[int, Any] | None:
+def _read_on(own: Pass, batches: Iterator[Any], done: int, reach: int) -> tuple[int, Any] | None:
     """The last batch and its number or, if that is out of reach, a nearer one."""
-    left = end - done
-    wanted = int(left) if left <= reach + 1 else reach + 1 if math.isinf(left) else 1
+    left = max(0, own.end - done)
+    is_too_far = reach + 1 < left < math.inf
+    wanted = 1 if is_too_far else int(min(left, reach + 1))
     kept = deque(enumerate(islice(batches, wanted), done), maxlen=1)
     read = kept[0][0] + 1 if kept else done
     if read < done + wanted:
-        own.length = read
-    else:
-        own.misses_last = read < end
+        own.length = own.end = read
     return kept[0] if kept else None
 
 

@@ -4,6 +4,7 @@ Shuffling and augmentation draw other numbers under the strategy, so batches nee
 counts against the strategy only if no seed changes it there, and no seed gives it under stock Lightning.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
@@ -29,8 +30,12 @@ def _samples_of_epoch(own: Pass, numbers: list[int]) -> list[int] | None:
     return sorted(_rows(own, numbers)) if len(numbers) == own.length else None
 
 
+_LENGTH = Trait(
+    lambda own, _: f"at least {own.reached}" if own.length is None else own.length,
+    "has {ours} batches, and {theirs} under stock Lightning",
+)
 _TRAITS = (
-    Trait(lambda own, _: own.length, "has {ours} batches, and {theirs} under stock Lightning"),
+    _LENGTH,
     Trait(
         lambda own, numbers: [len(own.batches[number].rows) for number in numbers],
         "gives batches of {ours} samples, and of {theirs} under stock Lightning",
@@ -63,6 +68,14 @@ class _Suspicion(NamedTuple):
             return None
         return self.trait.value(own, self.numbers)
 
+    def tells_apart(self, one: Recording, stock: Recording) -> bool:
+        ours = one.passes[self.loader]
+        theirs = stock.passes[self.loader]
+        if self.trait is _LENGTH and None in (ours.length, theirs.length):
+            return any(own.reached > (other.length or math.inf) for own, other in ((ours, theirs), (theirs, ours)))
+        values = self.value_in(one), self.value_in(stock)
+        return None not in values and values[0] != values[1]
+
 
 def check_data(trial: Trial, one: Recording, leash: Leash) -> DataCheck:
     trial = replace(trial, devices=1, purpose="to check the data")
@@ -79,7 +92,7 @@ def check_data(trial: Trial, one: Recording, leash: Leash) -> DataCheck:
         if name in stock.passes
         for trait in _TRAITS
     ]
-    suspicions = [each for each in suspicions if each.value_in(one) != each.value_in(stock)]
+    suspicions = [each for each in suspicions if each.tells_apart(one, stock)]
     for strategy in (trial.strategy, STOCK):
         for offset in range(1, _SEEDS):
             if not suspicions:

@@ -9,6 +9,7 @@ import io
 import logging
 import os
 import socket
+import sys
 import time
 import warnings
 from collections.abc import Callable
@@ -119,9 +120,18 @@ def _as_rank(trial: Trial, function: Callable[[Trial], T]) -> T:
     gc.freeze()  # Collecting the parent's objects would copy their pages, which takes longer than a small trial.
     logging.disable(logging.WARNING)
     warnings.simplefilter("ignore")
+    if trial.strategy == STOCK and trial.devices > 1:
+        _silence_native_warnings()
     if not _is_first_process():
         _wait_for_the_first()
     return function(trial)
+
+
+def _silence_native_warnings() -> None:
+    """Each rank of stock DDP would advise against find_unused_parameters, which the user has not set."""
+    if sys.stderr is sys.__stderr__:
+        sys.stderr = os.fdopen(os.dup(2), "w", buffering=1)
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
 
 
 def _wait_for_the_first() -> None:

@@ -28,7 +28,8 @@ from lightning_dpx.plan import describe_slices
 
 PROFILES = ["auto", "cpu", "gpu", "gpu_x4", "gpu_x8", "slurm", "torchrun"]
 STRATEGIES = {"ddp": "dpx_ddp", "ddp_spawn": "dpx_ddp_spawn", "dp": "dpx_dp"}
-SHORT = ["trainer.max_epochs=1", "model.width=4", "trainer.precision=64-true", "trainer.enable_progress_bar=false"]
+TUNED = ["trainer.max_epochs=1", "model.width=4", "trainer.precision=64-true", "trainer.enable_progress_bar=false"]
+SHORT = [*TUNED, "hardware.num_workers=0"]  # The search for workers takes longer than such a run.
 
 
 def dpx(*arguments, status=0, processes=1, environment=None):
@@ -133,7 +134,7 @@ def test_a_sweep_over_seeds_under_torchrun_has_one_folder_a_job():
 
 
 def test_slurm_through_its_variables():
-    assert "2 x cpu on 2 nodes" in dpx("train", "hardware=slurm", *SHORT, processes=2, environment=slurm)
+    assert "2 x cpu on 2 nodes" in dpx("train", "hardware=slurm", *TUNED, processes=2, environment=slurm)
     dpx("train", *SHORT, "strategy.namespace=pytorch_lightning", "hydra.run.dir=alone")
     assert_close(weights("outputs/slurm-77.0"), weights("alone"))
 

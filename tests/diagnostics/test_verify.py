@@ -86,6 +86,11 @@ def test_the_short_last_batch_of_a_stream_is_reached():
     assert result.step == 4  # Lightning reads a stream one batch ahead.
 
 
+def test_each_of_several_loaders_goes_to_its_last_batch():
+    model = with_loss(lambda s, b: each(s, b[0]).mean() + each(s, b[1]).mean() * (1 + (b[1][2][0] == 50)))()
+    assert verified(model, [loader(51, 7), loader(51, 7)]).step == 3
+
+
 class WarmingUp(PlainSGD):
     samples = 0
 
@@ -214,6 +219,11 @@ def test_what_was_out_of_reach_is_said(monkeypatch):
     result = verified(Broken(), DataLoader(Stream(rows(70)), 7), val_data=loader())
     assert result and "the epoch's last batch" not in result.checked
     assert "Not checked: the last batch of the train loader" in str(result) and "no such file" in str(result)
+
+
+def test_a_last_batch_that_max_steps_cuts_off_is_not_claimed():
+    result = verified(Net(), loader(50, 8), strategy="dpx_dp", trainer={"max_steps": 2})
+    assert result and result.steps == 2 and "the epoch's last batch" not in result.checked
 
 
 def test_float32_is_used_where_needed_and_adam_does_not_amplify_its_rounding():

@@ -17,6 +17,7 @@ from torchmetrics import Metric
 
 from lightning_dpx.adapter.namespace import find, namespace_of
 from lightning_dpx.data.fingerprint import index_checksum
+from lightning_dpx.data.sliced_loader import GlobalBatch
 from lightning_dpx.diagnostics.leash import Leash
 from lightning_dpx.diagnostics.observations import Kind, Moment, Observation, Recording, Sketch, Value
 from lightning_dpx.diagnostics.shortcut import Shortcut
@@ -117,6 +118,7 @@ class _Recorder:
         self._trial = trial
         self._leash = leash
         self._batch = 0
+        self._place: tuple[int, int] | None = None
         self._step = 0
         self._repeats: Counter[Kind] = Counter()
         self._is_validating = False
@@ -157,26 +159,33 @@ class _Recorder:
     def on_train_epoch_start(self, trainer: Trainer, module: nn.Module) -> None:
         self.recording.is_ending = False
 
-    def on_train_batch_start(self, trainer: Trainer, module: nn.Module, *_: object) -> None:
-        if self._batch:
-            self._observe_state(trainer, module)
-        self._batch += 1
+    def _begin_batch(self, trainer: Trainer, module: nn.Module, batch_idx: int) -> None:
+        place = (trainer.current_epoch, batch_idx)
+        if place == self._place:  # The strategy has taken the batch back, and runs it again.
+            observations = self.recording.observations.items()
+            self.recording.observations = {at: seen for at, seen in observations if at.batch != self._batch}
+        else:
+            if self._batch:
+                self._observe_state(trainer, module)
+            self._batch += 1
+        self._place = place
         self._step = trainer.global_step
         self._repeats.clear()
-        if (strategy := self._strategy(trainer)) is None:
-            return
-        batch = strategy.parts.steps.batch
-        assert batch is not None
-        indices = batch.loaded.indices
-        self._observe(
-            "samples", {"size": batch.loaded.size, "indices": 0 if indices is None else index_checksum(indices)}
-        )
+
+    def on_train_batch_start(self, trainer: Trainer, module: nn.Module, batch: object, batch_idx: int) -> None:
+        self._begin_batch(trainer, module, batch_idx)
+        if (strategy := self._strategy(trainer)) is not None:
+            assert strategy.parts.steps.batch is not None
+            self._observe_samples(strategy.parts.steps.batch.loaded)
+
+    def _observe_samples(self, loaded: GlobalBatch) -> None:
+        indices = 0 if loaded.indices is None else index_checksum(loaded.indices)
+        self._observe("samples", {"size": loaded.size, "indices": indices})
+        real = [micro_batch.batch for own in loaded.micro_batches for micro_batch in own if micro_batch.rows]
         tensors: list[Tensor] = []
-        apply_to_collection(
-            [own.batch for own in batch.real_micro_batches()], Tensor, tensors.append, allow_frozen=True
-        )
+        apply_to_collection(real, Tensor, tensors.append, allow_frozen=True)
         plain = [each for each in tensors if type(each) is Tensor and each.is_floating_point()]
-        self.recording.energy[self._batch] = sum(float(each.double().square().sum()) for each in plain)
+        self.recording.energy[self._batch] = sum(float(each.detach().double().square().sum()) for each in plain)
 
     def on_before_backward(self, trainer: Trainer, module: nn.Module, loss: Tensor) -> None:
         self.recording.single_precision |= loss.dtype != torch.float64

@@ -51,7 +51,7 @@ class Verification:
     def __str__(self) -> str:
         lines = self._agreement() if self.agrees else self._diagnosis()
         if self.view is not None:
-            reason = f" ({self.view_reason.rstrip('.')})" if self.view_reason else ""
+            reason = f", because {self.view_reason}" if self.view_reason else ""
             lines.append(f"View: {_VIEWS[self.view]}{reason}.")
         return "\n".join(lines + [f"Not checked: {each}." for each in self.unchecked])
 

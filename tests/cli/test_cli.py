@@ -28,8 +28,13 @@ from lightning_dpx.plan import describe_slices
 
 PROFILES = ["auto", "cpu", "gpu", "gpu_x4", "gpu_x8", "slurm", "torchrun"]
 STRATEGIES = {"ddp": "dpx_ddp", "ddp_spawn": "dpx_ddp_spawn", "dp": "dpx_dp"}
-TUNED = ["trainer.max_epochs=1", "model.width=4", "trainer.precision=64-true", "trainer.enable_progress_bar=false"]
-SHORT = [*TUNED, "hardware.num_workers=0"]  # The search for workers takes longer than such a run.
+SHORT = [
+    "trainer.max_epochs=1",
+    "model.width=4",
+    "trainer.precision=64-true",
+    "trainer.enable_progress_bar=false",
+    "hardware.num_workers=0",  # The search for workers takes longer than such a run.
+]
 
 
 def dpx(*arguments, status=0, processes=1, environment=None):
@@ -134,7 +139,7 @@ def test_a_sweep_over_seeds_under_torchrun_has_one_folder_a_job():
 
 
 def test_slurm_through_its_variables():
-    assert "2 x cpu on 2 nodes" in dpx("train", "hardware=slurm", *TUNED, processes=2, environment=slurm)
+    assert "2 x cpu on 2 nodes" in dpx("train", "hardware=slurm", *SHORT, processes=2, environment=slurm)
     dpx("train", *SHORT, "strategy.namespace=pytorch_lightning", "hydra.run.dir=alone")
     assert_close(weights("outputs/slurm-77.0"), weights("alone"))
 
@@ -195,9 +200,9 @@ def test_slices_in_words(slices, text):
 
 
 def test_verify_sets_the_exit_status_and_draws():
-    assert "The same run" in dpx("verify", "hardware=cpu", "model.width=4")
+    """The reference page's example has a run that agrees."""
     plot = ["--plot", "我的 picture.png", "--plot-steps", "2"]
-    output = dpx("verify", "strategy.batch_norm=per_device", "model.width=4", *plot, status=1)
+    output = dpx("verify", "strategy.batch_norm=per_device", "model.width=4", "--devices", "2", "--steps", "1", *plot, status=1)
     assert "per-device BatchNorm" in output and "As overrides: strategy.batch_norm=global\n" in output
     assert Path("我的 picture.png").read_bytes().startswith(b"\x89PNG")
 

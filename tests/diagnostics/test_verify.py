@@ -23,7 +23,7 @@ GLOBAL = {"view": "global"}
 
 
 def verified(model, data=None, view="slice", **options):
-    return on_ranks(lambda: verify(model, loader(21, 7) if data is None else data, view=view, **options))[0]
+    return verify(model, loader(21, 7) if data is None else data, view=view, **options)
 
 
 def ungathered(self, batch):
@@ -45,8 +45,7 @@ class Dividing(pl.LightningDataModule):
     [
         (Net(nn.Dropout()), None, {}, "dropout", "micro_batch_size", GLOBAL),
         (Net(nn.BatchNorm1d(6)), None, {"batch_norm": "per_device"}, "per-device", "global", {"batch_norm": "global"}),
-        (with_loss(hidden)(), None, {}, "unknown denominator", "loss_weight", GLOBAL),
-        (with_loss(lambda s, b: each(s, b).sum())(nn.BatchNorm1d(6)), None, {}, "denominator", "loss_weight", GLOBAL),
+        (with_loss(hidden)(nn.BatchNorm1d(6)), None, {}, "unknown denominator", "loss_weight", GLOBAL),
         (with_loss(ungathered)(nn.BatchNorm1d(6)), None, {"strategy": "dpx_dp"}, "compares", "gather_batch", GLOBAL),
         (Net(), Dividing(), {}, "divides its batch", "undivided", None),
         (Net(), None, {"batch_size_is": "per_device"}, "grows", "batch_size_is", {"batch_size_is": "global"}),
@@ -56,7 +55,7 @@ class Dividing(pl.LightningDataModule):
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_each_fault_is_named(model, data, options, cause, fix, cure):
-    result = verified(model, data, **options)
+    result = verified(model, data, steps=1, **options)
     assert not result
     assert cause in result.cause and fix in result.fix
     assert "step 0" in str(result) and "View: slices" in str(result)

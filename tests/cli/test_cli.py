@@ -202,7 +202,9 @@ def test_slices_in_words(slices, text):
 def test_verify_sets_the_exit_status_and_draws():
     """The reference page's example has a run that agrees."""
     plot = ["--plot", "我的 picture.png", "--plot-steps", "2"]
-    output = dpx("verify", "strategy.batch_norm=per_device", "model.width=4", "--devices", "2", "--steps", "1", *plot, status=1)
+    output = dpx(
+        "verify", "strategy.batch_norm=per_device", "model.width=4", "--devices", "2", "--steps", "1", *plot, status=1
+    )
     assert "per-device BatchNorm" in output and "As overrides: strategy.batch_norm=global\n" in output
     assert Path("我的 picture.png").read_bytes().startswith(b"\x89PNG")
 

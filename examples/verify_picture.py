@@ -53,7 +53,7 @@ if __name__ == "__main__":
     pl.seed_everything(0, verbose=False)
     train = DataLoader([sentence(number) for number in range(500)], batch_size=16, shuffle=True, collate_fn=pad)
     val = DataLoader([sentence(number) for number in range(500, 550)], batch_size=16, collate_fn=pad)
-    report = lightning_dpx.verify(DropoutTransformer(), train, val_data=val, devices=4, view="global")
+    report = lightning_dpx.verify(DropoutTransformer(), train, val_data=val, devices=4)
     print(report)
     path = sys.argv[1] if sys.argv[1:] else "verify.png"
     report.plot(path)

@@ -60,7 +60,7 @@ def plan(config: DictConfig, *, as_json: bool) -> None:
     )
     rows = [
         ("strategy", made.strategy),
-        ("view", made.view),
+        ("view", made.describe_view()),
         ("devices", f"{made.devices} x {made.accelerator} on {made.nodes} node{'s' * (made.nodes > 1)}"),
         *(
             (f"{each.name} loader", f"{each.verdict}{f' ({each.reason})' if each.reason else ''}")

@@ -26,7 +26,8 @@ def explain(pair: Pair, first: Difference) -> Cause:
         return causes.COMPRESSION
     if first.kind == "learning rate":
         return causes.SCHEDULE
-    if pair.many.view != "slice":
+    view = pair.many.evaluation_view if first.kind == "validation values" else pair.many.view
+    if view != "slice":
         return causes.READS_THE_WORLD
     return _on_slices(pair, first)
 

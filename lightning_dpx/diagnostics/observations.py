@@ -87,6 +87,7 @@ class Recording:
     passes: dict[str, Pass] = field(default_factory=dict)
     view: str | None = None
     view_reason: str = ""
+    evaluation_view: str | None = None
     notes: dict[str, str] = field(default_factory=dict)
     single_precision: bool = False
     error: str | None = None

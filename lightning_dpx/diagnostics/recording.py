@@ -151,7 +151,8 @@ class _Recorder:
     def _note_plan(self, trainer: Trainer) -> None:
         if (strategy := self._strategy(trainer)) is not None and (plan := strategy.plan) is not None:
             self.recording.view = plan.view
-            self.recording.view_reason = getattr(plan, "view_reason", "")
+            self.recording.view_reason = plan.view_reason
+            self.recording.evaluation_view = plan.evaluation_view if "val" in self.recording.passes else None
             self.recording.notes = dict(strategy.parts.parallelism.notes.by_topic)
 
     # Training

@@ -33,7 +33,7 @@ def find_remedy(pair: Pair, cause: Cause) -> Remedy:
         tried = pair.with_options(f"to try {spelled(changes)}", changes)
         if tried.one.error == pair.one.error and tried.agrees():
             text = f"pass {spelled(changes)} (tried: the runs then agree)"
-            if "view" in changes and cause.advice:
+            if changes.get("view") == "global" and cause.advice:
                 text += f". To stay on slices (not tried): {cause.advice}"
             return Remedy(text, changes)
         failed.append(spelled(changes))
@@ -50,7 +50,10 @@ def _candidates(pair: Pair) -> Iterator[dict[str, object]]:
         yield from ({name: value} for name, value in resets.items())
     if resets:
         yield resets
-    if pair.many.view != "global" and pair.trial.options.get("view") != "global":
+    if pair.trial.options.get("view") == "global":
+        if pair.failure is not None:
+            yield {"view": "auto"}
+    elif pair.many.view != "global" or pair.many.evaluation_view == "slice":
         resets = {**resets, "view": "global"}
         yield resets
     if pair.trial.strategy == "dpx_dp":

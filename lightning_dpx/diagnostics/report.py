@@ -33,7 +33,8 @@ class Verification:
     fix: str | None = None
     fix_options: dict[str, object] | None = None  # Arguments of ``verify`` with which the runs agreed.
     view: str | None = None  # That ran on several devices. None if that run failed before its first step.
-    view_reason: str = ""
+    view_reason: str = ""  # Why it was slices.
+    evaluation_view: str | None = None  # None if there was no validation.
     differing: tuple[str, ...] = ()  # All that differs, such as "loss" and "buffers".
     checked: tuple[str, ...] = ()
     unchecked: tuple[str, ...] = ()
@@ -52,6 +53,8 @@ class Verification:
         lines = self._agreement() if self.agrees else self._diagnosis()
         if self.view is not None:
             reason = f", because {self.view_reason}" if self.view_reason else ""
+            if self.evaluation_view is not None and self.evaluation_view != self.view:
+                reason += f"; in validation, {_VIEWS[self.evaluation_view]}"
             lines.append(f"View: {_VIEWS[self.view]}{reason}.")
         return "\n".join(lines + [f"Not checked: {each}." for each in self.unchecked])
 

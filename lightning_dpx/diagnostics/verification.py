@@ -162,6 +162,7 @@ def _report(pair: Pair, **findings: Any) -> Verification:
         "gradient_distance": largest_gradient_distance(pair.one, pair.many),
         "view": pair.many.view,
         "view_reason": pair.many.view_reason,
+        "evaluation_view": pair.many.evaluation_view,
         "trial": pair.trial,
     }
     return Verification(**(common | findings))

@@ -172,10 +172,11 @@ def test_a_plan_for_hardware_that_is_not_here():
         )
     )
     assert (plan["devices"], plan["global_batch"], plan["steps_per_epoch"]) == (1024, 1024, 2)
+    assert plan["view"] == "slice" and "batch_size_is" in plan["view_reason"]
     assert plan["effective_lr"] == [pytest.approx(0.4)]
     assert plan["gradient_bytes"] == plan["optimizer_bytes"] == 4 * sum(p.numel() for p in DigitsNet().parameters())
     table = " ".join(dpx("plan", *overrides[:2]).split())
-    assert "leaves 960 of 1024 devices idle" in table
+    assert "leaves 960 of 1024 devices idle" in table and "view the global batch" in table
     assert "slices 64 x 1, so 960 of 1024 devices are idle (raise the batch size to 1024, or use 64 devices)" in table
     assert re.search(
         r"workers +3 a process, 3 in all", dpx("plan", "hardware=gpu_x4", "strategy=dp", "hardware.num_workers=3")

@@ -195,12 +195,21 @@ def test_no_false_alarm(model, options):
     assert result.precision == "float64"
 
 
-@pytest.mark.parametrize(("view", "middle"), [("slice", nn.BatchNorm1d(6)), ("global", nn.Dropout())])
+def test_a_first_step_that_runs_again_on_slices_counts_once():
+    def asking(self, batch):
+        return each(self, batch).mean() + 0 * getattr(self, "global_" + "rank")  # Only running it shows the name.
+
+    result = verified(with_loss(asking)(), view="auto", val_data=loader())
+    assert result and result.steps == 3
+    assert "View: slices, because the step reads global_rank; in validation, the global view." in str(result)
+
+
+@pytest.mark.parametrize(("view", "middle"), [("slice", nn.BatchNorm1d(6)), ("auto", nn.Dropout())])
 def test_the_report_of_an_exact_run_says_what_was_checked(view, middle):
     shuffled = loader(75, 7, shuffle=True, generator=torch.Generator().manual_seed(1))
     result = verified(Logging(middle), shuffled, view=view, val_data=loader(62, 4))
     assert result, result
-    assert (result.view, result.steps) == (view, 4)
+    assert (result.view, result.steps) == ("global" if view == "auto" else view, 4)
     assert result.checked[-3:] == (
         "the epoch's last batch",
         "validation values on 11 of 16 batches",

@@ -1,12 +1,10 @@
-"""Draw a drift. Only this module needs matplotlib, and only when it draws."""
+"""Draw a drift. matplotlib is imported only then."""
 
 from __future__ import annotations
 
-import io
 import math
 import os
 import textwrap
-from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -47,10 +45,11 @@ def check_request(path: str | os.PathLike[str] | None, steps: int) -> None:
 
 def draw(drift: Drift, path: str | os.PathLike[str] | None) -> Figure:
     import matplotlib
-    from matplotlib.figure import Figure
+
+    from lightning_dpx.diagnostics.figure import NotebookFigure
 
     with matplotlib.rc_context(_PLAIN_TEXT):
-        figure = Figure(figsize=(8, 4.5), dpi=130, layout="constrained", facecolor="white")
+        figure = NotebookFigure(figsize=(8, 4.5), dpi=130, layout="constrained", facecolor="white")
         title = f"{drift.model} on {drift.devices} devices: how far from the one-device run?"
         figure.suptitle(textwrap.fill(title, 70), x=0.01, ha="left", fontweight="bold", parse_math=False)
         _fill(figure.subplots(), drift)
@@ -60,14 +59,7 @@ def draw(drift: Drift, path: str | os.PathLike[str] | None) -> Figure:
                 figure.savefig(path)
             except OSError as error:
                 raise ConfigurationError(f"{path} cannot be written: {error.strerror}. Pass another file.") from error
-    vars(figure)["_repr_png_"] = partial(_as_png, figure)  # A notebook shows it, also where pyplot has never run.
     return figure
-
-
-def _as_png(figure: Figure) -> bytes:
-    file = io.BytesIO()
-    figure.savefig(file, format="png")
-    return file.getvalue()
 
 
 def _fill(axes: Axes, drift: Drift) -> None:

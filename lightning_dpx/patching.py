@@ -22,13 +22,18 @@ class Override:
     def __reduce__(self) -> tuple[object, ...]:
         if self._shadows:
             return operator.getitem, ([self.__wrapped__], 0)
-        return partial, (getattr(type(self._owner), self._name), self._owner)
+        return partial, (_call_method, self._owner, self._name)
 
     def remove(self) -> None:
         if self._shadows:
             vars(self._owner)[self._name] = self.__wrapped__
         else:
             vars(self._owner).pop(self._name, None)
+
+
+def _call_method(owner: object, name: str, /, *args: object, **kwargs: object) -> object:
+    """By name, since pickle cannot find a method whose name starts with two underscores."""
+    return getattr(type(owner), name)(owner, *args, **kwargs)
 
 
 @contextmanager

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import inspect
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from torch import nn
@@ -12,7 +14,7 @@ from lightning_dpx.adapter.rank_watch import is_collective
 from lightning_dpx.checkpoint.entry import Entry
 from lightning_dpx.options import Options
 from lightning_dpx.parallel.replicas import is_compiled
-from lightning_dpx.step.reading import Reading
+from lightning_dpx.step.reading import Reading, own_names
 from lightning_dpx.view_choice import ViewChoice
 
 if TYPE_CHECKING:
@@ -66,7 +68,7 @@ def look_at_code(trainer: Trainer, training: ViewChoice, evaluation: ViewChoice)
         for holder in holders
         for name in dir(holder)
         if name.startswith("on_") and not any(stage in name for stage in _OTHER_STAGES[call])
-        if is_users(hook := getattr(holder, name))
+        if is_users(hook := inspect.getattr_static(holder, name))
     ]
     # A collective at an epoch's end would count each row once a rank, and by then it is too late.
     functions = Reading([hook for _, hook in hooks], holders, follows_objects=True).functions
@@ -74,19 +76,28 @@ def look_at_code(trainer: Trainer, training: ViewChoice, evaluation: ViewChoice)
     for stage, choice in stages.items():
         if collectives:
             choice.take_slices(f"a hook calls the collective {collectives[0]}")
-        step = "training_step" if stage == "train" else f"{stage}_step"
-        if read := sorted(Reading([getattr(module, step)], [module], follows_objects=False).names & {*_RANKS, *_SIZES}):
-            choice.take_slices(f"{step} reads {read[0]}")
-        own = [
-            hook
-            for name, hook in hooks
-            if "transfer" in name or name.startswith((f"on_{stage}_batch", f"on_{stage}_epoch_end"))
-        ]
-        if Reading(own, holders, follows_objects=False).names.intersection(_SIZES):
-            choice.take_slices("a hook that handles batches or their results reads world_size")
-        ends = [hook for name, hook in hooks if name in (f"on_{stage}_epoch_end", f"on_{stage}_end")]
-        if stage != "train" and Reading(ends, holders, follows_objects=False).uses_beyond_comparing(_RANKS):
-            choice.take_slices("a hook at the epoch's end works with each rank's own results")
+        elif reason := _for_ranks(stage, hooks, holders):
+            choice.take_slices(reason)
+
+
+def _for_ranks(stage: str, hooks: Sequence[tuple[str, object]], holders: Sequence[object]) -> str | None:
+    """The first of ``holders`` is the module."""
+
+    def reading(*beginnings: str) -> Reading:
+        return Reading([hook for name, hook in hooks if name.startswith(beginnings)], holders, follows_objects=False)
+
+    # Only the step's own lines: what it calls often reads the rank behind a setting, and the trial will tell.
+    step = "training_step" if stage == "train" else f"{stage}_step"
+    if read := sorted(own_names(getattr(holders[0], step)).intersection([*_RANKS, *_SIZES])):
+        return f"{step} reads {read[0]}"
+    of_batches = reading(
+        "on_before_batch_transfer", "on_after_batch_transfer", f"on_{stage}_batch", f"on_{stage}_epoch_end"
+    )
+    if not of_batches.names.isdisjoint(_SIZES):
+        return "a hook that handles batches or their results reads world_size"
+    if stage != "train" and reading(f"on_{stage}_epoch_end", f"on_{stage}_end").uses_beyond_comparing(_RANKS):
+        return "a hook at the epoch's end works with each rank's own results"
+    return None
 
 
 def has_compiled_code(module: nn.Module) -> bool:

@@ -41,7 +41,6 @@ class UserHooks:
     def __init__(self) -> None:
         self._names: set[str] = set()
         self._using_batch: set[str] = set()
-        self._transfers = False
 
     def scan(self, trainer: Trainer) -> None:
         """Call once all callbacks are known."""
@@ -55,19 +54,23 @@ class UserHooks:
                 places = range(first, first + name.endswith("_batch_end") + 1)
                 if "_batch_" in name and uses_arguments(hook, places):
                     self._using_batch.add(name)
-        holders = (module, vars(trainer)["datamodule"])
-        self._transfers = any(is_users(getattr(holder, name, None)) for holder in holders for name in _TRANSFER)
-        self._transfers |= bool(callbacks_of(trainer, "ThroughputMonitor"))  # It hands the batch to the user's code.
+        if callbacks_of(trainer, "ThroughputMonitor"):  # It hands the batch to the user's code.
+            self._using_batch.update(f"on_{stage}_batch_end" for stage in ("train", "validation", "test"))
 
     def use_batches(self, stage: str) -> bool:
         """Whether any does something with a batch or with its step's outputs, and is not only called with them."""
-        return self._transfers or not self._using_batch.isdisjoint((f"on_{stage}_batch_start", f"on_{stage}_batch_end"))
+        return not self._using_batch.isdisjoint((f"on_{stage}_batch_start", f"on_{stage}_batch_end"))
 
     def any_of(self, *names: str) -> bool:
         return not self._names.isdisjoint(names)
 
     def watch_batches(self, stage: str) -> bool:
         return self.any_of(f"on_{stage}_batch_start", f"on_{stage}_batch_end")
+
+
+def has_transfer_hooks(trainer: Trainer) -> bool:
+    holders = (trainer.lightning_module, vars(trainer)["datamodule"])
+    return any(is_users(getattr(holder, name, None)) for holder in holders for name in _TRANSFER)
 
 
 def is_users(hook: object) -> TypeGuard[Callable[..., object]]:

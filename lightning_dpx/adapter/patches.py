@@ -14,7 +14,7 @@ import torch
 from torch.optim import Optimizer
 
 from lightning_dpx.adapter.averaging import ValidationWeights
-from lightning_dpx.adapter.hooks import UserHooks, as_in_hook, has_compiled_steps
+from lightning_dpx.adapter.hooks import UserHooks, as_in_hook, has_compiled_steps, has_transfer_hooks
 from lightning_dpx.adapter.namespace import callbacks_of
 from lightning_dpx.adapter.optimizers import Optimizers
 from lightning_dpx.adapter.progress import Progress
@@ -23,6 +23,8 @@ from lightning_dpx.adapter.signals import Signals
 from lightning_dpx.adapter.steps import Steps
 from lightning_dpx.comm.rank import Rank
 from lightning_dpx.patching import Patches
+from lightning_dpx.step.views import Views
+from lightning_dpx.view.pending import Pending
 
 if TYPE_CHECKING:
     from lightning.pytorch import LightningModule, Trainer
@@ -33,7 +35,7 @@ def start_with(trainer: Trainer, start: Callable[..., object], patches: Patches)
     patches.wrap(trainer, "_run", start)
 
 
-def for_every_call(trainer: Trainer, signals: Signals, home: Rank, patches: Patches) -> None:
+def for_every_call(trainer: Trainer, signals: Signals, home: Rank, views: Views, patches: Patches) -> None:
     def for_one_rank(count: Callable[[object], int], batch: object) -> float:
         """The monitor multiplies by the world size."""
         return count(batch) / home.group.size if home.has_global_view else count(batch)
@@ -47,8 +49,20 @@ def for_every_call(trainer: Trainer, signals: Signals, home: Rank, patches: Patc
     patches.replace(trainer._signal_connector, "_sigterm_notifier_fn", signals.on_sigterm)
     patches.replace(trainer._signal_connector, "_slurm_sigusr_handler_fn", signals.on_requeue_signal)
     module = trainer.lightning_module
+    if home.group.size > 1:
+        patches.wrap(module, "_LightningModule__to_tensor", _as_logged)
+    if has_transfer_hooks(trainer):
+        patches.wrap(module, "_on_before_batch_transfer", views.through)
+        patches.wrap(module, "_apply_batch_transfer_handler", views.through)
     if has_compiled_steps(module):  # Dynamo fails on the signature check inside self.log.
         patches.replace(module, "log", torch.compiler.disable(module.log))
+
+
+def _as_logged(lightnings: Callable[..., object], value: object, name: str) -> object:
+    """Lightning's clones, detaches and squeezes, each of which a pending sum would write down."""
+    if type(value) is Pending and value.value is None and value.ndim == 0:
+        return value.sums.detached_copy(value)
+    return lightnings(value, name)
 
 
 def for_fit(

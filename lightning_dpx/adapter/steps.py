@@ -102,10 +102,12 @@ class Steps:
         trainer = self._trainer
         module = trainer.lightning_module
         callbacks = [each for each in all_callbacks(trainer) if is_users(type(each))]
-        roots = [module, *callbacks, *variables_of_step(trainer, hook)]
+        schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
+        roots = [module, *callbacks, *schedulers, *variables_of_step(trainer, hook)]
+        roots += [optimizer.param_groups for optimizer in trainer.optimizers]  # A step may set the rate.
         steps_optimizers = hook == "training_step" and not module.automatic_optimization
         if steps_optimizers:
-            roots += [*trainer.optimizers, *(config.scheduler for config in trainer.lr_scheduler_configs)]
+            roots += trainer.optimizers
             roots += [self._optimizers.steps, *filter(None, [getattr(trainer.precision_plugin, "scaler", None)])]
         return State(roots, with_weights=steps_optimizers)
 

@@ -29,10 +29,10 @@ def map_leaves(batch: Any, change: Callable[[Any], Any], is_leaf: Callable[[Any]
     if isinstance(batch, tuple) and hasattr(batch, "_make"):
         return batch._make(map_leaves(each, change, is_leaf) for each in batch)
     if dataclasses.is_dataclass(batch) and not isinstance(batch, type):
-        mapped = copy.copy(batch)  # type: ignore[assignment]
+        record = copy.copy(batch)
         for name in (field.name for field in dataclasses.fields(batch) if hasattr(batch, field.name)):
-            object.__setattr__(mapped, name, map_leaves(getattr(batch, name), change, is_leaf))
-        return mapped
+            object.__setattr__(record, name, map_leaves(getattr(batch, name), change, is_leaf))
+        return record
     return batch
 
 
@@ -57,8 +57,9 @@ def rows_of(batch: object, size: int, window: slice) -> Any:
     """About what collating only those samples would have given."""
 
     def is_column(field: object) -> bool:
-        is_sequence = isinstance(field, list | tuple) and len(field) == size and field is not batch
-        return isinstance(field, Tensor) or (is_sequence and all(row_dim_of(each) is None for each in field))  # type: ignore[attr-defined]
+        if isinstance(field, list | tuple):
+            return len(field) == size and field is not batch and all(row_dim_of(each) is None for each in field)
+        return isinstance(field, Tensor)
 
     def row_dim_of(field: object) -> int | None:
         return row_dim(field, [size]) if isinstance(field, Tensor) else None

@@ -12,8 +12,8 @@ from lightning_dpx.exact.reports import MicroBatchReport
 UNITS = ("count", "size", "rows", "unknown", "given", "sum")
 
 _REMEDY = (
-    'Pass loss_weight=lambda batch: <the denominator>, or loss_weight="sum" for a summed loss, or return a '
-    '"loss_weight" key from training_step.'
+    "If it is a plain mean or sum over items, pass loss_weight=lambda batch: <the denominator>, or "
+    'loss_weight="sum". Any other loss needs the global view, or gather_batch on its items.'
 )
 _NOBODY = -math.inf
 

@@ -50,6 +50,9 @@ def check_parts(
     with ExitStack() as stack:
         stack.enter_context(attributes_set(home, {"group": _Unreachable(), "apart": True, "is_checking": True}))
         stack.enter_context(attributes_set(home, {"forward": home.forward}))
+        for parameter in parallelism.module.parameters():  # A backward of the step's own must not add to them.
+            stack.callback(setattr, parameter, "grad", parameter.grad)
+            parameter.grad = None
         for layer in parallelism.module.modules():  # Dropout is said elsewhere, and BatchNorm is exact.
             if isinstance(layer, torch.nn.modules.batchnorm._BatchNorm) or type(layer).__module__.startswith(
                 "torch.nn."

@@ -28,6 +28,12 @@ def _codes(code: CodeType) -> Iterator[CodeType]:
             yield from _codes(constant)
 
 
+def own_names(function: Any) -> set[str]:
+    """The attributes and globals that a function's own lines name."""
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    return set() if code is None else {name for each in _codes(code) for name in each.co_names}
+
+
 @cache
 def _may_be_for_ranks(module_name: str) -> bool:
     """Whether a module is the project's own, or a library's that imports torch.distributed."""

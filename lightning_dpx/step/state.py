@@ -1,6 +1,5 @@
 """What some objects hold at one moment, in order to take back a step that has to run again."""
 
-import copy
 import sys
 from collections import deque
 from collections.abc import Iterable
@@ -16,12 +15,12 @@ from lightning_dpx.exact.lazy_layers import is_unbuilt
 _MOST_BYTES = 2**30  # Of tensors, which are copied to the host.
 _MOST_ITEMS = 1000  # A longer container is put back, but not looked into.
 _CONTAINERS = (dict, list, set, deque)
-_NOT_STATE = (type, FunctionType, ModuleType, Dataset, DataLoader, Tensor)
+_NOT_STATE = (type, FunctionType, ModuleType, Dataset, DataLoader, torch.optim.Optimizer)
 _FRAMEWORKS = {"lightning", "pytorch_lightning", "lightning_fabric", "lightning_dpx"}
 
 
 class State:
-    """It follows attributes and containers from ``roots``, but not into a framework's own objects."""
+    """It follows attributes and containers from ``roots``, but not into optimizers or a framework's own objects."""
 
     def __init__(self, roots: Iterable[object], *, with_weights: bool) -> None:
         """``with_weights``: an optimizer may step."""
@@ -29,7 +28,9 @@ class State:
         self._generators: list[tuple[torch.Generator, Tensor]] = []
         tensors = self._walk(list(roots))
         parameters = [each for each in tensors if isinstance(each, nn.Parameter)]
-        self._gradients = [(each, each.requires_grad, copy.deepcopy(each.grad)) for each in parameters]
+        self._gradients = [(each, each.requires_grad, each.grad) for each in parameters]
+        if with_weights:
+            tensors += [each.grad for each in parameters if each.grad is not None and not each.grad.is_sparse]
 
         def urgency(tensor: Tensor) -> tuple[bool, int]:
             return isinstance(tensor, nn.Parameter) and not tensor.requires_grad, tensor.numel()
@@ -53,8 +54,10 @@ class State:
             if id(value) in seen:
                 continue
             seen.add(id(value))
-            if type(value) in (Tensor, nn.Parameter):
-                tensors += [value] * (value.layout == torch.strided and not (value.is_meta or value.is_nested))
+            if isinstance(value, Tensor):
+                is_plain = type(value) in (Tensor, nn.Parameter) and value.layout == torch.strided
+                if is_plain and not (value.is_meta or value.is_nested):
+                    tensors.append(value)
             elif isinstance(value, torch.Generator):
                 self._generators.append((value, value.get_state()))
             elif isinstance(value, (*_CONTAINERS, tuple)):

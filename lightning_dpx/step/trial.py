@@ -60,7 +60,8 @@ class Trials:
             self._say(reason, "In that step each rank had all rows, so a value gathered or summed there is too large.")
         choice.last_used = choice.name
         views.all_need_slices = False
-        views.noticed = None
+        if not choice.is_global:  # Otherwise it came after the step's report, and goes with the next.
+            views.noticed = None
 
     def _attempt(self, batch: Callable[[], None]) -> str | None:
         """The reason for slices, if the batch has to run again."""

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -24,6 +25,8 @@ from lightning_dpx.view.noise import cutting_noise
 from lightning_dpx.view.split import Rows
 from lightning_dpx.view.tensor import Sliced, View
 from lightning_dpx.view_choice import ViewChoice
+
+T = TypeVar("T")
 
 
 class NeedsSlicesError(ViewError):
@@ -50,6 +53,7 @@ class Views:
         self._metrics = metrics
         self._known_rows: dict[int, Rows] = {}
         self._rows: dict[int, Rows] = {}  # Of this batch, by the size of each loader's part.
+        self._of_loop: View | None = None
         self._shares_batch = False
         self._parameters: list[Tensor] = []
 
@@ -69,15 +73,15 @@ class Views:
         parallelism = self._parallelism
         if not self.choice.is_global:
             return combine(_for_each_loader(_as_slices, fetched), parallelism.layout.devices, parallelism.notes)
-        view = self.view = View(parallelism.home, parallelism.notes)
+        self.view = View(parallelism.home, parallelism.notes)
+        # Tensors that the loop only hands on belong to a view of their own, and are never gathered.
+        view = self._of_loop = self.view if is_watched else View(parallelism.home, parallelism.notes)
         self._rows = {}
         self.is_watched = self.is_watching = is_watched
         loaded, by_loader = combine(_for_each_loader(partial(self._as_global, view), fetched), 1, parallelism.notes)
         is_empty = loaded.micro_batches[0][0].batch is None
         if self.choice.is_on_trial and self._rows and not (is_empty or view.census.alive()):
             raise NeedsSlicesError("the batch has no tensor with a row for each sample")
-        if not is_watched:  # The loop only hands these tensors on, so they need never be gathered.
-            view.census.forget()
         return loaded, by_loader
 
     def _as_global(self, view: View, loaded: GlobalBatch) -> GlobalBatch:
@@ -101,8 +105,16 @@ class Views:
             self._known_rows[size] = Rows(parallelism.layout.slices(size), parallelism.group.rank, parallelism.devices)
         return self._known_rows[size]
 
+    def through(self, hook: Callable[..., UserBatch], batch: UserBatch, *args: object, **kwargs: object) -> UserBatch:
+        """Call a transfer hook of the user's. Whatever it keeps of the batch will be gathered."""
+        if self.view is None or self._of_loop is None or self.is_watched:
+            return hook(batch, *args, **kwargs)
+        self.is_watching = True
+        moved = hook(from_whole(batch, {}, self.view), *args, **kwargs)
+        return from_whole(moved, {}, self._of_loop)
+
     def end_batch(self) -> None:
-        self.view = None
+        self.view = self._of_loop = None
         self.can_take_back = self.is_watching = False
 
     @property
@@ -225,5 +237,5 @@ def _as_slices(loaded: GlobalBatch) -> GlobalBatch:
     return replace(loaded, micro_batches=loaded.recut(), form="sliced")
 
 
-def _put_back(hooks: dict[int, object], originals: dict[int, object]) -> None:
+def _put_back(hooks: dict[int, T], originals: dict[int, T]) -> None:
     hooks.update({key: hook for key, hook in originals.items() if key in hooks})

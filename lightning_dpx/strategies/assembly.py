@@ -43,6 +43,7 @@ from lightning_dpx.step.engine import StepEngine
 from lightning_dpx.step.views import Views
 from lightning_dpx.strategies.planning import Topology, make_plan
 from lightning_dpx.view.autograd import watching_autograd
+from lightning_dpx.view.blocks import hasten_blocks
 
 if TYPE_CHECKING:
     from lightning.pytorch import LightningModule, Trainer
@@ -245,12 +246,13 @@ class Assembly:
         look_at_code(trainer, views.training, views.evaluation)
         if views.training.is_global or views.evaluation.is_global:
             self._patches.enter_context(watching_autograd(lambda: views.view))
+            hasten_blocks(module, self._patches)
         self._hooks.scan(trainer)
         seed_lazy_layers(module, self._seeds.call, parallelism.home.device, self._patches)
         parallelism.set_up(self._patches, training=self.trains, manual_optimization=is_manual)
         self._metrics.install(metric_holders(module, all_callbacks(trainer)), parallelism.group, self._patches)
         views.enter(views.training if self.trains else views.evaluation)
-        patches.for_every_call(trainer, self._signals, parallelism.home, self._patches)
+        patches.for_every_call(trainer, self._signals, parallelism.home, views, self._patches)
         if not self.trains:
             return
 

@@ -30,7 +30,7 @@ CurrentView = Callable[[], View | None]
 def watching_autograd(current: CurrentView) -> Iterator[None]:
     # Function.apply calls on to this base class, also where a project has bound `apply` early.
     _FUNCTION.apply = classmethod(_apply)
-    Tensor.register_hook = lambda tensor, hook: _register_hook(current(), tensor, hook)  # type: ignore[method-assign, assignment]
+    Tensor.register_hook = lambda tensor, hook: _register_hook(current(), tensor, hook)  # type: ignore[method-assign]
     run = partial(_run_backward, current, torch.autograd._engine_run_backward)
     try:
         with attributes_set(torch.autograd, {"_engine_run_backward": run}):

@@ -22,7 +22,7 @@ class Facade(Tensor):
     is_nested = False
     is_sparse = False
 
-    def size(self, dim: int | None = None) -> Any:  # type: ignore[override]
+    def size(self, dim: int | None = None) -> Any:
         return self.global_shape if dim is None else self.global_shape[dim]
 
     def dim(self) -> int:
@@ -54,16 +54,14 @@ class Census(Generic[F]):
 
     def __init__(self) -> None:
         self._made: list[weakref.ref[F]] = []
-        self._forgotten = 0
 
     def add(self, tensor: F) -> int:
         self._made.append(weakref.ref(tensor))
-        return self._forgotten + len(self._made)
+        return len(self._made)
 
     def alive(self) -> list[F]:
         return [tensor for reference in self._made if (tensor := reference()) is not None]
 
     def forget(self) -> None:
-        """Also lets go of the weak references, with which a tensor could not ``become`` another."""
-        self._forgotten += len(self._made)
+        """A tensor with weak references cannot ``become`` another."""
         self._made = []

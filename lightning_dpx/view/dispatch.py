@@ -115,4 +115,4 @@ def _body_of(func: Any) -> Callable[..., object]:
 
 
 Sliced.__torch_function__ = classmethod(on_sliced)  # type: ignore[method-assign, assignment]
-Pending.__torch_function__ = classmethod(on_pending)  # type: ignore[method-assign, assignment]
+Pending.__torch_function__ = classmethod(on_pending)

@@ -4,7 +4,7 @@ They give each row and head a stretch of its Philox stream. So a slice gets the 
 skips the rows before it. That is no promise of torch's, and so it is tried out before it is relied on.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
@@ -19,8 +19,12 @@ from lightning_dpx.seeding import derive_seed
 _ALIGNMENT = 4  # Of the offsets that a generator takes.
 
 
-def kernel_for(query: Any, key: Any, value: Any, mask: Any, rate: float, is_causal: bool, **how: Any) -> Any:
-    """The fused kernel that torch would take, or None. The answer does not depend on the number of rows."""
+def kernel_for(operands: Sequence[Any], rate: float, is_causal: bool, **how: Any) -> Any:
+    """The fused kernel that torch would take, or None. The answer does not depend on the number of rows.
+
+    ``operands`` are the query, the key, the value and the mask.
+    """
+    query = operands[0]
     if not query.is_cuda or query.ndim != 4 or query.dtype == torch.float64:
         return None
     dtype = torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled("cuda") else query.dtype
@@ -30,11 +34,11 @@ def kernel_for(query: Any, key: Any, value: Any, mask: Any, rate: float, is_caus
         own_dtype = dtype if tensor.is_floating_point() else tensor.dtype
         return tensor.new_empty(shape, dtype=own_dtype).requires_grad_(tensor.requires_grad)
 
-    tensors = (None if each is None else one_row(each) for each in (query, key, value, mask))
-    kernel = SDPBackend(torch._fused_sdp_choice(*tensors, rate, is_causal, **how))  # type: ignore[arg-type, misc]
+    tensors = (None if each is None else one_row(each) for each in operands)
+    kernel = SDPBackend(torch._fused_sdp_choice(*tensors, rate, is_causal, **how))  # type: ignore[arg-type, call-arg]
     if kernel == SDPBackend.CUDNN_ATTENTION and not can_skip_rows(kernel, query.device):
         with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
-            other = kernel_for(query, key, value, mask, rate, is_causal, **how)
+            other = kernel_for(operands, rate, is_causal, **how)
         return other or kernel
     return None if kernel == SDPBackend.MATH else kernel
 

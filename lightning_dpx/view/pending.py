@@ -141,6 +141,8 @@ class Sums:
             return None
         if in_place and type(args[0]) is not Pending:
             return None
+        if in_place:  # Others may share its stand-in.
+            args[0].local = args[0].local.clone()
         stand_in = func(*_mapped(args, _stand_in), **kwargs)
         if stand_in is NotImplemented or stand_in.dtype not in _EXACT_TYPES or stand_in.numel() > _SMALL:
             return None
@@ -156,6 +158,12 @@ class Sums:
             func, _mapped(args, self._as_of_now), kwargs, result, has_graph, torch.get_default_dtype()
         )
         self._operations.append(operation)
+        return result
+
+    def detached_copy(self, pending: Pending) -> Pending:
+        """As ``self.log`` takes one, in a single operation."""
+        result = _pending(pending.local, self, False)
+        self._operations.append(_Operation(Tensor.clone, (pending,), {}, result, False, torch.get_default_dtype()))
         return result
 
     def _may_wait(self, operand: Tensor) -> bool:
@@ -241,7 +249,7 @@ def _stand_in(operand: Tensor) -> Tensor:
     return operand.local if type(operand) is Pending else operand.detach()
 
 
-def _value(operand: Any) -> Tensor:
+def _value(operand: Any) -> Any:
     return operand.value if type(operand) is Pending else operand
 
 

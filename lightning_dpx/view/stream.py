@@ -1,6 +1,6 @@
 """Random numbers that depend on their position in the global tensor, and so not on who draws them.
 
-Each is SplitMix64 of a key and a counter, in torch's own operations, which run on any device. The key is one draw from
+Each is SplitMix64 of a key and a counter, on any device. The key is one draw from
 torch's CPU generator, so seeding decides it and activation checkpointing repeats it.
 """
 
@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable
 from functools import cache
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,8 +19,8 @@ def _signed(number: int) -> int:
     return number - 2**64
 
 
-_INCREMENT = _signed(0x9E3779B97F4A7C15)
-_ROUNDS = ((30, _signed(0xBF58476D1CE4E5B9)), (27, _signed(0x94D049BB133111EB)), (31, None))
+_INCREMENT = 0x9E3779B97F4A7C15
+_ROUNDS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, None))
 _BLOCK = 2**15  # Words that stay in a core's cache through all rounds.
 _KERNEL = """template <typename T> T split_mix(T counter, T high, T low) {
   unsigned long long state = (unsigned long long) counter * 0x9E3779B97F4A7C15ULL + ((high << 31) + low);
@@ -34,13 +35,26 @@ def draw_key() -> int:
 
 
 def _mixed(counters: Tensor, key: int) -> Tensor:
-    state = counters.mul_(_INCREMENT).add_(key)
-    for block in state.split(_BLOCK) if state.is_cpu else [state]:
-        for shift, factor in _ROUNDS:
-            block ^= (block >> shift).bitwise_and_(2 ** (64 - shift) - 1)  # torch shifts the sign bit in.
-            if factor is not None:
-                block *= factor
+    state = counters.mul_(_signed(_INCREMENT)).add_(key)
+    for shift, factor in _ROUNDS:
+        state ^= (state >> shift).bitwise_and_(2 ** (64 - shift) - 1)  # torch shifts the sign bit in.
+        if factor is not None:
+            state *= _signed(factor)
     return state
+
+
+def _on_host(key: int, first: int, count: int) -> Tensor:
+    """The same in NumPy, which has unsigned numbers and takes less time for a call."""
+    state = np.arange(first + 1, first + 1 + count, dtype=np.uint64)
+    for start in range(0, count, _BLOCK):
+        block = state[start : start + _BLOCK]
+        block *= np.uint64(_INCREMENT)
+        block += np.uint64(key)
+        for shift, factor in _ROUNDS:
+            block ^= block >> np.uint64(shift)
+            if factor is not None:
+                block *= np.uint64(factor)
+    return torch.from_numpy(state.view(np.int64))
 
 
 @cache
@@ -59,6 +73,8 @@ def _fused(device: torch.device) -> Callable[..., Tensor] | None:
 
 
 def words(key: int, first: int, count: int, device: torch.device) -> Tensor:
+    if device.type == "cpu":
+        return _on_host(key, first, count)
     mix = _fused(device) if device.type == "cuda" else None
     return (mix or _mixed)(torch.arange(first + 1, first + 1 + count, device=device), key)
 
@@ -75,7 +91,10 @@ def integers(like: Sliced, dtype: torch.dtype, shape: torch.Size | None = None) 
         first = rows.start * math.prod(of_row)
         count = len(rows) * math.prod(of_row)
         drawn = words(key, first // in_word, count // in_word + in_word, local.device).view(dtype)
-        return split.rows_back(drawn.narrow(0, first % in_word, count).view(len(rows), *of_row))
+        drawn = drawn[first % in_word : first % in_word + count]
+        if split.dim == 0 and split.outer == 1:
+            return drawn.view(len(rows) * split.inner, *shape[1:])
+        return split.rows_back(drawn.view(len(rows), *of_row))
 
     return split.rows.each(of_rows, like.local)
 

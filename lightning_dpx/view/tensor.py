@@ -40,7 +40,8 @@ class Sliced(Facade):
         self.number = view.census.add(self)
         return self
 
-    __init__ = object.__init__
+    def __init__(self, local: Tensor, split: Split, view: "View") -> None:
+        """All is done in ``__new__``."""
 
     def __len__(self) -> int:
         return self.global_shape[0]

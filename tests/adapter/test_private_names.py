@@ -91,7 +91,8 @@ FOUND = """
 """
 # Each is made, from the namespace and a Trainer, and must have these names.
 OBJECTS = {
-    "_compiler_ctx _current_fx_name _device _metric_attributes": lambda pl, _: pl.LightningModule(),
+    "_compiler_ctx _current_fx_name _device _metric_attributes _on_before_batch_transfer "
+    "_apply_batch_transfer_handler _LightningModule__to_tensor": lambda pl, _: pl.LightningModule(),
     "_link_checkpoint _save_last_checkpoint _monitor_candidates": lambda pl, _: pl.callbacks.ModelCheckpoint(),
     "_extract_stats": lambda pl, _: pl.callbacks.LearningRateMonitor(),
     "_batch_arg_name": lambda pl, _: pl.callbacks.BatchSizeFinder(),
@@ -139,7 +140,7 @@ def node(function):
 
 OTHER_LIBRARIES = {
     "_modules _parameters _buffers _forward_pre_hooks _forward_pre_hooks_with_kwargs _compiled_call_impl "
-    "_initialize_hook": lambda: torch.nn.LazyLinear(1),
+    "_initialize_hook _forward_hooks _backward_pre_hooks": lambda: torch.nn.LazyLinear(1),
     "_ddp_params_and_buffers_to_ignore": module_with_ignored_parameters,
     "_orig_mod": lambda: torch.compile(torch.nn.Identity(), backend="eager"),
     "_version _make_wrapper_subclass _backward_hooks": lambda: torch.ones(1),
@@ -151,6 +152,7 @@ OTHER_LIBRARIES = {
     "_create_jit_fn": lambda: torch.cuda.jiterator,
     "_sync_ddp _sync_ddp_if_available _all_gather_ddp_if_available": lambda: lightning.fabric.utilities.distributed,
     "_SingleLevelFunction": lambda: torch.autograd.function,
+    "_has_any_global_hook": lambda: torch.nn.modules.module,
     "_BatchNorm": lambda: torch.nn.modules.batchnorm,
     "_DropoutNd": lambda: torch.nn.modules.dropout,
     "_pytree": lambda: torch.utils,

@@ -11,7 +11,7 @@ import torch
 
 from simulated import build
 
-_NOT_THE_CALLER = ("/simulated/", "/torch/", "lightning_utilities")
+_NOT_THE_CALLER = ("lightning_dpx/view/", "/simulated/", "/torch/", "lightning_utilities")
 
 
 class Wait(NamedTuple):

@@ -176,6 +176,7 @@ def run(model, data, view, devices=2, **settings):
     return report(fitted, module) | {"warnings": [str(each.message) for each in caught if each.category is DPXWarning]}
 
 
+@pytest.mark.slow
 def test_code_for_ranks_gets_the_run_of_slices_and_its_first_step_counts_once():
     def all_cases():
         return {

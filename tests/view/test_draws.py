@@ -11,6 +11,7 @@ DRAWS = {
     "in place": lambda x: F.dropout(x.clone(), 0.3, inplace=True),
     "time first": lambda x: F.dropout(x.transpose(0, 1).reshape(-1, 5), 0.3).view(3, 7, 5).transpose(0, 1),
     "channels": lambda x: F.dropout1d(x, 0.3),
+    "for SELU": lambda x: F.alpha_dropout(x, 0.3, training=True),
     "uniform": torch.rand_like,
     "normal": torch.randn_like,
     "normal in float64": lambda x: torch.empty_like(x, dtype=torch.float64).normal_(),
@@ -45,6 +46,12 @@ def test_masks_have_their_rate_and_are_independent():
     neighbours = torch.cat([rows[:, :-1], rows[:1, 1:]])
     assert (rows.mean(1) - 0.7).abs().max() < 4.5 * (0.21 / 10**5) ** 0.5
     assert (torch.corrcoef(neighbours) - torch.eye(17)).abs().max() < 4.5 / 10**2.5
+
+
+def test_alpha_dropout_has_torchs_two_values():
+    ones = torch.ones(4, 100, dtype=torch.float64)
+    ours = F.alpha_dropout(sliced(ones), 0.3, training=True).local
+    torch.testing.assert_close(ours.unique(), F.alpha_dropout(ones, 0.3, training=True).unique(), atol=1e-12, rtol=0)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])

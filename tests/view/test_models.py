@@ -57,6 +57,12 @@ def sequence(self, batch, layer):
     return F.cross_entropy((outputs * path + tokens)[:, -1], batch[1])
 
 
+def padded(self, batch, layer):
+    tokens = batch[0] * torch.arange(1, 4, device=self.device)[:, None, None]
+    padding = torch.arange(3, device=self.device) > batch[1][:, None]
+    return F.cross_entropy(checkpoint(layer, tokens, None, padding, use_reentrant=False)[0], batch[1])
+
+
 class NoisyGAN(GAN):
     def forward(self, x):
         return self.body(torch.randn(len(x), 4, device=self.device) + x)
@@ -78,6 +84,7 @@ OWN = {
         ],
     ),
     "transformer": of(sequence, lambda: [nn.TransformerEncoderLayer(4, 2, 8, batch_first=True)]),
+    "transformer without dropout": of(padded, lambda: [nn.TransformerEncoderLayer(4, 2, 8, 0.0)]),
     "LSTM": of(sequence, lambda: [nn.LSTM(4, 2, 2, batch_first=True, dropout=0.3, bidirectional=True)]),
     "GRU": of(sequence, lambda: [nn.GRU(4, 4, 2, batch_first=True, dropout=0.3)]),
     "GAN": lambda: (NoisyGAN(True), loader(16, 7)),

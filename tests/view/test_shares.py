@@ -12,6 +12,7 @@ from lightning_dpx.comm.group import Group
 from lightning_dpx.comm.rank import Rank
 from lightning_dpx.errors import Notes
 from lightning_dpx.view import stream
+from lightning_dpx.view.autograd import watching_autograd
 from lightning_dpx.view.batch import from_whole
 from lightning_dpx.view.noise import cutting_noise
 from lightning_dpx.view.split import Rows
@@ -51,7 +52,7 @@ def shares(step, batch):
     view = View(Rank(Mirror(), torch.device("cpu"), None), Notes(speaks=False))
     rows = {ROWS: Rows([ROWS // RANKS] * RANKS, 0)}
     sliced_batch = [each.like(each.local.clone()) for each in from_whole(batch, rows, view)]
-    with cutting_noise(view, rows):
+    with cutting_noise(view, rows), watching_autograd(lambda: view):
         viewed = cost(step, sliced_batch)
     return [ours / slices for ours, slices in zip(viewed, cost(step, own))]
 
@@ -70,15 +71,20 @@ def test_latents_that_do_not_come_from_the_batch():
     assert shares(lambda batch: generator(torch.randn(len(batch[0]), 8)).mean(), [torch.zeros(ROWS, 4)])[0] == 1
 
 
+@pytest.mark.slow
 def test_architectures_from_transformers():
     pytest.importorskip("transformers")
     batch = [torch.randn(ROWS, 8, 8, dtype=torch.float64), torch.randint(3, 30, (ROWS, 6))]
     found = {}
     for each in test_models.ARCHITECTURES:
         model, _ = test_models.from_transformers(*each)()
+        model.parts[0].config.layerdrop = 0
         found[each[0]] = shares(lambda batch, model=model: model.step(model, batch, *model.parts), batch)
-    print(found)
-    assert [name for name, ratios in found.items() if max(ratios) > 1.3] == ["MixtralForCausalLM"]
+    # The first repeats its table of positions for the global batch, and the second's experts run whole.
+    assert [name for name, ratios in found.items() if max(ratios) > 1.3] == [
+        "DebertaV2ForMaskedLM",
+        "MixtralForCausalLM",
+    ]
 
 
 def test_a_draw_makes_only_this_ranks_numbers(monkeypatch):

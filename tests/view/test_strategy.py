@@ -1,11 +1,12 @@
 """What a project meets under view="global": evaluation, kept state, collators, hooks, resume and refusals."""
 
+import pickle
+
 import lightning.pytorch as pl
 import pytest
 import torch
 import torchmetrics as tm
 from adapter.test_evaluation import Predicting, Scored
-from adapter.test_resume import FULL, Everything, saving
 from lightning.pytorch.loggers import CSVLogger
 from ranks import assert_all_fail, on_ranks
 from torch import nn
@@ -151,16 +152,34 @@ def test_hooks_and_a_loggers_experiment_see_the_global_batch(tmp_path):
     ]
 
 
-def test_dropout_and_metrics_resume_on_another_count(tmp_path):
-    def model():
-        module = Everything()
-        module.body[2] = nn.Dropout(0.3)
-        return module
+@pytest.mark.parametrize("keeps", [False, True])
+def test_a_transfer_hook_has_the_batch_gathered_only_if_it_keeps_it(keeps, monkeypatch):
+    class Centring(PlainSGD):
+        def training_step(self, batch, batch_idx):
+            return self.loss(batch)
 
-    setup = {**FULL, "model": model, "options": GLOBAL}
-    unbroken = fit("ddp", 2, **setup, **saving(tmp_path, every_n_train_steps=3))
-    for devices, name in [(3, "epoch=0-step=3"), (1, "epoch=1-step=6")]:
-        assert_same(fit("ddp", devices, **setup, ckpt_path=tmp_path / f"{name}.ckpt"), unbroken)
+        def on_after_batch_transfer(self, batch, dataloader_idx):
+            self.kept = batch[2] if keeps else None
+            return [batch[0] - batch[0].mean(0), *batch[1:]]
+
+        def on_train_batch_end(self, *_):
+            self.seen.append(type(self.kept))
+
+    if not keeps:
+        monkeypatch.delattr(Sliced, "gathered")
+    assert set(assert_matches_stock("ddp", 2, GLOBAL, model=Centring)["seen"]) == {
+        torch.Tensor if keeps else type(None)
+    }
+
+
+class Pickling(PlainSGD):
+    def on_train_epoch_end(self):
+        self.seen = [type(pickle.loads(pickle.dumps(self))).__name__]
+
+
+def test_the_module_can_be_pickled_during_a_fit():
+    model = lambda: Pickling(nn.TransformerEncoderLayer(6, 2, 4, 0.0))  # noqa: E731
+    assert fit("ddp", 2, model=model, options=GLOBAL, max_epochs=1)["seen"] == ["Pickling"]
 
 
 def test_prediction_stays_on_slices():

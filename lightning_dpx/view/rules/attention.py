@@ -50,7 +50,7 @@ def _attention(
         return result_from_right(x, func(*parts, 0.0, is_causal, **how), split)
 
     firsts = [None if each is None else parts_of(each)[0] for each in parts]
-    kernel = fused_masks.kernel_for(*firsts, dropout_p, is_causal, **how)
+    kernel = fused_masks.kernel_for(firsts, dropout_p, is_causal, **how)
     if kernel is None:
         return first_sliced([_in_steps(query, key, value, attn_mask, dropout_p, is_causal, **how)])
     # The fused kernel draws its own mask, and the steps would hold all scores in memory.
@@ -90,5 +90,5 @@ def _in_steps(
     if mask is None:
         return F.dropout(scores.softmax(-1), rate).to(value.dtype) @ value
     scores = scores.masked_fill(~mask, -math.inf) if mask.dtype == torch.bool else scores + mask
-    weights = torch._safe_softmax(scores, -1)  # type: ignore[attr-defined]
+    weights = torch._safe_softmax(scores, -1)
     return F.dropout(weights, rate).to(value.dtype) @ value

@@ -26,7 +26,11 @@ def _same_as_for_its_rows(func: Any, *args: object) -> object:
 
 @rule("new_zeros new_ones new_full new_empty new_tensor")
 def _takes_only_its_type(func: Any, x: Sliced, *args: object, **kwargs: object) -> object:
-    return func(parts_of(only_sliced(x, (*args, *kwargs.values())).local)[0], *args, **kwargs)
+    """One of the same shape, such as for shifted labels, is sliced too."""
+    x = only_sliced(x, (*args, *kwargs.values()))
+    if func is Tensor.new_tensor or not args or type(args[0]) is not torch.Size or args[0] != x.shape:
+        return func(parts_of(x.local)[0], *args, **kwargs)
+    return x.like(x.split_.rows.each(lambda _, local: func(local, local.shape, *args[1:], **kwargs), x.local))
 
 
 @rule("data_ptr untyped_storage storage __dlpack__")

@@ -9,6 +9,8 @@ from lightning_dpx.view import stream
 from lightning_dpx.view.rules.table import need, only_sliced, rule, writing
 from lightning_dpx.view.tensor import Sliced
 
+_SELU_FLOOR = -1.7580993408473766
+
 
 @rule("dropout dropout_ feature_dropout feature_dropout_")
 def _dropout(func: Any, x: Tensor, p: float, train: bool) -> Sliced:
@@ -25,6 +27,16 @@ def _dropout(func: Any, x: Tensor, p: float, train: bool) -> Sliced:
         writing(x).mul_(kept).div_(1 - p)
         return x
     return x.like((x.local * kept).div_(1 - p))
+
+
+@rule("alpha_dropout")
+def _alpha_dropout(func: Any, x: Tensor, p: float, train: bool) -> Sliced:
+    x = only_sliced(x)
+    if not (train and p):
+        return x
+    need(0 < p < 1 and x.dtype.is_floating_point)
+    scale = ((1 - p) * (1 + p * _SELU_FLOOR**2)) ** -0.5  # It keeps a mean of 0 and a variance of 1.
+    return x.like((x.local.where(stream.kept(x, p), _SELU_FLOOR) - p * _SELU_FLOOR) * scale)
 
 
 @rule("rand_like randn_like")

@@ -81,7 +81,11 @@ def part(value: Any, split: Split) -> Any:
     need(broadcasts or (dim < value.ndim and value.shape[dim] == split.length))
     need(not value.is_sparse)
     whole = plain(value, "operands that are sliced in different ways")
-    return whole if broadcasts else split.at(dim).cut(whole)
+    if broadcasts:
+        return whole
+    own = split.at(dim).cut(whole)
+    may_be_saved = torch.is_grad_enabled() and whole.is_contiguous()  # A view of it would keep all rows in memory.
+    return own.clone() if may_be_saved else own
 
 
 def from_right(x: Sliced) -> Split:

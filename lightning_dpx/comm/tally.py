@@ -32,9 +32,11 @@ class Tally:
         self.remarks: list[object] = []  # What does not add up. These are gathered, so their cost grows with the ranks.
 
     def add(self, key: Hashable, sums: Sequence[float] = (), maxima: Sequence[float] = ()) -> None:
-        entry = Entry(1, sums, maxima)
-        if (known := self.entries.setdefault(key, entry)) is not entry:
-            self.entries[key] = known.merged(entry)
+        self._merge(key, Entry(1, sums, maxima))
+
+    def _merge(self, key: Hashable, entry: Entry) -> None:
+        known = self.entries.get(key)
+        self.entries[key] = entry if known is None else known.merged(entry)
 
     @classmethod
     def of_all(cls, tallies: Iterable["Tally"]) -> "Tally":
@@ -42,7 +44,7 @@ class Tally:
         for tally in tallies:
             total.remarks += tally.remarks
             for key, entry in tally.entries.items():
-                total.entries[key] = total.entries[key].merged(entry) if key in total.entries else entry
+                total._merge(key, entry)
         return total
 
 

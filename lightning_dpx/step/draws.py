@@ -1,4 +1,4 @@
-"""Say when random draws inside a step make the run depend on the device count."""
+"""Say when random draws inside a step on slices make the run depend on the device count."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,8 +12,6 @@ from lightning_dpx.seeding import random_state
 
 def note_about_draws(parallelism: Parallelism, hook: str) -> tuple[str, str] | None:
     """The topic and the message, or None where draws are the same on any device count."""
-    if parallelism.home.has_global_view:
-        return None
     topic = f"draws in {hook}"
     what = f"{hook} draws random numbers, as dropout and sampling do"
     if parallelism.share_a_generator:

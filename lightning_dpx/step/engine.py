@@ -23,6 +23,7 @@ from lightning_dpx.exact.shares import Weigher
 from lightning_dpx.exact.step_report import News, StepReport
 from lightning_dpx.parallel.base import Parallelism
 from lightning_dpx.seeding import derive_seed, seed_all, seed_device, seed_host
+from lightning_dpx.step import viewed
 from lightning_dpx.step.backward import Backward
 from lightning_dpx.step.batch import StepBatch
 from lightning_dpx.step.draws import warning_of_draws
@@ -31,7 +32,6 @@ from lightning_dpx.step.losses import NonFiniteLosses, loss_of, terms_of
 from lightning_dpx.step.retry import Undo, halve_micro_batches, is_out_of_memory
 from lightning_dpx.step.views import Views
 from lightning_dpx.step.whole_report import WholeReport
-from lightning_dpx.view.autograd import start_of_backward
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,7 +79,7 @@ class StepEngine:
         self._weigher = Weigher(parallelism.notes)
         self._nonfinite = NonFiniteLosses(self._options, speaks=parallelism.group.rank == 0)
         self._halves = self._options.micro_batch_size == "auto"
-        self._hooks_seen: set[str] = set()
+        self._hooks_seen: set[str] = set()  # On slices.
         self._step: _Step | None = None
 
     def train(self, batch: StepBatch, args: tuple[object, ...], request: BackwardRequest | None) -> StepResult:
@@ -132,8 +132,10 @@ class StepEngine:
         )
 
     def _run(self, hook: str, batch: StepBatch, args: tuple[object, ...], backward: Backward | None) -> StepResult:
-        step = self._step = _Step(hook, batch, args, backward, watches_draws=hook not in self._hooks_seen)
-        self._hooks_seen.add(hook)
+        watches_draws = self._views.view is None and hook not in self._hooks_seen
+        step = self._step = _Step(hook, batch, args, backward, watches_draws)
+        if watches_draws:
+            self._hooks_seen.add(hook)
         self._views.begin_step()
         skips_nonfinite = hook == "training_step" and self._options.on_nonfinite == "skip"
         buffers = BufferSnapshot(self._parallelism.module) if skips_nonfinite else None
@@ -161,7 +163,7 @@ class StepEngine:
         )
 
     def _finish_backward(self, backward: Backward, reports: Sequence[StepReport]) -> Tensor | float | None:
-        self._require_one_loss(reports[0])
+        viewed.require_one_loss(self._views, reports[0])
         backward.finish(reports)
         self._nonfinite.check(reports[0].outcome(), self._framework.step, self._framework.epoch)
         return reports[0].loss
@@ -233,10 +235,12 @@ class StepEngine:
         logs: list[Log] = []
         rows = range(micro_batch.start, micro_batch.start + micro_batch.rows)
         rank.forward = Forward(rows, step.batch.loaded.size, in_step=True, logs=logs)
+        step.micro_batch = micro_batch
+        forward = partial(self._forward, step, rank)
         if self._views.view is None:
-            output = self._forward(step, rank, micro_batch)
+            output = forward(micro_batch)
         else:
-            output = self._forward_under_view(step, rank, micro_batch)
+            output = viewed.forward(self._views, forward, micro_batch, has_loss=step.backward is not None)
         rank.forward.logs = None  # What the backward's hooks log is not this micro-batch's.
 
         loss = None if step.backward is None else loss_of(output)
@@ -249,33 +253,13 @@ class StepEngine:
             self._run_backward(step.backward, rank, report, loss, is_last=is_last, sent=sent)
         return output
 
-    def _forward_under_view(self, step: _Step, rank: Rank, micro_batch: MicroBatch) -> object:
-        """It leaves no sliced tensor alive but those that the user's code keeps, or that hooks will look at."""
-        views = self._views
-        batch = views.for_step(micro_batch.batch)
-        with views.in_forward(batch):
-            output = self._forward(step, rank, micro_batch._replace(batch=batch))
-        step.micro_batch = micro_batch
-        if views.is_watched:
-            return output
-        return None if step.backward is None else loss_of(output)
-
     def _run_backward(
         self, backward: Backward, rank: Rank, report: StepReport, loss: Tensor | None, *, is_last: bool, sent: bool
     ) -> None:
-        views = self._views
-        if views.view is None:
+        if self._views.view is None:
             backward.of_micro_batch(rank, report, loss, is_last=is_last, sent=sent)
-            return
-        if views.is_wary or not rank.group.runs_ahead:
-            self._require_one_loss(report)
-        views.before_backward()
-        start = None if loss is None else start_of_backward(loss, views.view)
-        backward.of_micro_batch(rank, report, start, is_last=True, sent=True, around=views.in_backward)
-
-    def _require_one_loss(self, report: StepReport) -> None:
-        if isinstance(report, WholeReport) and report.outcome() and not report.has_one_loss:
-            self._views.require_slices("the ranks' losses differ, as in a step that is written for ranks")
+        else:
+            viewed.backward(self._views, backward, rank, report, loss)
 
     def _forward(self, step: _Step, rank: Rank, micro_batch: MicroBatch) -> object:
         ranks = self._parallelism.ranks
@@ -285,7 +269,6 @@ class StepEngine:
                 seed_device(seed, rank.device)
         if len(ranks) == 1:
             seed_host(seed)
-        step.micro_batch = micro_batch
         call = partial(self._framework.call_step, rank.module, step.hook, micro_batch.batch, *step.args[1:])
         if step.hook == "predict_step":
             call = partial(_without_stand_ins, call, rank, step.batch)

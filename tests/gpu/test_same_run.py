@@ -1,5 +1,7 @@
 """On GPUs, both strategies give the run of stock Lightning on one GPU."""
 
+import os
+
 import lightning.pytorch as pl
 import pytest
 import torch
@@ -180,6 +182,16 @@ def test_the_global_view():
     one = fit("ddp", 1, options=options, **setup)
     assert_same(fit("ddp", 3, options=options, **setup), one)
     assert_same(fit("dp", 3, options={"view": "global", "seed": 0}, **setup), one)
+
+
+def test_a_trial_that_fails_on_one_rank_runs_again_on_slices():
+    def picky(self, batch):
+        if os.environ.get("LOCAL_RANK") == "1" and type(batch[0]) is not torch.Tensor:
+            raise TypeError("It wants a plain tensor.")
+        return Net.loss(self, batch)
+
+    run = assert_matches_stock("ddp", 2, {"view": "auto"}, model=lambda: with_loss(picky)(nn.BatchNorm1d(6)))
+    assert "wants a plain tensor" in run["plan"].view_reason
 
 
 def test_masks_are_those_of_the_cpu():

@@ -184,7 +184,9 @@ def test_code_for_ranks_gets_the_run_of_slices_and_its_first_step_counts_once():
             for name, (model, data, _) in FOR_SLICES.items()
         }
 
-    for runs in on_ranks(all_cases, 2, timeout=200):
+    by_rank = on_ranks(all_cases, 2, timeout=200)
+    assert "draws random numbers" in by_rank[0]["a collective"][0]["warnings"][0]
+    for runs in by_rank:
         for name, (auto, slices) in runs.items():
             assert FOR_SLICES[name][2] in auto["plan"].view_reason, name
             assert auto["plan"].view == "slice"

@@ -27,7 +27,7 @@ def values_per_channel(rank: Rank, x: Tensor) -> int:
     return 0 if rank.forward.standing_in else x.numel() // x.shape[1]
 
 
-class _Moments(torch.autograd.Function):
+class Moments(torch.autograd.Function):
     """Each channel's mean, and its sum of squares about that mean, keeping nothing for the backward but ``x``."""
 
     @staticmethod
@@ -55,7 +55,7 @@ def from_plain_operations(
     x = x.to(torch.promote_types(dtype, torch.float32))
     count = values_per_channel(rank, x)
     if count:
-        mean, squares = _Moments.apply(x)
+        mean, squares = Moments.apply(x)
     else:  # Zeros that are part of the graph, so that this rank joins the backward's exchange.
         mean = squares = x[:0].sum([0, *range(2, x.ndim)])
     stacked = gather_stacked(rank, tag, torch.cat([mean, squares, mean.new_full((1,), count)]))
@@ -74,14 +74,15 @@ def from_plain_operations(
             rate = momentum * (total > 1).to(running_mean.dtype)
             running_mean.lerp_(global_mean.to(running_mean.dtype), rate)
             running_var.lerp_((global_squares / (total - 1).clamp(min=1)).to(running_var.dtype), rate)
-    scale = torch.rsqrt(global_squares / total.clamp(min=1) + eps)
-    scale = scale if weight is None else scale * weight
-    # Not torch's evaluation kernel, whose backward on the CPU misplaces the gradients of one row in channels-last.
+    return normalised(x, global_mean, global_squares / total.clamp(min=1) + eps, weight, bias).to(dtype)
+
+
+def normalised(x: Tensor, mean: Tensor, variance: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+    """Not by torch's evaluation kernel, whose backward on the CPU misplaces one channels-last row's gradients."""
+    scale = variance.rsqrt() if weight is None else variance.rsqrt() * weight
     by_channel = [-1] + [1] * (x.ndim - 2)
-    result = (x - global_mean.view(by_channel)) * scale.view(by_channel)
-    if bias is not None:
-        result = result + bias.view(by_channel)
-    return result.to(dtype)
+    result = (x - mean.view(by_channel)) * scale.view(by_channel)
+    return result if bias is None else result + bias.view(by_channel)
 
 
 def differentiable_gradients(

@@ -84,17 +84,22 @@ def _checked(name: str, results: object, given: Sequence[object]) -> object:
 # Hooks
 
 
+def _add_hook(tensor: Tensor, hook: Callable[[Tensor], Any]) -> object:
+    with torch._C.DisableTorchFunction():  # Under a mode, torch's method would call ours again.
+        return _REGISTER_HOOK(tensor, hook)
+
+
 def _register_hook(view: View | None, tensor: Tensor, hook: Callable[[Tensor], Any]) -> object:
     if type(tensor) is Sliced:
         return _hook_on_rows(tensor, hook) if tensor.whole is None else _register_hook(view, tensor.whole, hook)
     if type(tensor) is Pending:
         if tensor.plain is None:
-            return _REGISTER_HOOK(tensor.known(), hook)
+            return _add_hook(tensor.known(), hook)
         tensor = tensor.plain
     # After settling, only some ranks may come here. A parameter's hook lasts longer than the view.
     if view is None or view.group.size == 1 or view.is_settled or view.is_closed or tensor.is_leaf:
-        return _REGISTER_HOOK(tensor, hook)
-    return _REGISTER_HOOK(tensor, partial(on_true_gradient, view, hook))
+        return _add_hook(tensor, hook)
+    return _add_hook(tensor, partial(on_true_gradient, view, hook))
 
 
 def on_true_gradient(view: View, hook: Callable[[Tensor], Any], gradient: Tensor) -> Tensor:
@@ -119,7 +124,7 @@ def _hook_on_rows(x: Sliced, hook: Callable[[Tensor], Any]) -> object:
 
     if type(x.local) is Parts:
         return torch.autograd.graph.register_multi_grad_hook(x.local.parts, on_parts)
-    return _REGISTER_HOOK(x.local, on_rows)
+    return _add_hook(x.local, on_rows)
 
 
 # Backwards of the user's own

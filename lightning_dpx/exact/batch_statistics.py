@@ -39,7 +39,7 @@ def global_batch_norm(
     return result
 
 
-def _dense(x: Tensor) -> Tensor:
+def dense(x: Tensor) -> Tensor:
     formats = (torch.channels_last, torch.channels_last_3d)
     return x if any(x.is_contiguous(memory_format=each) for each in formats) else x.contiguous()
 
@@ -62,9 +62,9 @@ class _OnCuda(torch.autograd.Function):
         eps: float,
     ) -> tuple[Tensor, Tensor]:
         channels = x.shape[1]
-        dense = _dense(x)
+        packed = dense(x)
         if count := values_per_channel(rank, x):
-            mean, invstd = torch.batch_norm_stats(dense, eps)
+            mean, invstd = torch.batch_norm_stats(packed, eps)
         else:
             mean = invstd = x.new_ones(channels, dtype=torch.promote_types(x.dtype, torch.float32))
         stacked = rank.group.all_gather(tag, torch.cat([mean, invstd, mean.new_full((1,), count)]))
@@ -81,7 +81,7 @@ class _OnCuda(torch.autograd.Function):
         ctx.save_for_backward(x, weight, bias, mean, invstd, counts.to(torch.int32))
         ctx.arguments = rank, tag, eps, count
         ctx.set_materialize_grads(False)
-        result = torch.batch_norm_elemt(dense, weight, bias, mean, invstd, eps) if x.numel() else torch.empty_like(x)
+        result = torch.batch_norm_elemt(packed, weight, bias, mean, invstd, eps) if x.numel() else torch.empty_like(x)
         return result, mean.new_zeros(1)
 
     @staticmethod
@@ -90,7 +90,7 @@ class _OnCuda(torch.autograd.Function):
         x, weight, _ = inputs
         rank, tag, eps, count = ctx.arguments
         wanted = ctx.needs_input_grad[:3]
-        gradient = torch.zeros_like(x) if gradient is None else _dense(gradient)
+        gradient = torch.zeros_like(x) if gradient is None else dense(gradient)
         if torch.is_grad_enabled():
             return *differentiable_gradients(rank, tag, inputs, wanted, gradient, eps), None, None, None, None
 
@@ -100,7 +100,7 @@ class _OnCuda(torch.autograd.Function):
             zeros = (torch.zeros_like(each) if is_wanted else None for each, is_wanted in zip(inputs, wanted))
             return *zeros, None, None, None, None
 
-        x = _dense(x)
+        x = dense(x)
         by_x = None
         *sums, by_weight, by_bias = torch.batch_norm_backward_reduce(gradient, x, mean, invstd, weight, *wanted)
         if wanted[0]:

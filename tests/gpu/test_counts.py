@@ -160,6 +160,15 @@ def test_batch_norm_costs_no_more_than_torchs_sync_batch_norm():
     assert ours.exchanges == plain.exchanges
 
 
+def test_dpx_dp_does_not_wait_and_its_batch_norm_costs_no_more_than_on_slices():
+    steps = {
+        view: [steady_step("dp", 2, model, {"view": view}) for model in (normed, Deep)] for view in ("global", "slice")
+    }
+    ours, slices = (normed.kernels - plain.kernels for normed, plain in steps.values())
+    assert ours <= slices
+    assert steps["global"][0].waits == []
+
+
 def test_batch_norm_keeps_no_float32_copy_of_its_input():
     class Watching(PlainSGD):
         def loss(self, batch):

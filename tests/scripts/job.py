@@ -46,7 +46,7 @@ if __name__ == "__main__":
     timeout = os.environ.get("STALL_TIMEOUT")
     strategy = lightning_dpx.DPXDDPStrategy(stall_timeout=float(timeout)) if timeout else STRATEGY
     trainer = pl.Trainer(strategy=strategy, devices=int(DEVICES), callbacks=[saver], **settings)
-    data = DataLoader(Augmented(19), batch_size=5, shuffle=True, num_workers=1)
+    data = DataLoader(Augmented(19), batch_size=5, shuffle=True, num_workers=1, persistent_workers="spawn" in STRATEGY)
     trainer.fit(model, data, ckpt_path=lightning_dpx.latest_checkpoint("saved"))
     if trainer.is_global_zero:
         torch.save(model.state_dict(), "result.pt")

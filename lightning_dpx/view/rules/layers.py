@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lightning_dpx.exact.batch_norm_plain import Running
 from lightning_dpx.exact.batch_statistics import global_batch_norm
 from lightning_dpx.view.parts import Parts
 from lightning_dpx.view.parts_norm import batch_norm_of_parts
@@ -85,7 +86,8 @@ def _batch_norm(func: Any, x: Tensor, *running: Tensor | None, training: bool, *
         return x.like(func(x.local, *running, training=training, **kwargs))
     mean, variance = running
     if type(x.local) is Parts:
-        return x.like(batch_norm_of_parts(x.local, mean, variance, **kwargs))
+        statistics = Running(mean, variance, kwargs.pop("momentum"))
+        return x.like(batch_norm_of_parts(x.local, statistics, **kwargs))
     return x.like(global_batch_norm(x.view_.rank, x.tag("BatchNorm"), x.local, mean, variance, **kwargs))
 
 

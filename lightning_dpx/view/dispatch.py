@@ -114,5 +114,6 @@ def _body_of(func: Any) -> Callable[..., object]:
     return body
 
 
-Sliced.__torch_function__ = classmethod(on_sliced)  # type: ignore[method-assign, assignment]
-Pending.__torch_function__ = classmethod(on_pending)
+_DISPATCHERS: dict[Any, Any] = {Sliced: on_sliced, Pending: on_pending}
+for kind, dispatcher in _DISPATCHERS.items():
+    kind.__torch_function__ = classmethod(dispatcher)

@@ -63,7 +63,8 @@ class _OnCuda(torch.autograd.Function):
         )
         ctx.save_for_backward(mean, invstd, counts.to(torch.int32), weight, bias, *parts)
         ctx.eps = eps
-        return tuple(torch.batch_norm_elemt(x, *_beside(x, weight, bias, mean, invstd), eps) for x in inputs)  # type: ignore[call-overload]
+        calls: list[list[Any]] = [[x, *_beside(x, weight, bias, mean, invstd), eps] for x in inputs]
+        return tuple(torch.batch_norm_elemt(*arguments) for arguments in calls)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
@@ -78,7 +79,7 @@ class _OnCuda(torch.autograd.Function):
         pairs = [(dense(gradient), dense(x)) for gradient, x in zip(gradients, parts)]
         flags = True, *wanted[:2]
         by_part = [
-            _beside(mean, *torch.batch_norm_backward_reduce(gradient, x, *_beside(x, mean, invstd, weight), *flags))  # type: ignore[call-arg]
+            _beside(mean, *torch.batch_norm_backward_reduce(gradient, x, *_beside(x, mean, invstd, weight), *flags))
             for gradient, x in pairs
         ]
         summed, centred, by_weight, by_bias = (

@@ -1,12 +1,14 @@
 """Where autograd passes by ``__torch_function__``: custom functions, and gradients of plain tensors."""
 
+import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction, Function
 from torch.utils._pytree import tree_map_only
 
 from lightning_dpx.comm.group import VIEW
@@ -28,16 +30,25 @@ CurrentView = Callable[[], View | None]
 
 @contextmanager
 def watching_autograd(current: CurrentView) -> Iterator[None]:
-    # Function.apply calls on to this base class, also where a project has bound `apply` early.
-    _FUNCTION.apply = classmethod(_apply)
-    Tensor.register_hook = lambda tensor, hook: _register_hook(current(), tensor, hook)  # type: ignore[method-assign]
     run = partial(_run_backward, current, torch.autograd._engine_run_backward)
-    try:
-        with attributes_set(torch.autograd, {"_engine_run_backward": run}):
-            yield
-    finally:
-        Tensor.register_hook = _REGISTER_HOOK  # type: ignore[method-assign]
-        del _FUNCTION.apply
+    with ExitStack() as stack:
+        stack.enter_context(attributes_set(torch.autograd, {"_engine_run_backward": run}))
+        _replace(stack, Tensor, "register_hook", lambda tensor, hook: _register_hook(current(), tensor, hook))
+        if isinstance(vars(Function)["apply"], classmethod):
+            # It calls on to this base class, also where a project has bound `apply` early.
+            _replace(stack, _FUNCTION, "apply", classmethod(_apply))
+        else:  # From torch 2.14 on it is written in C, and one that was bound early can only be noticed.
+            _replace(stack, Function, "apply", classmethod(_apply))
+            _replace(stack, BackwardCFunction, "__init__", lambda node: _refuse_unwatched(current(), node))
+        yield
+
+
+def _replace(stack: ExitStack, owner: type, name: str, value: object) -> None:
+    if name in vars(owner):
+        stack.callback(setattr, owner, name, vars(owner)[name])
+    else:
+        stack.callback(delattr, owner, name)
+    setattr(owner, name, value)
 
 
 def start_of_backward(loss: Tensor, view: View) -> Tensor:
@@ -69,6 +80,16 @@ def _apply(function: Any, /, *args: Any, **kwargs: Any) -> object:
         return sliced_again(with_whole_gradient(result, first.view_.group, first.tag(name)), first)
 
     return tree_map_only(Tensor, agreed, _checked(name, run_whole(name, apply, args, kwargs, stays_whole=True), args))
+
+
+def _refuse_unwatched(view: View | None, node: object) -> None:
+    """Each ``apply`` makes a node first."""
+    is_ours = sys._getframe(2).f_globals.get("__name__", "").startswith("lightning_dpx.")
+    if view is not None and not (is_ours or view.is_closed):
+        name = type(node).__name__.removesuffix("Backward")
+        raise ViewError(
+            f"{name}.apply was bound before the run, and would cut the graph. Call it as {name}.apply(...)."
+        )
 
 
 def _checked(name: str, results: object, given: Sequence[object]) -> object:

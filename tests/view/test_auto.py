@@ -12,7 +12,7 @@ from torch import nn
 from torch.distributed import all_reduce
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, DistributedSampler, default_collate
-from toys import Net, PlainSGD, assert_same, fit, loader, report, rows, trainer, with_loss
+from toys import Net, PlainSGD, assert_matches_stock, assert_same, fit, loader, report, rows, trainer, with_loss
 
 from lightning_dpx import DPXWarning
 
@@ -271,7 +271,7 @@ def test_a_late_reason_is_said_and_the_run_goes_on_with_slices():
     assert list(map(len, finished["seen"])) == [8, 8, 4, 4]
     assert "too large" in finished["warnings"][0]
     assert list(map(len, again["seen"])) == [8, 8, 4, 4, 4]
-    assert "ran twice" in again["warnings"][0]
+    assert "ran twice" in again["warnings"][-1]
     assert (again["steps"], again["seen"][2:]) == (4, [[8, 9, 10, 11], [16, 17, 18, 19], [24, 25, 26, 27]])
 
 
@@ -308,6 +308,27 @@ def test_the_check_on_slices_speaks_only_where_the_gradient_differs():
     said = {name: ["run as two slices" in each for each in own["warnings"]] for name, own in runs.items()}
     assert said == {"exact": [], "a collator": [True], "times len": [True], "under loss_weight": [True]}
     assert runs["exact"]["seen"] == [[0, 1, 2, 3], [8, 9, 10, 11]]
+
+
+class Flipped(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return -gradient
+
+
+flip = Flipped.apply
+
+
+def test_a_custom_function_keeps_its_backward_however_it_is_called():
+    """Under torch 2.14, the one that was bound early takes slices."""
+    for call in (flip, lambda x: Flipped.apply(x)):
+        model = with_loss(lambda self, batch, call=call: F.cross_entropy(call(self(batch[0])), batch[1]))
+        run = assert_matches_stock("ddp", 2, {"view": "auto"}, model=model, max_epochs=1)
+    assert run["plan"].view == "global"
 
 
 def test_an_error_of_the_users_own_is_raised_as_it_is():

@@ -41,6 +41,7 @@ class UserHooks:
     def __init__(self) -> None:
         self._names: set[str] = set()
         self._using_batch: set[str] = set()
+        self._using_outputs: set[str] = set()
 
     def scan(self, trainer: Trainer) -> None:
         """Call once all callbacks are known."""
@@ -51,15 +52,20 @@ class UserHooks:
                     continue
                 self._names.add(name)
                 first = 0 if holder is module else 2  # A callback's start with the Trainer and the module.
-                places = range(first, first + name.endswith("_batch_end") + 1)
-                if "_batch_" in name and uses_arguments(hook, places):
+                is_end = name.endswith("_batch_end")  # Then the outputs come before the batch.
+                if is_end and uses_arguments(hook, [first]):
+                    self._using_outputs.add(name)
+                if "_batch_" in name and uses_arguments(hook, [first + is_end]):
                     self._using_batch.add(name)
         if callbacks_of(trainer, "ThroughputMonitor"):  # It hands the batch to the user's code.
             self._using_batch.update(f"on_{stage}_batch_end" for stage in ("train", "validation", "test"))
 
     def use_batches(self, stage: str) -> bool:
-        """Whether any does something with a batch or with its step's outputs, and is not only called with them."""
+        """Whether any does something with a batch, and is not only called with it."""
         return not self._using_batch.isdisjoint((f"on_{stage}_batch_start", f"on_{stage}_batch_end"))
+
+    def use_outputs(self, stage: str) -> bool:
+        return f"on_{stage}_batch_end" in self._using_outputs
 
     def any_of(self, *names: str) -> bool:
         return not self._names.isdisjoint(names)

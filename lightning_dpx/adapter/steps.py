@@ -96,6 +96,7 @@ class Steps:
         """One global batch from those of all loaders."""
         self.views.enter(self.views.choice)  # The loader may just have found a reason for slices.
         self.trials.begin(partial(self._state, "training_step" if stage == "train" else f"{stage}_step"))
+        self.views.keeps_outputs = self._hooks.use_outputs(stage)
         return self.views.take(fetched, is_watched=self._hooks.use_batches(stage))
 
     def _state(self, hook: str) -> State:

@@ -19,7 +19,7 @@ def forward(views: Views, run: Callable[[MicroBatch], object], micro_batch: Micr
     batch = views.for_step(micro_batch.batch)
     with views.in_forward(batch):
         output = run(micro_batch._replace(batch=batch))
-    if views.is_watched:
+    if views.keeps_outputs:
         return output
     return loss_of(output) if has_loss else None
 

@@ -46,7 +46,8 @@ class Views:
         self.view: View | None = None  # Of the batch under way.
         self.can_take_back = False  # Nothing of this batch has left the rank or changed the weights beyond recall.
         self.is_watching = False  # Code that runs now may use sliced tensors.
-        self.is_watched = False  # Hooks of the user's work with this batch, or with the step's outputs.
+        self.is_watched = False  # Hooks of the user's work with this batch.
+        self.keeps_outputs = False  # They work with its step's outputs.
         self.noticed: str | None = None  # A reason for slices that this rank has met in this batch.
         self.all_need_slices = False  # Some rank has.
         self._parallelism = parallelism

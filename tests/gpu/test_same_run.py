@@ -25,6 +25,8 @@ from toys import (
     trainer,
     with_loss,
 )
+from view.runs import assert_all_match, run_all
+from view.test_models import OWN
 
 from lightning_dpx import gather_batch
 from lightning_dpx.view import stream
@@ -182,6 +184,12 @@ def test_the_global_view():
     one = fit("ddp", 1, options=options, **setup)
     assert_same(fit("ddp", 3, options=options, **setup), one)
     assert_same(fit("dp", 3, options={"view": "global", "seed": 0}, **setup), one)
+
+
+def test_dropout_in_rnns_and_attention():
+    cases = {name: OWN[name] for name in ("LSTM", "GRU", "transformer")}
+    runs = [*run_all("ddp", 3, cases, max_epochs=1), *run_all("dp", 3, cases, max_epochs=1)]
+    assert_all_match(runs, run_all("ddp", 1, cases, max_epochs=1))
 
 
 def test_a_trial_that_fails_on_one_rank_runs_again_on_slices():

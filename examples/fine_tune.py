@@ -102,7 +102,7 @@ logging.getLogger("lightning.fabric").setLevel(logging.ERROR)
 warnings.filterwarnings("ignore", module="lightning")
 
 if __name__ == "__main__":
-    torch.set_num_threads(1)  # A process that is forked after OpenMP has started its threads would hang.
+    torch.set_num_threads(1)  # Stock DDP's forked ranks would hang if OpenMP had started its threads.
     # The notebook variants fork their ranks, and return to this process. Each is compared with its own one-device run.
     stock = run("auto", 1)
     dpx = run("dpx_ddp_notebook", 1)

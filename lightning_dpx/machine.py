@@ -1,5 +1,6 @@
 """What this process may really use, and what started it."""
 
+import ctypes
 import math
 import os
 import shutil
@@ -13,6 +14,7 @@ from lightning_dpx.errors import ConfigurationError
 
 CGROUP_ROOT = Path("/sys/fs/cgroup")
 OWN_CGROUPS = Path("/proc/self/cgroup")
+_OMP_PAUSE_SOFT = 1
 
 
 def _words(path: Path) -> list[str]:
@@ -52,6 +54,12 @@ def cpus_per_process(processes: int) -> int:
     ):
         return min(usable_cpus(), int(os.environ["SLURM_CPUS_PER_TASK"]))
     return max(1, usable_cpus() // processes)
+
+
+def end_compute_threads() -> None:
+    """Call before a fork, whose child would wait for ever for OpenMP's threads. They start again when next needed."""
+    if (pause := getattr(ctypes.CDLL(None), "omp_pause_resource_all", None)) is not None:
+        pause(_OMP_PAUSE_SOFT)
 
 
 def free_memory() -> int:

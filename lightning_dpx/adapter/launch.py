@@ -23,7 +23,7 @@ from lightning_dpx.adapter.hooks import call_callbacks
 from lightning_dpx.adapter.namespace import find
 from lightning_dpx.call_seeds import Call, History, Seeds, begin_call, end_call
 from lightning_dpx.errors import RankFailedError
-from lightning_dpx.machine import cpus_per_process, restore_environment
+from lightning_dpx.machine import cpus_per_process, end_compute_threads, restore_environment
 from lightning_dpx.plan import Plan
 from lightning_dpx.supervision import children, job, sweeps
 
@@ -156,6 +156,8 @@ class SpawnLauncher(Launcher):
         with tempfile.TemporaryDirectory(prefix="dpx-") as name, self._around_ranks():
             folder = Path(name)
             arguments = (trainer, call.function, call.args, call.kwargs, folder)
+            if self.is_interactive_compatible:
+                end_compute_threads()
             try:
                 self._lightnings.launch(self._in_rank, *arguments, trainer=trainer)
             except ProcessExitedException as error:

@@ -110,6 +110,24 @@ def test_spawned_ranks_return_predictions_and_keep_their_seed():
     assert on_ranks(go) == [(list(range(5000)), True)]
 
 
+class Busy(Net):
+    def on_train_start(self):
+        torch.ones(2**20).exp()
+
+
+def test_ranks_are_forked_from_a_process_that_has_computed_on_several_threads(monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "2")
+
+    def go():
+        torch.set_num_threads(2)
+        model = Busy()
+        model.on_train_start()
+        pl.Trainer(strategy="dpx_ddp_notebook", devices=2, max_epochs=1, **QUIET).fit(model, loader())
+        return torch.get_num_threads(), torch.ones(2**20).sum().item()
+
+    assert on_ranks(go, timeout=40) == [(2, 2**20)]
+
+
 class Whole(Net):
     def __init__(self):
         super().__init__()

@@ -251,7 +251,7 @@ class StepEngine:
             self._send(step, rank, report)
         if step.backward is not None:
             self._run_backward(step.backward, rank, report, loss, is_last=is_last, sent=sent)
-        return output
+        return output if self._views.view is None or self._views.keeps_outputs else None
 
     def _run_backward(
         self, backward: Backward, rank: Rank, report: StepReport, loss: Tensor | None, *, is_last: bool, sent: bool

@@ -110,6 +110,19 @@ class _Operation(NamedTuple):
     default_dtype: torch.dtype
 
 
+class _Total:
+    """A sum that the user's code never sees, and that so needs no tensor to stand for it."""
+
+    value: Tensor
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+
+
+def _ratio(total: _Total, count: _Total | int, dtype: torch.dtype) -> Tensor:
+    return (total.value / (count.value if isinstance(count, _Total) else count)).to(dtype)
+
+
 def _own_saving() -> torch.autograd.graph.saved_tensors_hooks:
     """Activation checkpointing counts what is saved within its function, and these operations may run outside it."""
     return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)
@@ -121,16 +134,34 @@ class Sums:
     def __init__(self, group: Group) -> None:
         self.group = group
         self.census: Census[Pending] = Census()
-        self._terms: list[tuple[Tensor, Pending]] = []
+        self._terms: list[tuple[Tensor, Pending | _Total]] = []
         self._operations: list[_Operation] = []
 
     def add(self, term: Tensor, tag: Callable[[], str]) -> Tensor:
         """The sum of the ranks' terms."""
-        if self.group.size == 1 or term.numel() > _SMALL or term.dtype not in _EXACT_TYPES:
+        if not self._may_ride(term):
             return sum_over_ranks(term, self.group, tag())
         total = _pending(torch.ones_like(term), self, term.requires_grad)
         self._terms.append((term, total))
         return total
+
+    def mean(self, term: Tensor, count: Tensor | int, dtype: torch.dtype, tag: Callable[[], str]) -> Tensor:
+        """That sum over ``count``, which is the global one, or else a tensor with this rank's."""
+        if not (self._may_ride(term) and dtype in _EXACT_TYPES):
+            total = self.add(term, tag)
+            return (total / (self.add(count, tag) if isinstance(count, Tensor) else count)).to(dtype)
+        result = _pending(torch.ones_like(term, dtype=dtype), self, term.requires_grad)
+        args = [self._total(each, result) if isinstance(each, Tensor) else each for each in (term, count, dtype)]
+        self._operations.append(_Operation(_ratio, args, {}, result, term.requires_grad, torch.get_default_dtype()))
+        return result
+
+    def _total(self, term: Tensor, result: Pending) -> _Total:
+        total = _Total(result.number)
+        self._terms.append((term, total))
+        return total
+
+    def _may_ride(self, term: Tensor) -> bool:
+        return self.group.size > 1 and term.numel() <= _SMALL and term.dtype in _EXACT_TYPES
 
     # Writing down
 
@@ -215,7 +246,7 @@ class Sums:
                 self._take(term, pending, _unpacked(total, term))
         self._catch_up()
 
-    def _take(self, term: Tensor, pending: Pending, total: Tensor) -> None:
+    def _take(self, term: Tensor, pending: Pending | _Total, total: Tensor) -> None:
         pending.value = total
         if term.requires_grad:
             with torch.inference_mode(False), torch.enable_grad():  # Whatever the code that needs the value is in.

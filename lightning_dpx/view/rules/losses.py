@@ -33,10 +33,8 @@ def _of_labels(func: Any, x: Tensor, target: Tensor, *, weight: Tensor | None, r
     counted = labels != kwargs["ignore_index"]
     weights = counted if weight is None else weight[labels * counted] * counted
     wide = widest_float(x.device)  # So that the order of the sum hardly shows.
-    total = x.view_.sums.add(losses.sum(dtype=wide), partial(x.tag, "loss"))
-    count = x.view_.sums.add(weights.sum(dtype=wide), partial(x.tag, "count"))
     # Without any label this is NaN. The gradients of ignored labels are 0 all the same.
-    return (total / count).to(losses.dtype)
+    return x.view_.sums.mean(losses.sum(dtype=wide), weights.sum(dtype=wide), losses.dtype, partial(x.tag, "loss"))
 
 
 @rule(F.mse_loss, F.l1_loss, F.smooth_l1_loss, F.huber_loss, F.binary_cross_entropy, F.binary_cross_entropy_with_logits)

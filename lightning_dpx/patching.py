@@ -45,7 +45,8 @@ def attributes_set(owner: object, values: Mapping[str, object]) -> Iterator[None
     try:
         yield
     finally:
-        for name in values:
+        # The others stay in place: removing a module's name makes Python look all of them up the slow way again.
+        for name in values.keys() - before.keys():
             del attributes[name]
         attributes.update(before)
 

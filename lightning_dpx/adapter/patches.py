@@ -6,6 +6,7 @@ twice, so the order here decides nothing.
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING
@@ -15,14 +16,14 @@ from torch.optim import Optimizer
 
 from lightning_dpx.adapter.averaging import ValidationWeights
 from lightning_dpx.adapter.hooks import UserHooks, as_in_hook, has_compiled_steps, has_transfer_hooks
-from lightning_dpx.adapter.namespace import callbacks_of
+from lightning_dpx.adapter.namespace import callbacks_of, namespace_of
 from lightning_dpx.adapter.optimizers import Optimizers
 from lightning_dpx.adapter.progress import Progress
 from lightning_dpx.adapter.saving import Saver
 from lightning_dpx.adapter.signals import Signals
 from lightning_dpx.adapter.steps import Steps
 from lightning_dpx.comm.rank import Rank
-from lightning_dpx.patching import Patches
+from lightning_dpx.patching import Patches, attributes_set
 from lightning_dpx.step.views import Views
 from lightning_dpx.view.pending import Pending
 
@@ -63,6 +64,21 @@ def _as_logged(lightnings: Callable[..., object], value: object, name: str) -> o
     if type(value) is Pending and value.value is None and value.ndim == 0:
         return value.sums.detached_copy(value)
     return lightnings(value, name)
+
+
+def _asking_once(ask: Callable[..., bool]) -> Callable[..., bool]:
+    """Lightning reads the signature of ``training_step`` anew for each batch, and in each call of ``self.log``."""
+    latest: tuple[object, bool] = (None, False)
+
+    def ask_unless_known(*args: object, **kwargs: object) -> bool:
+        nonlocal latest
+        question, answer = latest
+        if question != (args, kwargs):
+            answer = ask(*args, **kwargs)
+            latest = (args, kwargs), answer
+        return answer
+
+    return ask_unless_known
 
 
 def for_fit(
@@ -112,6 +128,10 @@ def for_fit(
         with validation_weights.trained():
             save(*args, **kwargs)
 
+    for name in ("core.module", "loops.training_epoch_loop"):
+        asker = importlib.import_module(f"{namespace_of(trainer)}.{name}")
+        ask = _asking_once(asker.is_param_in_hook_signature)
+        patches.enter_context(attributes_set(asker, {"is_param_in_hook_signature": ask}))
     patches.after(module, "on_train_epoch_end", after_epoch_hooks)
     patches.wrap(trainer.precision_plugin, "_after_closure", before_update)
     patches.wrap(trainer, "save_checkpoint", with_trained_weights)

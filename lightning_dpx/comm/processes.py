@@ -1,6 +1,7 @@
 """The group of a DDP job: its tensors' collectives, on top of the host's exchanges."""
 
 import contextlib
+import time
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from functools import partial
@@ -19,6 +20,7 @@ _INLINE_BYTES = 2**16  # Up to here, a CPU tensor travels as a value.
 # Below this many bytes in all, gloo is faster when every rank sends its whole tensor to every other.
 _DIRECT_BYTES = 2**21
 _BROADCAST_BYTES = 2**28
+_POLLING_SECONDS = 0.005
 
 
 class ProcessGroup(ControlGroup):
@@ -36,6 +38,7 @@ class ProcessGroup(ControlGroup):
         self.gpu = GPUQueue(device) if self.runs_ahead else None
         self.was_aborted = False
         self._before_collective: Callable[[], None] | None = None
+        self._polls_until = 0.0
 
     def _carrier(self, tensor: Tensor) -> Any:
         """Under gloo the gradients have a group to themselves, and so may leave at any moment."""
@@ -64,12 +67,21 @@ class ProcessGroup(ControlGroup):
             self._before_collective = None
 
     @override
+    def wait(self, work: Any, tag: str) -> None:
+        """Between two layers on the CPU, a rank stays awake at first: a core that has gone idle is slow to resume."""
+        while self._polls_until and time.monotonic() < self._polls_until and not work.is_completed():
+            time.sleep(0)
+        super().wait(work, tag)
+
+    @override
     def all_gather(self, tag: str, tensor: Tensor) -> Tensor:
         if self.broken:
             return torch.stack([tensor] * self.size)
         tensor = tensor.contiguous()
         if tensor.is_cpu and 0 < tensor.nbytes <= _INLINE_BYTES:
+            self._polls_until = time.monotonic() + _POLLING_SECONDS
             parts = self.exchange(tag, tensor.detach().reshape(-1).view(torch.uint8).numpy().tobytes())
+            self._polls_until = 0.0
             joined = torch.frombuffer(bytearray().join(parts), dtype=torch.uint8)
             return joined.view(tensor.dtype).view(self.size, *tensor.shape)
         stacked = tensor.new_empty(self.size, *tensor.shape)

@@ -1,5 +1,6 @@
 """The ways to train a workload. All use AdamW, and all but the limit log three synced values a step."""
 
+import gc
 import os
 import time
 from collections.abc import Callable, Iterable
@@ -145,7 +146,11 @@ def accelerate(race: Race) -> None:
 
 
 def limit(race: Race) -> None:
-    """No Trainer and no communication. Its workers are as many as dpx's, and hand over their batches as cheaply."""
+    """No Trainer, no communication and no cycle collector.
+
+    Its workers are as many as dpx's, and hand over their batches as cheaply.
+    """
+    gc.disable()
     model = race.model.to(race.device)
     batches = race.loader(sliced=True, tuned=True, collate_fn=partial(collate_for_sending, default_collate))
     _loop(race, model, torch.optim.AdamW(model.parameters(), fused=True), batches)

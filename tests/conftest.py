@@ -3,6 +3,7 @@ import os
 from importlib.util import find_spec
 
 import pytest
+import sitecustomize  # noqa: F401  For this process and its forks too.
 import torch
 import toys
 from gpu import hardware

@@ -6,7 +6,6 @@ twice, so the order here decides nothing.
 
 from __future__ import annotations
 
-import importlib
 from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING
@@ -16,14 +15,14 @@ from torch.optim import Optimizer
 
 from lightning_dpx.adapter.averaging import ValidationWeights
 from lightning_dpx.adapter.hooks import UserHooks, as_in_hook, has_compiled_steps, has_transfer_hooks
-from lightning_dpx.adapter.namespace import callbacks_of, namespace_of
+from lightning_dpx.adapter.namespace import callbacks_of, find
 from lightning_dpx.adapter.optimizers import Optimizers
 from lightning_dpx.adapter.progress import Progress
 from lightning_dpx.adapter.saving import Saver
 from lightning_dpx.adapter.signals import Signals
 from lightning_dpx.adapter.steps import Steps
 from lightning_dpx.comm.rank import Rank
-from lightning_dpx.patching import Patches, attributes_set
+from lightning_dpx.patching import Patches
 from lightning_dpx.step.views import Views
 from lightning_dpx.view.pending import Pending
 
@@ -129,9 +128,8 @@ def for_fit(
             save(*args, **kwargs)
 
     for name in ("core.module", "loops.training_epoch_loop"):
-        asker = importlib.import_module(f"{namespace_of(trainer)}.{name}")
-        ask = _asking_once(asker.is_param_in_hook_signature)
-        patches.enter_context(attributes_set(asker, {"is_param_in_hook_signature": ask}))
+        asker = find(trainer, name)
+        patches.replace(asker, "is_param_in_hook_signature", _asking_once(asker.is_param_in_hook_signature))
     patches.after(module, "on_train_epoch_end", after_epoch_hooks)
     patches.wrap(trainer.precision_plugin, "_after_closure", before_update)
     patches.wrap(trainer, "save_checkpoint", with_trained_weights)

@@ -69,7 +69,7 @@ class ProcessGroup(ControlGroup):
     @override
     def wait(self, work: Any, tag: str) -> None:
         """Between two layers on the CPU, a rank stays awake at first: a core that has gone idle is slow to resume."""
-        while self._polls_until and time.monotonic() < self._polls_until and not work.is_completed():
+        while time.monotonic() < self._polls_until and not work.is_completed():
             time.sleep(0)
         super().wait(work, tag)
 

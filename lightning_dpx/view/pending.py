@@ -151,7 +151,7 @@ class Sums:
             total = self.add(term, tag)
             return (total / (self.add(count, tag) if isinstance(count, Tensor) else count)).to(dtype)
         result = _pending(torch.ones_like(term, dtype=dtype), self, term.requires_grad)
-        args = [self._total(each, result) if isinstance(each, Tensor) else each for each in (term, count, dtype)]
+        args = self._total(term, result), self._total(count, result) if isinstance(count, Tensor) else count, dtype
         self._operations.append(_Operation(_ratio, args, {}, result, term.requires_grad, torch.get_default_dtype()))
         return result
 

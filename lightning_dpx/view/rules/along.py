@@ -80,14 +80,11 @@ def _extreme(func: Any, x: Tensor, /, *args: Any, **kwargs: Any) -> Any:
     return func(by_row(x, [dim for dim in range(x.ndim) if dim != x.split_.dim]))
 
 
-def _summed(x: Sliced, dims: list[int], keepdim: bool, dtype: torch.dtype | None, *, is_mean: bool) -> Tensor:
+def _own_sum(x: Sliced, dims: list[int], keepdim: bool, dtype: torch.dtype | None) -> Tensor:
     """16-bit values are added up in float32, as torch does."""
     dtype = dtype or x.dtype
     wide = torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else None
-    term = x.local.sum(dims, keepdim, dtype=wide)
-    if is_mean:
-        return x.view_.sums.mean(term, math.prod(x.shape[each] for each in dims), term.dtype, partial(x.tag, "mean"))
-    return x.view_.sums.add(term, partial(x.tag, "sum"))
+    return x.local.sum(dims, keepdim, dtype=wide)
 
 
 @rule("sum mean")
@@ -101,7 +98,11 @@ def _sum_or_mean(func: Any, x: Tensor, dim: Any = None, keepdim: bool = False, *
     need(
         dtype is None or (dtype.is_floating_point and x.dtype.is_floating_point and dtype.itemsize >= x.dtype.itemsize)
     )
-    total = _summed(x, dims, keepdim, dtype, is_mean=is_mean)
+    term = _own_sum(x, dims, keepdim, dtype)
+    if is_mean:
+        total = x.view_.sums.mean(term, math.prod(x.shape[each] for each in dims), term.dtype, partial(x.tag, "mean"))
+    else:
+        total = x.view_.sums.add(term, partial(x.tag, "sum"))
     if (dtype or x.dtype) in (torch.float16, torch.bfloat16):
         total = total.to(func(x.new_zeros(1), dtype=dtype).dtype)  # Autocast has a say.
     return total

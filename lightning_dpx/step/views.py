@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -18,15 +17,12 @@ from lightning_dpx.errors import ViewError
 from lightning_dpx.exact.metrics import Metrics
 from lightning_dpx.exact.reports import KEEPS_ROWS, NEEDS_SLICES
 from lightning_dpx.parallel.base import Parallelism
-from lightning_dpx.view.autograd import on_true_gradient
+from lightning_dpx.view import scopes
 from lightning_dpx.view.batch import from_cut, from_slice, from_whole
 from lightning_dpx.view.meter import Meter
-from lightning_dpx.view.noise import cutting_noise
 from lightning_dpx.view.split import Rows
 from lightning_dpx.view.tensor import Sliced, View
 from lightning_dpx.view_choice import ViewChoice
-
-T = TypeVar("T")
 
 
 class NeedsSlicesError(ViewError):
@@ -146,20 +142,14 @@ class Views:
         assert view is not None
         meter = None
         with ExitStack() as stack:
-            stack.enter_context(cutting_noise(view, self._rows))
+            stack.enter_context(scopes.in_forward(view, self._rows))
             if self.choice.is_on_trial and "torch._dynamo" in sys.modules:
                 stack.enter_context(torch.compiler.set_stance("fail_on_recompile"))
             if self.choice.is_on_trial and self.choice.last_used is None and self._rows:
                 meter = stack.enter_context(Meter(view))
                 meter.follow(each for each in tensors_in(batch) if type(each) is not Sliced)
-            try:
-                yield
-            except RuntimeError as error:
-                if "TorchScript interpreter" in str(error):  # It drops the text of ours.
-                    raise ViewError("TorchScript got a tensor of the batch, past Python.") from error
-                raise
+            yield
         view.on_gather = None
-        view.loans.check()
         if meter is not None and meter.is_mostly_whole:
             self.notice("most of the step's work would run whole on every device")
         if self.noticed is not None:  # The step may have caught the error.
@@ -167,14 +157,8 @@ class Views:
 
     @contextmanager
     def in_backward(self) -> Iterator[None]:
-        view = self.view
-        assert view is not None
-        with ExitStack() as stack:
-            stack.enter_context(view.running_backward())
-            for parameter in self._parameters if view.group.size > 1 else ():
-                if hooks := parameter._backward_hooks:  # They need not be linear.
-                    stack.callback(_put_back, hooks, dict(hooks))
-                    hooks.update({key: partial(on_true_gradient, view, hook) for key, hook in hooks.items()})
+        assert self.view is not None
+        with scopes.in_backward(self.view, self._parameters):
             yield
 
     def before_backward(self) -> None:
@@ -191,8 +175,7 @@ class Views:
         view = self.view
         if view is None:
             return 0
-        keeps_rows = view.has_hooks or bool(view.census.alive())
-        return KEEPS_ROWS * keeps_rows | NEEDS_SLICES * (self.noticed is not None)
+        return KEEPS_ROWS * view.may_keep_rows | NEEDS_SLICES * (self.noticed is not None)
 
     def end_step(self, flags: int) -> None:
         """Whatever outlives the step becomes a plain tensor. ``flags`` are those of all ranks."""
@@ -236,7 +219,3 @@ def _as_slices(loaded: GlobalBatch) -> GlobalBatch:
         return loaded
     assert loaded.recut is not None
     return replace(loaded, micro_batches=loaded.recut(), form="sliced")
-
-
-def _put_back(hooks: dict[int, T], originals: dict[int, T]) -> None:
-    hooks.update({key: hook for key, hook in originals.items() if key in hooks})

@@ -94,6 +94,11 @@ class View:
         finally:
             self.backwards -= 1
 
+    @property
+    def may_keep_rows(self) -> bool:
+        """Whether something that holds only this rank's rows may outlive the step, and so has to be gathered."""
+        return self.has_hooks or bool(self.census.alive())
+
     def check_open(self) -> None:
         if self.is_closed:
             raise ViewError("This tensor holds one rank's rows of a batch whose step has ended.")

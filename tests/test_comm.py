@@ -7,6 +7,7 @@ from datetime import timedelta
 
 import pytest
 import torch
+import torch.distributed as dist
 from ranks import assert_all_fail, on_ranks, outcomes
 from toys import assert_matches_stock, attempt, loader
 
@@ -109,3 +110,30 @@ def test_a_run_in_two_trips_is_the_same_and_names_a_failed_rank(monkeypatch):
     *others, own = attempt("ddp", 4, options=failing)
     assert_all_fail(others, "rank 3 failed at step 1: ZeroDivisionError")
     assert_all_fail([own], "ZeroDivisionError")
+
+
+def test_tensors_of_types_that_gloo_lacks_are_gathered_and_added_up():
+    def own(rank, dtype, length):
+        return ((torch.arange(length) + rank) % 5).to(dtype)
+
+    def collectives(group):
+        for length in (0, 3, 2**17):
+            for dtype in (torch.int16, torch.uint16, torch.uint32, torch.bool, torch.float8_e4m3fn, torch.complex64):
+                expected = torch.stack([own(rank, dtype, length) for rank in range(4)])
+                torch.testing.assert_close(group.all_gather("", own(group.rank, dtype, length)), expected)
+            for dtype in (torch.int16, torch.bool, torch.complex64):
+                expected = sum((own(rank, dtype, length) for rank in range(1, 4)), own(0, dtype, length))
+                torch.testing.assert_close(group.start_all_reduce("", own(group.rank, dtype, length))(), expected)
+        stacked = torch.stack([own(rank, torch.complex64, 2**17) * 1j for rank in range(4)]).conj()
+        torch.testing.assert_close(group.reduce_scatter("", stacked), 4 * stacked[group.rank])
+
+    on_ranks(among_four(collectives), 4)
+
+
+def test_a_collectives_own_error_is_not_taken_for_a_death():
+    def refused(group):
+        with pytest.raises(RuntimeError, match="Invalid scalar type") as caught:
+            group.wait(dist.all_reduce(torch.ones(3, dtype=torch.int16), async_op=True), "a sum")
+        return type(caught.value), group.broken
+
+    assert on_ranks(among_four(refused), 4) == [(RuntimeError, False)] * 4

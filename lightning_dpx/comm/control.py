@@ -2,6 +2,7 @@
 
 import contextlib
 import pickle
+import re
 import time
 import weakref
 from collections import defaultdict
@@ -24,6 +25,7 @@ T = TypeVar("T")
 _MOST_KEYS = 1024  # A layout that has gathered more is begun anew at its next change.
 _GPU_PATIENCE = 1.0
 _PROBE = 0x647078  # A tag that nobody sends with.
+_LOST_PEER = re.compile(r"gloo.*([Cc]onnection|Broken pipe|Socket .*closed)|NCCL.*remote process exited", re.DOTALL)
 # Freeing a gloo group waits for its collectives, which a failure may leave open. So only `close` lets go of one.
 _left_open: list[Frames] = []
 
@@ -206,16 +208,12 @@ class ControlGroup(Group):
         event.synchronize()
 
     def wait(self, work: dist.Work | torch.futures.Future[torch.Tensor], tag: str) -> None:
-        self._waiters += 1
-        try:
+        with self.waiting(tag):
             work.wait()
-        except RuntimeError as error:
-            raise self._lost(tag) from error
-        finally:
-            self._waiters -= 1
 
     @contextlib.contextmanager
     def waiting(self, tag: str) -> Iterator[None]:
+        """Mark a block that waits for other ranks. Only a lost connection in it counts as another rank's failure."""
         self._waiters += 1
         try:
             yield
@@ -276,5 +274,5 @@ class ControlGroup(Group):
 
 
 def is_connection_error(error: BaseException) -> bool:
-    """Whether a gloo collective has lost its peer."""
-    return isinstance(error, RuntimeError) and "gloo" in str(error) and "onnection" in str(error)
+    """Whether a collective has lost its peer, in gloo's words or in NCCL's."""
+    return isinstance(error, RuntimeError) and _LOST_PEER.search(str(error)) is not None

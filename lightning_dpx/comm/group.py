@@ -71,7 +71,7 @@ class Group(ABC):
 
     def start_all_reduce(self, tag: str, tensor: Tensor) -> Callable[[], Tensor]:
         """Begin to sum the ranks' tensors. The group may overwrite this one."""
-        total = self.all_gather(tag, tensor).sum(0)
+        total = self.all_gather(tag, tensor).sum(0, dtype=tensor.dtype)
         return lambda: total
 
     def wait_for_gpu(self, tag: str, event: torch.cuda.Event) -> None:

@@ -21,6 +21,8 @@ _INLINE_BYTES = 2**16  # Up to here, a CPU tensor travels as a value.
 _DIRECT_BYTES = 2**21
 _BROADCAST_BYTES = 2**28
 _POLLING_SECONDS = 0.005
+# Both gloo and NCCL can add these up. Tensors of other types are gathered, and added up here.
+_SUMMED_TYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.int64, torch.int32)
 
 
 class ProcessGroup(ControlGroup):
@@ -77,17 +79,17 @@ class ProcessGroup(ControlGroup):
     def all_gather(self, tag: str, tensor: Tensor) -> Tensor:
         if self.broken:
             return torch.stack([tensor] * self.size)
-        tensor = tensor.contiguous()
+        tensor = tensor.resolve_conj().resolve_neg().contiguous()
         if tensor.is_cpu and 0 < tensor.nbytes <= _INLINE_BYTES:
             self._polls_until = time.monotonic() + _POLLING_SECONDS
-            parts = self.exchange(tag, tensor.detach().reshape(-1).view(torch.uint8).numpy().tobytes())
+            parts = self.exchange(tag, _as_bytes(tensor).numpy().tobytes())
             self._polls_until = 0.0
             joined = torch.frombuffer(bytearray().join(parts), dtype=torch.uint8)
             return joined.view(tensor.dtype).view(self.size, *tensor.shape)
         stacked = tensor.new_empty(self.size, *tensor.shape)
-        gather = partial(dist.all_gather, list(stacked.unbind()), tensor)
+        gather = partial(dist.all_gather, list(_as_bytes(stacked).unbind()), _as_bytes(tensor))
         if self._carrier(tensor) is self._own:  # Without a copy for each rank. gloo lacks this form for a GPU.
-            gather = partial(_all_gather_single, stacked.view(-1), tensor.view(-1))
+            gather = partial(_all_gather_single, _as_bytes(stacked).view(-1), _as_bytes(tensor).view(-1))
         self.wait(self._start_tagged(tag, gather, tensor), tag)
         return stacked
 
@@ -95,14 +97,15 @@ class ProcessGroup(ControlGroup):
     def reduce_scatter(self, tag: str, stacked: Tensor) -> Tensor:
         if stacked.is_cpu and stacked.nbytes <= _INLINE_BYTES:
             return self.all_gather(tag, stacked)[:, self.rank].sum(0)
-        stacked = stacked.contiguous()
+        stacked = stacked.resolve_conj().resolve_neg().contiguous()
         rows = torch.empty_like(stacked)
-        self.wait(self._start_tagged(tag, partial(dist.all_to_all_single, rows, stacked), stacked), tag)
+        swap = partial(dist.all_to_all_single, _as_bytes(rows), _as_bytes(stacked))
+        self.wait(self._start_tagged(tag, swap, stacked), tag)
         return rows.sum(0)
 
     @override
     def start_all_reduce(self, tag: str, tensor: Tensor) -> Callable[[], Tensor]:
-        if tensor.is_cpu and tensor.nbytes <= _INLINE_BYTES:
+        if tensor.dtype not in _SUMMED_TYPES or (tensor.is_cpu and tensor.nbytes <= _INLINE_BYTES):
             return super().start_all_reduce(tag, tensor)
         work = self._start_tagged(tag, partial(dist.all_reduce, tensor), tensor)
 
@@ -133,8 +136,14 @@ class ProcessGroup(ControlGroup):
 
     def copy_from_first(self, tensors: Sequence[Tensor]) -> None:
         """In place. Call it right after an exchange, which has shown that all ranks are here."""
+        dense = []
+        for tensor in tensors:
+            if tensor.layout == torch.strided and not tensor.is_quantized:
+                dense.append(_as_bytes(_without_repeats(tensor)))
+            else:
+                tensor.copy_(self.broadcast("copying a sparse or quantized tensor", tensor.cpu()).to(tensor.device))
         for on_cpu in (True, False):
-            if own := [tensor for tensor in tensors if tensor.is_cpu == on_cpu]:
+            if own := [tensor for tensor in dense if tensor.is_cpu == on_cpu]:
                 dist._broadcast_coalesced(self._carrier(own[0]), own, _BROADCAST_BYTES, 0)
 
     @override
@@ -155,6 +164,16 @@ class ProcessGroup(ControlGroup):
         with contextlib.suppress(ValueError):
             dist.destroy_process_group(self._own)
         del self._own
+
+
+def _as_bytes(tensor: Tensor) -> Tensor:
+    """The same memory, with each element's bytes as a last dimension. gloo and NCCL lack some types, such as int16."""
+    return tensor.detach().unsqueeze(-1).view(torch.uint8)
+
+
+def _without_repeats(tensor: Tensor) -> Tensor:
+    """Undo ``expand``, whose result cannot be written to."""
+    return tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]
 
 
 def _all_gather_single(*args: Tensor, **kwargs: Any) -> Any:

@@ -21,17 +21,31 @@ def shared_tensors(module: nn.Module, named: Iterable[tuple[str, Tensor]]) -> di
 
 def copy_from_first_rank(group: ProcessGroup, tensors: Iterable[Tensor]) -> None:
     tag = "copying rank 0's weights and buffers"
-    own = [tensor.detach() for tensor in tensors]
-    if not group.are_alike(tag, [tuple(tensor.shape) for tensor in own]):
+    own = list(tensors)
+    if not group.are_alike(tag, [(tuple(tensor.shape), tensor.dtype) for tensor in own]):
         raise ValueError(
-            "The ranks' models have parameters or buffers of different shapes. Build the same model on all."
+            "The ranks' models have parameters or buffers of different shapes or types. Build the same model on all."
         )
-    with torch.inference_mode(any(tensor.is_inference() for tensor in own)):  # As buffers made in an evaluation are.
+    has_inference_tensors = any(tensor.is_inference() for tensor in own)  # As buffers made in an evaluation are.
+    with torch.inference_mode(has_inference_tensors), torch.no_grad():
         group.copy_from_first(own)
 
 
+def stored_values(tensor: Tensor) -> Tensor:
+    """The numbers that a tensor of any layout and type holds, as a dense tensor."""
+    values = tensor.detach()
+    if values.layout != torch.strided:
+        values = values.to_sparse_coo().coalesce().values()
+    if values.is_quantized:
+        values = values.int_repr()
+    return values.view(torch.uint8) if values.itemsize == 1 else values  # Floats of 8 bits take no arithmetic.
+
+
 def digest(tensors: Iterable[Tensor]) -> list[str]:
-    sums = [tensor.detach().abs().sum(dtype=widest_float(tensor.device)) for tensor in tensors if not is_lazy(tensor)]
+    """A checksum of each tensor."""
+    built = (stored_values(tensor) for tensor in tensors if not is_lazy(tensor))
+    magnitudes = (values.abs() if values.dtype.is_signed else values for values in built)
+    sums = [values.sum(dtype=widest_float(values.device)) for values in magnitudes]
     return list(map(repr, HostCopy(sums).wait()))  # As text, NaN equals NaN.
 
 

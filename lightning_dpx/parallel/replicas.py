@@ -14,6 +14,7 @@ from torchmetrics import Metric, MetricCollection
 
 from lightning_dpx.errors import ConfigurationError, Notes
 from lightning_dpx.exact.lazy_layers import build_hook_id, is_unbuilt
+from lightning_dpx.exact.module_state import stored_values
 from lightning_dpx.parallel.crossing import Crossing
 from lightning_dpx.patching import Override, Patches
 
@@ -216,7 +217,7 @@ def is_compiled(module: nn.Module) -> bool:
 def _differs(value: object, kept: object) -> bool:
     """Whether a replica's number or tensor is not the original's. Other objects are mostly caches."""
     if isinstance(value, Tensor):
-        return not (isinstance(kept, Tensor) and torch.equal(value.to(kept.device), kept))
+        return not (isinstance(kept, Tensor) and torch.equal(stored_values(value.to(kept.device)), stored_values(kept)))
     return isinstance(value, _SCALARS) and not (isinstance(kept, _SCALARS) and value == kept)
 
 

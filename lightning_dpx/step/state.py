@@ -56,7 +56,7 @@ class State:
             seen.add(id(value))
             if isinstance(value, Tensor):
                 is_plain = type(value) in (Tensor, nn.Parameter) and value.layout == torch.strided
-                if is_plain and not (value.is_meta or value.is_nested):
+                if is_plain and not (value.is_meta or value.is_nested or value.is_quantized):
                     tensors.append(value)
             elif isinstance(value, torch.Generator):
                 self._generators.append((value, value.get_state()))

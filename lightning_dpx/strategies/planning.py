@@ -16,6 +16,7 @@ from lightning_dpx.adapter.optimizers import Optimizers
 from lightning_dpx.call_seeds import Seeds
 from lightning_dpx.data.routing import describe
 from lightning_dpx.exact.batch_norm import batch_norm_layers
+from lightning_dpx.exact.module_state import stored_values
 from lightning_dpx.optim.memory import state_bytes
 from lightning_dpx.optim.sharding import is_sharded
 from lightning_dpx.parallel.base import Parallelism
@@ -117,6 +118,7 @@ def make_plan(
         sharded = parallelism.group.size > 1 and (options.shard_optimizer or any(map(is_sharded, trainer.optimizers)))
         optimizer_bytes = _optimizer_bytes(trainer.optimizers, devices if sharded else 1)
 
+    tensors = [*module.parameters(), *module.buffers()]
     return Plan(
         strategy=topology.strategy,
         accelerator=topology.accelerator,
@@ -139,7 +141,7 @@ def make_plan(
         fused_optimizer=bool(optimizers.fusing),
         sharded_optimizer=sharded,
         gradient_bytes=gradient_bytes,
-        model_bytes=sum(each.nbytes for each in (*module.parameters(), *module.buffers()) if not is_lazy(each)),
+        model_bytes=sum(stored_values(each).nbytes for each in tensors if not is_lazy(each)),
         optimizer_bytes=optimizer_bytes,
         view=choice.name,
         view_reason=choice.reason,

@@ -21,11 +21,19 @@ def batch_norm_layers(module: nn.Module) -> dict[str, _BatchNorm]:
     return {name: layer for name, layer in module.named_modules() if isinstance(layer, _BatchNorm)}
 
 
+def make_sync_batch_norm_plain(module: nn.Module, patches: Patches) -> None:
+    """Let ``nn.SyncBatchNorm`` run as a plain BatchNorm: its own exchange would count stand-ins, and refuses the CPU.
+
+    The method is replaced on the class, where subclasses such as timm's find it through ``super()``.
+    """
+    if any(isinstance(layer, nn.SyncBatchNorm) for layer in module.modules()):
+        patches.callback(setattr, nn.SyncBatchNorm, "forward", nn.SyncBatchNorm.forward)
+        nn.SyncBatchNorm.forward = _BatchNorm.forward  # type: ignore[method-assign]
+
+
 def install_batch_norm(rank: Rank, patches: Patches, *, across_slices: bool) -> None:
     """Reroute the layers' calls of ``F.batch_norm``. Layers keep their classes and keys, subclasses their forward."""
     for name, layer in batch_norm_layers(rank.module).items():
-        if type(layer) is nn.SyncBatchNorm:  # Its own exchange would count stand-ins, and refuses the CPU.
-            patches.replace(layer, "forward", partial(_BatchNorm.forward, layer))
         patches.wrap(layer, "forward", partial(_forward, rank, f"{BATCH_NORM} '{name}'", across_slices, layer))
 
 

@@ -10,7 +10,7 @@ from lightning_dpx.comm.group import Group, SoloGroup
 from lightning_dpx.comm.rank import Rank
 from lightning_dpx.data.slicing import Layout
 from lightning_dpx.errors import Notes
-from lightning_dpx.exact.batch_norm import install_batch_norm
+from lightning_dpx.exact.batch_norm import install_batch_norm, make_sync_batch_norm_plain
 from lightning_dpx.options import Options
 from lightning_dpx.parallel.gradients import Gradients, LocalGradients
 from lightning_dpx.parallel.replicas import parameter_copies
@@ -48,6 +48,7 @@ class Parallelism:
 
     def set_up(self, patches: Patches, *, training: bool, manual_optimization: bool) -> None:
         """Call once the module is on its device, before the optimizers are made."""
+        make_sync_batch_norm_plain(self.module, patches)
         if self.home.micro_batched:
             install_batch_norm(self.home, patches, across_slices=False)
 

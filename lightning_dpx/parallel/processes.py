@@ -10,7 +10,7 @@ from typing_extensions import override
 from lightning_dpx.comm.group import UNBUILT
 from lightning_dpx.comm.processes import ProcessGroup
 from lightning_dpx.errors import ConfigurationError, Notes
-from lightning_dpx.exact.batch_norm import batch_norm_layers, install_batch_norm
+from lightning_dpx.exact.batch_norm import batch_norm_layers, install_batch_norm, make_sync_batch_norm_plain
 from lightning_dpx.exact.lazy_layers import is_unbuilt
 from lightning_dpx.exact.module_state import BufferWatch, copy_from_first_rank, differing, shared_tensors
 from lightning_dpx.options import Options
@@ -59,6 +59,7 @@ class ProcessParallelism(Parallelism):
         self._is_manual = manual_optimization
         self._lazy_layers = {name: layer for name, layer in self.module.named_modules() if is_unbuilt(layer)}
         copy_from_first_rank(self.group, [*self._parameters().values(), *self._module_buffers().values()])
+        make_sync_batch_norm_plain(self.module, patches)
         install_batch_norm(self.home, patches, across_slices=self.global_batch_norm)
         if self._settings.shares_buffers:
             self._buffers = BufferWatch(self.module, self.group, self.notes)

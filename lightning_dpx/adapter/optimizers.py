@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, TypeVar
 
 from torch import Tensor
@@ -35,7 +35,7 @@ class Optimizers:
         self._parallelism = parallelism
         self._options = parallelism.options
         self._loaders = loaders
-        self._rates = ScaledRates()
+        self._rates: ScaledRates | None = None  # Of the step under way.
         self._unstepped: list[Optimizer] = []  # Those that have not used that backward yet.
 
     def prepare(self) -> None:
@@ -68,17 +68,21 @@ class Optimizers:
     # Scaled rates
 
     def full_factor(self) -> float:
+        if self._options.lr_scaling == "none":
+            return 1.0
         return full_factor(self._options, self._loaders.global_batch_size, self._trainer.accumulate_grad_batches)
 
     @contextmanager
     def scaled(self, optimizers: list[Optimizer]) -> Iterator[None]:
-        if self._options.lr_scaling == "none":
+        """Show the rates of the next update, as a monitor should log them."""
+        with ExitStack() as stack:
+            for optimizer in optimizers:
+                stack.enter_context(self._rates_of(optimizer))
             yield
-            return
-        steps = [self.steps[self._index(optimizer)] for optimizer in optimizers]
-        factors = [factor_at(step, self.full_factor(), self._options.lr_warmup_steps) for step in steps]
-        with self._rates.applied(optimizers, factors):
-            yield
+
+    def _rates_of(self, optimizer: Optimizer) -> ScaledRates:
+        step = self.steps[self._index(optimizer)]
+        return ScaledRates(optimizer, factor_at(step, self.full_factor(), self._options.lr_warmup_steps))
 
     def _index(self, optimizer: Optimizer) -> int:
         known = self._trainer.optimizers
@@ -89,14 +93,17 @@ class Optimizers:
 
     def step(self, optimizer: Optimizer, closure: Callable[[], T], step: Callable[[Callable[[], T]], T]) -> T:
         """``step`` is Lightning's, and takes the closure."""
+        rates = self._rates = self._rates_of(optimizer)
 
         def completed() -> T:
+            rates.undo()  # Until before_update.
             loss = closure()
             self._parallelism.before_optimizer_step()
             return loss
 
-        with self.scaled([optimizer]):
+        with rates:  # LBFGS reads its rate before it calls the closure.
             result = step(completed)
+        self._rates = None
         self.steps[self._index(optimizer)] += 1
         self.has_pending_gradients = False
         self._unstepped = [other for other in self._unstepped if other is not optimizer]
@@ -104,7 +111,8 @@ class Optimizers:
 
     def before_update(self, optimizer: Optimizer) -> None:
         """Call at the last moment before the weights change, after the user's hooks and clipping."""
-        self._rates.reapply()
+        if self._rates is not None:
+            self._rates.apply()
         self.fusing.align_gradients(optimizer)
 
     def note_backward(self) -> None:

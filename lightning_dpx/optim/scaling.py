@@ -1,8 +1,6 @@
 """Learning-rate scaling and its warm-up."""
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor
@@ -15,8 +13,6 @@ _Scaled = tuple[dict[str, Any], float | Tensor, float | Tensor]  # A group, its 
 
 
 def full_factor(options: Options, global_batch: int | None, accumulate: int) -> float:
-    if options.lr_scaling == "none":
-        return 1.0
     if global_batch is None:
         raise ConfigurationError(
             f'lr_scaling="{options.lr_scaling}" needs the size of the global batch, and the training loader has no '
@@ -32,39 +28,34 @@ def factor_at(step: int, factor: float, warmup_steps: int) -> float:
 
 
 class ScaledRates:
-    """Scales an optimizer's rates only while it steps.
+    """Multiplies an optimizer's rates by a factor between ``apply`` and ``undo``.
 
-    Schedulers and checkpoints see the user's own rates, so any scheduler works and a resume never scales twice.
+    Only the update runs in between. Steps, hooks, schedulers and checkpoints see the user's own rates, so a rate that
+    they derive from the present one is never scaled twice.
     """
 
-    def __init__(self) -> None:
-        self._active: list[_Scaled] = []
-        self._factor = 1.0
+    def __init__(self, optimizer: Optimizer, factor: float) -> None:
+        self._optimizer = optimizer
+        self._factor = factor
+        self._scaled: list[_Scaled] = []
 
-    @contextmanager
-    def applied(self, optimizers: list[Optimizer], factors: list[float]) -> Iterator[None]:
-        outer = self._active
-        groups = [(group, factor) for each, factor in zip(optimizers, factors) for group in each.param_groups]
-        self._active = [_scale(group, factor) for group, factor in groups]
-        self._factor = factors[0]
-        try:
-            yield
-        finally:
-            for group, own, scaled in self._active:
-                if group["lr"] is scaled:
-                    group["lr"] = own
-            self._active = outer
+    def apply(self) -> None:
+        self.undo()
+        for group in self._optimizer.param_groups if self._factor != 1 else ():
+            if (own := group["lr"]) is None:
+                raise ConfigurationError(
+                    "lr_scaling needs a learning rate, and the optimizer's is None. Leave lr_scaling out."
+                )
+            group["lr"] = own * self._factor
+            self._scaled.append((group, own, group["lr"]))
 
-    def reapply(self) -> None:
-        """Scale rates that the user's code has set since ``applied`` began."""
-        self._active = [
-            entry if entry[0]["lr"] is entry[2] else _scale(entry[0], self._factor) for entry in self._active
-        ]
+    def undo(self) -> None:
+        while self._scaled:
+            group, own, scaled = self._scaled.pop()
+            group["lr"] = own if group["lr"] is scaled else group["lr"] / self._factor  # The optimizer has set it.
 
+    def __enter__(self) -> None:
+        self.apply()
 
-def _scale(group: dict[str, Any], factor: float) -> _Scaled:
-    own = group["lr"]
-    if own is None:
-        raise ConfigurationError("lr_scaling needs a learning rate, and the optimizer's is None. Leave lr_scaling out.")
-    group["lr"] = own * factor
-    return group, own, group["lr"]
+    def __exit__(self, *_: object) -> None:
+        self.undo()

@@ -24,15 +24,13 @@ def scheduled(schedule):
         def training_step(self, batch, batch_idx):
             return self.loss(batch)
 
-        def on_before_optimizer_step(self, optimizer):
-            self.seen.append([group["lr"] for group in optimizer.param_groups])
-
         def configure_optimizers(self):
             groups = [
                 {"params": self.body[0].parameters(), "lr": 0.1},
                 {"params": self.body[3].parameters(), "lr": 0.01},
             ]
             optimizer = torch.optim.SGD(groups)
+            optimizer.register_step_post_hook(lambda *_: self.seen.append([group["lr"] for group in groups]))
             return [optimizer], [{"scheduler": SCHEDULES[schedule](optimizer), "interval": "step"}]
 
     return Scheduled
@@ -65,6 +63,41 @@ def test_the_scaled_rate_reaches_the_weights_and_the_monitor():
     run = fit("ddp", 2, model=Slower, options=options, **monitored)
     assert_close(run["weights"], fit("stock", 1)["weights"])
     assert run["metrics"]["lr-SGD"] == pytest.approx(0.1)
+
+
+@pytest.mark.parametrize("place", ["training_step", "on_before_optimizer_step"])
+def test_a_scheduler_that_is_stepped_inside_the_closure_is_scaled_once(place):
+    def model(rate):
+        class ByHand(PlainSGD):
+            def configure_optimizers(self):
+                optimizer = torch.optim.SGD(self.parameters(), lr=rate)
+                self.cosine = lr_scheduler.CosineAnnealingLR(optimizer, 100)
+                return optimizer
+
+            def training_step(self, batch):
+                if place == "training_step":
+                    self.cosine.step()
+                return self.loss(batch)
+
+            def on_before_optimizer_step(self, optimizer):
+                if place == "on_before_optimizer_step":
+                    self.cosine.step()
+
+        return ByHand
+
+    run = fit("ddp", 2, model=model(0.001), options={"lr_scaling": "linear", "base_batch_size": 2})
+    assert_close(run["weights"], fit("stock", 1, model=model(0.004))["weights"])
+
+
+def test_scaling_reaches_an_optimizer_that_reads_its_rate_before_the_closure():
+    def model(rate):
+        def configure_optimizers(self):
+            return torch.optim.LBFGS(self.body.parameters(), lr=rate, max_iter=3)
+
+        return type("Model", (PlainSGD,), {"configure_optimizers": configure_optimizers})
+
+    run = fit("ddp", 1, model=model(0.05), options={"lr_scaling": "linear", "base_batch_size": 2})
+    assert_close(run["weights"], fit("stock", 1, model=model(0.2))["weights"])
 
 
 def test_scaling_needs_a_known_batch_size():

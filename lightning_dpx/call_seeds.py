@@ -6,8 +6,11 @@ that seed, nobody has seeded since.
 """
 
 import os
+import random
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
+import numpy as np
 import torch
 
 from lightning_dpx.seeding import derive_seed, draw_seed, seed_all, seed_like_lightning
@@ -86,6 +89,18 @@ def end_call(seeds: Seeds, own: History) -> None:
         history.calls += 1
         history.latest = seeds
     seed_like_lightning(seeds.after)
+
+
+def save_generators() -> Callable[[], None]:
+    """Return a function that puts the host's global generators back as they are, for a call that should not count."""
+    pythons, numpys, torchs = random.getstate(), np.random.get_state(), torch.get_rng_state()
+
+    def restore() -> None:
+        random.setstate(pythons)
+        np.random.set_state(numpys)
+        torch.set_rng_state(torchs)
+
+    return restore
 
 
 class HookSeeder:

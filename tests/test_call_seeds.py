@@ -7,6 +7,7 @@ import pytest
 import torch
 from data.test_loaders import Splitting
 from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.tuner import Tuner
 from ranks import on_ranks
 from torch import nn
 from toys import QUIET, Augmented, Net, PlainSGD, assert_close, loader, trainer
@@ -106,6 +107,21 @@ def test_seeding_torch_alone_picks_the_pass(everything):
     passes = on_ranks(go)[0]
     assert distinct(passes) == 3
     assert_close(passes[3:], passes[:2], tolerance=0)
+
+
+@pytest.mark.parametrize(("name", "processes"), [("dpx_ddp", 2), ("dpx_ddp_notebook", 1)])
+def test_the_tuner_gives_one_curve_and_leaves_later_draws_as_they_were(name, processes):
+    def go(searches):
+        pl.seed_everything(0)
+        model, data = PlainSGD(nn.Dropout()), loader(12, 4, shuffle=True)
+        found = [Tuner(named(name)).lr_find(model, data, num_training=3, update_attr=False) for _ in range(searches)]
+        draw = random.random()
+        named(name).fit(model, data)
+        return [each.results["loss"] for each in found], (draw, dict(model.state_dict()))
+
+    (first, second, third), after = on_ranks(lambda: go(3), processes)[0]
+    assert first == second == third
+    assert_close(after, on_ranks(lambda: go(0), processes)[0][1])
 
 
 def test_setup_keeps_the_base_seed_and_configure_model_does_not():

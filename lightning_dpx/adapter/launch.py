@@ -21,7 +21,7 @@ from typing_extensions import override
 from lightning_dpx.adapter import tuner
 from lightning_dpx.adapter.hooks import call_callbacks
 from lightning_dpx.adapter.namespace import find
-from lightning_dpx.call_seeds import Call, History, Seeds, begin_call, end_call
+from lightning_dpx.call_seeds import Call, History, Seeds, begin_call, end_call, save_generators
 from lightning_dpx.errors import RankFailedError
 from lightning_dpx.machine import cpus_per_process, end_compute_threads, restore_environment
 from lightning_dpx.plan import Plan
@@ -72,10 +72,18 @@ class Launcher:
         calls = self._calls
         calls.call = begin_call(calls.seed_option, calls.history)
         calls.seeds = calls.call.seeds()
+        restore_generators = save_generators()
+        is_tuning = False
         try:
             return self._launch(trainer, _TrainerCall(function, args, kwargs))
+        except find(trainer, "utilities.exceptions._TunerExitException"):
+            is_tuning = True
+            raise
         finally:
-            end_call(calls.seeds, calls.history)
+            if is_tuning:  # As under stock Lightning, the Tuner leaves no trace in later draws.
+                restore_generators()
+            else:
+                end_call(calls.seeds, calls.history)
 
     def _launch(self, trainer: Trainer, call: _TrainerCall) -> object:
         return self._run_here(trainer, call)

@@ -8,6 +8,7 @@ from contextlib import nullcontext
 from typing import TYPE_CHECKING
 
 from lightning_dpx.adapter.fit_entry import FitEntry
+from lightning_dpx.adapter.hooks import overrides
 from lightning_dpx.adapter.writers import after_successful_writes
 from lightning_dpx.call_seeds import Seeds
 from lightning_dpx.checkpoint.entry import TENSORS_KEY, Checkpoint, Entry
@@ -15,6 +16,7 @@ from lightning_dpx.checkpoint.files import PathLike, exists, root_cause
 from lightning_dpx.checkpoint.finite import FiniteGuard
 from lightning_dpx.comm.group import SAVING, Group, remedy_for
 from lightning_dpx.errors import CheckpointError, say, warn
+from lightning_dpx.patching import Patches
 from lightning_dpx.supervision.deadlines import if_longer_than
 
 if TYPE_CHECKING:
@@ -32,11 +34,31 @@ class Saver:
         self._seeds = seeds
         self._fit = fit
         self._last_written: str | None = None  # On rank 0.
+        self._to_save_again: dict[str, object] | None = None  # Paths and storage options, while a validation ends.
 
     def guard_weights(self) -> None:
         """Call before training, to tell infinities by design from divergence."""
         if self._group.rank == 0:
             self.guard = FiniteGuard(self._trainer.lightning_module.state_dict())
+
+    def save_again_after_validation(self, patches: Patches) -> None:
+        """Write a validation's checkpoints again after the module's ``on_validation_end``, which may change a rate.
+
+        Lightning saves before that hook, and the hook may read the file or its path, so the first save stays too.
+        """
+        module = self._trainer.lightning_module
+
+        def collect() -> None:
+            self._to_save_again = {}
+
+        def save_again() -> None:
+            paths, self._to_save_again = self._to_save_again or {}, None
+            for path, storage_options in paths.items():
+                self._trainer.save_checkpoint(path, weights_only=False, storage_options=storage_options)
+
+        if overrides(module, "on_validation_end"):
+            patches.after(module, "on_validation_epoch_end", collect)
+            patches.after(module, "on_validation_end", save_again)
 
     def save(self, checkpoint: Checkpoint, path: PathLike, storage_options: object) -> None:
         self._meet()
@@ -45,6 +67,9 @@ class Saver:
             entry, tensors = self._fit.gather(self._group)
             if needed := {name: value for name, value in tensors.items() if value}:
                 checkpoint[TENSORS_KEY] = needed
+            if self._to_save_again is not None:
+                self._to_save_again[os.fspath(path)] = storage_options
+                entry.whole = False
 
         failure: Exception | None = None
         if self._group.rank == 0:
@@ -89,6 +114,8 @@ class Saver:
 
     def remove(self, path: str) -> None:
         """Lightning removes the previous checkpoint right after a save, whose write may be under way or have failed."""
+        if self._to_save_again:
+            self._to_save_again.pop(path, None)
         if self._group.rank != 0 or self.guard.protects(path):
             return
         io = self._trainer.strategy.checkpoint_io

@@ -133,6 +133,7 @@ def for_fit(
     patches.after(module, "on_train_epoch_end", after_epoch_hooks)
     patches.wrap(trainer.precision_plugin, "_after_closure", before_update)
     patches.wrap(trainer, "save_checkpoint", with_trained_weights)
+    saver.save_again_after_validation(patches)
     for callback in trainer.checkpoint_callbacks:
         if hooks.watch_batches("train"):
             patches.wrap(callback, "on_train_batch_end", save_after_the_module)

@@ -107,6 +107,37 @@ def test_a_checkpoint_that_a_failure_left_half_done_is_passed_over_or_said(tmp_p
     assert "half-way" in fit("ddp", 1, **setup, ckpt_path=tmp_path / "step=4.ckpt")["warnings"][0]
 
 
+class Halving(PlainSGD):
+    """Halves its rate after each validation, and notes the checkpoint that Lightning has just saved."""
+
+    def on_validation_end(self):
+        self.trainer.optimizers[0].param_groups[0]["lr"] /= 2
+        if saver := self.trainer.checkpoint_callback:
+            self.seen.append(os.path.basename(saver.best_model_path))
+
+
+def test_a_resume_has_what_the_module_did_at_the_end_of_validation(tmp_path):
+    setup = {"model": Halving, "val": loader, "val_check_interval": 1}
+    saver = [ModelCheckpoint(tmp_path, "{step}", save_top_k=-1, save_on_train_epoch_end=False)]
+    unbroken = fit("ddp", 2, **setup, callbacks=lambda: saver, enable_checkpointing=True)
+    assert unbroken["seen"][1::2] == [f"step={step}.ckpt" for step in (1, 2, 3, 4)]
+    for step in (1, 2):
+        resumed = fit("ddp", 1, **setup, ckpt_path=tmp_path / f"step={step}.ckpt")
+        assert_same(resumed, unbroken)
+        assert resumed["warnings"] == []
+
+
+def test_a_checkpoint_that_the_end_of_validation_never_completed_says_so(tmp_path):
+    class Failing(PlainSGD):
+        def on_validation_end(self):
+            raise ValueError("stopped")
+
+    setup = {"val": loader, "val_check_interval": 1}
+    saver = [ModelCheckpoint(tmp_path, save_on_train_epoch_end=False)]
+    attempt("ddp", 1, model=Failing, **setup, callbacks=lambda: saver, enable_checkpointing=True)
+    assert "half-way" in fit("ddp", 1, **setup, ckpt_path=latest_checkpoint(tmp_path))["warnings"][0]
+
+
 def test_a_gradient_that_waits_between_epochs_counts(tmp_path):
     class Manual(pl.LightningModule):
         def __init__(self):

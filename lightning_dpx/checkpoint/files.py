@@ -17,20 +17,30 @@ from lightning_dpx.errors import CheckpointError
 PathLike = str | os.PathLike[str]
 
 
+def locate(path: PathLike) -> tuple[fsspec.AbstractFileSystem, str]:
+    """The file system of a path or URL, and the path within it.
+
+    Only a URL goes to fsspec, which would take a folder called ``lr::0.1`` for a chain of protocols.
+    """
+    if "://" in (text := os.fspath(path)):
+        return fsspec.core.url_to_fs(text)
+    return LocalFileSystem(), os.path.abspath(os.path.expanduser(text))
+
+
 def exists(path: PathLike) -> bool:
-    filesystem, stripped = fsspec.core.url_to_fs(os.fspath(path))
+    filesystem, stripped = locate(path)
     return bool(filesystem.exists(stripped))
 
 
 def is_file(path: PathLike) -> bool:
-    filesystem, stripped = fsspec.core.url_to_fs(os.fspath(path))
+    filesystem, stripped = locate(path)
     return bool(filesystem.isfile(stripped))
 
 
 @contextmanager
 def writing(path: PathLike) -> Iterator[IO[bytes]]:
     """A file, local or remote, that takes the place of ``path`` only once it is whole."""
-    filesystem, stripped = fsspec.core.url_to_fs(os.fspath(path))
+    filesystem, stripped = locate(path)
     if isinstance(filesystem, LocalFileSystem):
         with replacing(stripped) as temporary, temporary.open("wb") as file:
             yield file
@@ -65,7 +75,7 @@ def damage_of(path: PathLike) -> str | None:
     """A web server may not let us seek, and a plugin may give a path its own meaning, so these pass unchecked."""
     if os.fspath(path).startswith(("http://", "https://")) or not is_file(path):
         return None
-    filesystem, stripped = fsspec.core.url_to_fs(os.fspath(path))
+    filesystem, stripped = locate(path)
     with filesystem.open(stripped, "rb") as file:
         return find_damage(file)
 

@@ -7,14 +7,15 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import fsspec
 import torch.distributed as dist
 from fsspec.implementations.local import LocalFileSystem
 
 from lightning_dpx.checkpoint.entry import KEY, Checkpoint
-from lightning_dpx.checkpoint.files import PathLike, find_damage
+from lightning_dpx.checkpoint.files import PathLike, find_damage, locate
 from lightning_dpx.checkpoint.one_reader import Choice, choose_once
 from lightning_dpx.errors import CheckpointError, warn
+
+EARLIER_RUNS = "dpx-earlier"  # The subfolder into which `dpx train` moves a run that a new one replaces.
 
 
 class _Skipped:
@@ -37,9 +38,9 @@ class _HeaderReader(pickle.Unpickler):
         return None
 
 
-def _read_header(filesystem: fsspec.AbstractFileSystem, path: str, *, verify: bool) -> Checkpoint:
-    """A checkpoint's plain values, without its tensors or objects."""
-    with filesystem.open(path, "rb") as file:
+def _read_header(path: PathLike, *, verify: bool) -> Checkpoint:
+    filesystem, stripped = locate(path)
+    with filesystem.open(stripped, "rb") as file:
         if verify and (damage := find_damage(file)):
             raise CheckpointError(damage)
         with zipfile.ZipFile(file) as archive:
@@ -48,6 +49,14 @@ def _read_header(filesystem: fsspec.AbstractFileSystem, path: str, *, verify: bo
     if not isinstance(header, dict) or "global_step" not in header:
         raise CheckpointError("it is not a Lightning checkpoint")
     return header
+
+
+def try_header(path: PathLike) -> Checkpoint | None:
+    """A checkpoint's plain values, without its tensors or objects. None for a missing file, or one of another kind."""
+    try:
+        return _read_header(path, verify=False)
+    except Exception:
+        return None
 
 
 def _progress(header: Checkpoint) -> tuple[int, ...]:
@@ -66,14 +75,26 @@ def latest_checkpoint(folder: PathLike) -> str | None:
 
     Of a job's ranks, the first to call it reads the files for all. A remote folder is read by each.
     """
-    filesystem, root = fsspec.core.url_to_fs(os.fspath(folder))
-    paths = [path for path in filesystem.find(root) if path.endswith(".ckpt")] if filesystem.exists(root) else []
-    is_local = isinstance(filesystem, LocalFileSystem)
-    choose = partial(_choose, filesystem, paths)
-    choice = choose_once(Path(root), paths, choose) if paths and is_local and _is_one_of_several_ranks() else choose()
+    return furthest_of(list_checkpoints(folder), folder)
+
+
+def list_checkpoints(folder: PathLike) -> list[str]:
+    """The paths or URLs of all ``.ckpt`` files under a folder, except those of replaced runs."""
+    filesystem, root = locate(folder)
+    found = filesystem.find(root) if filesystem.exists(root) else []
+    paths = [path for path in found if path.endswith(".ckpt") and EARLIER_RUNS not in Path(path[len(root) :]).parts]
+    return paths if isinstance(filesystem, LocalFileSystem) else [filesystem.unstrip_protocol(path) for path in paths]
+
+
+def furthest_of(paths: list[str], folder: PathLike) -> str | None:
+    """The furthest of these checkpoints that training can resume from. Ranks share the answer through ``folder``."""
+    filesystem, root = locate(folder)
+    choose = partial(_choose, paths)
+    is_shared = paths and isinstance(filesystem, LocalFileSystem) and _is_one_of_several_ranks()
+    choice = choose_once(Path(root), paths, choose) if is_shared else choose()
     for message in choice.warnings:
         warn(message)
-    return choice.path if is_local or choice.path is None else filesystem.unstrip_protocol(choice.path)
+    return choice.path
 
 
 def _is_one_of_several_ranks() -> bool:
@@ -82,12 +103,12 @@ def _is_one_of_several_ranks() -> bool:
     return any(os.environ.get(name, "1") != "1" for name in ("WORLD_SIZE", "SLURM_NTASKS"))
 
 
-def _choose(filesystem: fsspec.AbstractFileSystem, paths: list[str]) -> Choice:
+def _choose(paths: list[str]) -> Choice:
     warnings = []
 
-    def try_header(path: str, *, verify: bool) -> Checkpoint | None:
+    def read(path: str, *, verify: bool) -> Checkpoint | None:
         try:
-            return _read_header(filesystem, path, verify=verify)
+            return _read_header(path, verify=verify)
         except Exception as error:  # A damaged file can fail in any way.
             cause = f"{type(error).__name__}: {error}"
             warnings.append(f"Passing over the checkpoint {path}, which cannot be loaded ({cause}).")
@@ -95,13 +116,13 @@ def _choose(filesystem: fsspec.AbstractFileSystem, paths: list[str]) -> Choice:
 
     candidates = []
     for path in paths:
-        if (header := try_header(path, verify=False)) and "optimizer_states" in header:
+        if (header := read(path, verify=False)) and "optimizer_states" in header:
             if header.get(KEY, {}).get("finite", True):
-                candidates.append((_progress(header), _modified(filesystem, path), path))
+                candidates.append((_progress(header), _modified(path), path))
             else:
                 warnings.append(f"Passing over the checkpoint {path}: its weights are not finite.")
     for progress, _, path in sorted(candidates, reverse=True):
-        if try_header(path, verify=True):
+        if read(path, verify=True):
             for (is_whole, *other_progress), _, other in candidates:
                 if not is_whole and tuple(other_progress) > progress[1:]:
                     warnings.append(f"Passing over the checkpoint {other}: a failure left its step half done.")
@@ -109,8 +130,9 @@ def _choose(filesystem: fsspec.AbstractFileSystem, paths: list[str]) -> Choice:
     return Choice(None, warnings)
 
 
-def _modified(filesystem: fsspec.AbstractFileSystem, path: str) -> float:
+def _modified(path: str) -> float:
+    filesystem, stripped = locate(path)
     try:
-        return filesystem.modified(path).timestamp()
+        return filesystem.modified(stripped).timestamp()
     except NotImplementedError:
         return 0.0

@@ -1,20 +1,19 @@
 """Plain weights: a ``state_dict`` with the model's own keys, for use without Lightning or this package."""
 
 import os
-import pickle
 import tempfile
 import zipfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-import fsspec
 import torch
 import torch.distributed as dist
 from fsspec.implementations.local import LocalFileSystem
 from torch import Tensor, nn
 
-from lightning_dpx.checkpoint.files import PathLike, find_damage, is_file, root_cause, save_atomically, writing
+from lightning_dpx.checkpoint.files import PathLike, find_damage, is_file, locate, root_cause, save_atomically, writing
+from lightning_dpx.checkpoint.latest import try_header
 from lightning_dpx.errors import CheckpointError
 from lightning_dpx.machine import external_launch
 
@@ -50,7 +49,7 @@ def _load(path: str) -> Any:
 
 @contextmanager
 def _local_copy(path: PathLike) -> Iterator[str]:
-    filesystem, stripped = fsspec.core.url_to_fs(os.fspath(path))
+    filesystem, stripped = locate(path)
     if isinstance(filesystem, LocalFileSystem):
         yield stripped
         return
@@ -68,11 +67,16 @@ def _read_state(path: PathLike) -> Mapping[str, Any]:
             loaded = _load(local)
     except CheckpointError:
         raise
-    except (pickle.UnpicklingError, RuntimeError, OSError, EOFError, ValueError, KeyError, ImportError) as error:
-        raise CheckpointError(f"{path} cannot be read as weights ({str(error).splitlines()[0]}).") from error
+    except Exception as error:  # A file of another kind can fail in any way.
+        cause = f"{type(error).__name__}: {error}".splitlines()[0].partition(". ")[0]
+        raise CheckpointError(f"{path} is no checkpoint or weights file that can be read ({cause}).") from error
     state = loaded.get("state_dict", loaded) if isinstance(loaded, Mapping) else None
     if not isinstance(state, Mapping) or not all(isinstance(key, str) for key in state):
         raise CheckpointError(f"{path} holds a {type(loaded).__name__}. Pass a state_dict or a Lightning checkpoint.")
+    if state and not any(isinstance(value, Tensor) for value in state.values()):
+        raise CheckpointError(
+            f"{path} has no tensors in {list(state)[:3]}. Pass a state_dict or a Lightning checkpoint."
+        )
     if unread := [key for key, value in state.items() if isinstance(value, _Unread)]:
         raise CheckpointError(
             f"{path} holds objects that only its own code can rebuild, in {unread[:3]}. Use torch.load."
@@ -125,6 +129,8 @@ def export_weights(source: Any, path: PathLike) -> None:
         state = {key.replace("_orig_mod.", ""): value for key, value in loaded.items()}
     if not _is_first_rank():
         return
+    if try_header(path) is not None:
+        raise CheckpointError(f"{path} is a checkpoint, whose optimizer state would be lost. Pick another name.")
     state = {key: value.detach().cpu() if isinstance(value, Tensor) else value for key, value in state.items()}
     library = _safetensors() if _is_safetensors(path) else None
     try:

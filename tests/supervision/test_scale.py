@@ -77,11 +77,11 @@ def test_metric_states_at_a_save_reach_rank_0_only(tmp_path):
 
 
 def test_one_rank_reads_the_files_for_latest_checkpoint(tmp_path, monkeypatch):
-    def reading(filesystem, path, *, verify):
+    def reading(path, *, verify):
         with open("read", "a") as log:
             log.write(f"{Path(path).name}\n")
         time.sleep(0.3 * verify)
-        return read_header(filesystem, path, verify=verify)
+        return read_header(path, verify=verify)
 
     def on_three_ranks():
         Path("read").write_text("")

@@ -8,9 +8,11 @@ defaults:
 
 seed: 0
 
-# auto: go on from the output folder's checkpoints, if it has any. false: start afresh.
+# auto: go on from the output folder's checkpoints, if it has any. false: start a new run.
 # Or the folder or checkpoint file of another run.
 resume: auto
+# Keys of the model, the data or the trainer that may differ from the resumed checkpoint's, as in [data.batch_size].
+allow_changes: []
 
 # Arguments of Lightning's Trainer. Add others with +trainer.NAME=VALUE.
 trainer:
@@ -21,12 +23,3 @@ trainer:
   gradient_clip_val: null
   log_every_n_steps: 10
   enable_progress_bar: true
-
-hydra:
-  job:
-    name: dpx
-    chdir: false
-  run:
-    dir: outputs/${dpx.job:}
-  sweep:
-    dir: multirun/${dpx.job:}

@@ -5,9 +5,11 @@ Machine Learning Repository). The net has no dropout, and no bias in front of Ba
 rounding noise.
 """
 
+import math
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
+from numbers import Real
 from typing import TYPE_CHECKING, Any
 
 import lightning.pytorch
@@ -33,6 +35,10 @@ def _block(inputs: int, outputs: int, stride: int) -> nn.Module:
 class _Net(_Module):
     def __init__(self, width: int = 32, lr: float = 0.1) -> None:
         super().__init__()
+        if type(width) is not int or not 1 <= width <= 4096:
+            raise ConfigurationError(f"width={width!r} is not valid. Pass a whole number from 1 to 4096.")
+        if type(lr) is bool or not isinstance(lr, Real) or not 0 <= lr < math.inf:
+            raise ConfigurationError(f"lr={lr!r} is not valid. Pass a number of at least 0.")
         self.lr = lr
         self.features = nn.Sequential(_block(1, width, 1), _block(width, 2 * width, 2), nn.Flatten())
         self.head = nn.Linear(2 * width * 16, 10)
@@ -80,7 +86,7 @@ class _Digits(_DataModule):
                 'The digits come with scikit-learn. Install the demo extra: pip install ".[demo]" in the '
                 "lightning-dpx checkout, or pip install scikit-learn."
             )
-        if not isinstance(batch_size, int) or batch_size < 1:
+        if type(batch_size) is not int or batch_size < 1:
             raise ConfigurationError(f"batch_size={batch_size!r} is not valid. Pass a whole number of at least 1.")
         self.batch_size = batch_size
 

@@ -3,7 +3,7 @@
 import difflib
 import inspect
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, fields
 from numbers import Integral, Real
 from typing import Any, Literal, TypeVar
@@ -29,6 +29,7 @@ _COUNTS: dict[str, tuple[int, tuple[str | None, ...]]] = {
     "seed": (0, (None,)),
     "num_workers": (0, (None, "auto")),
 }
+MAX_WORKERS = 1024
 _FOR_SLICES = ("batch_size_is", "micro_batch_size", "batch_norm", "deal_batches")
 
 
@@ -69,6 +70,8 @@ class Options:
             self._require(name, isinstance(getattr(self, name), bool), "True or False")
         self._require("pin_memory", isinstance(self.pin_memory, bool | None), "True, False or None")
         self._require("seed", self.seed is None or self.seed < 2**32, "a number below 2**32")
+        has_few_workers = not isinstance(self.num_workers, int) or self.num_workers <= MAX_WORKERS
+        self._require("num_workers", has_few_workers, f"at most {MAX_WORKERS}")
         self._require(
             "loss_weight",
             callable(self.loss_weight) or self.loss_weight in (None, "sum"),
@@ -121,10 +124,16 @@ def takes_options(function: F) -> F:
     return function
 
 
+def nearest(name: str, known: Iterable[str]) -> str:
+    """A question that names the key which ``name`` may misspell, or "". A mapping gives each key's full name."""
+    matches = difflib.get_close_matches(name.lower(), list(known), 1, cutoff=0.75)
+    return "".join(f" Did you mean {known[match] if isinstance(known, Mapping) else match}?" for match in matches)
+
+
 def reject_unknown(given: Iterable[str], also_known: Iterable[str]) -> None:
     known = [*Options.names(), *also_known]
     for name in given:
         if name not in known:
-            guess = "".join(f" Did you mean {match}?" for match in difflib.get_close_matches(name, known, 1))
+            guess = nearest(name, known)
             options = ", ".join(Options.names())
             raise UnknownOptionError(f"The strategy has no option {name!r}.{guess} Its options are: {options}.")

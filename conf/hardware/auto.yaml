@@ -1,11 +1,4 @@
-# Whatever this machine and its launcher offer.
+# Whatever this machine and its launcher offer. These are the schema's defaults, and so those of any key that a profile
+# leaves out. `dpx train --cfg job --resolve` shows them.
 defaults:
   - /dpx_schema/hardware@_here_
-  - _self_
-
-accelerator: ${dpx.machine:accelerator}
-devices: ${dpx.machine:devices}
-num_nodes: ${dpx.machine:nodes}
-backend: null
-num_workers: auto
-pin_memory: ${dpx.machine:has_gpus}

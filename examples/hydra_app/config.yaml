@@ -1,4 +1,5 @@
 defaults:
+  - dpx_schema/hardware@hardware # So that a profile of your own is checked, and may leave keys out.
   - hardware: cpu
   - strategy: ddp
   - _self_

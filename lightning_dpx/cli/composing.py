@@ -1,21 +1,47 @@
-"""Hand a command line to Hydra, taking overrides and YAML files as people write them."""
+"""Hand a command line to Hydra, with the user's config folder ahead of the built-in one."""
 
-import json
 import os
-import shutil
 import sys
-import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable
+from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import hydra
+from hydra.core.config_search_path import ConfigSearchPath
 from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Transformer
+from hydra.core.plugins import Plugins
+from hydra.core.utils import JobReturn, JobStatus
 from hydra.errors import HydraException
+from hydra.experimental.callback import Callback
+from hydra.plugins.search_path_plugin import SearchPathPlugin
 from omegaconf import DictConfig
+from typing_extensions import override
 
+from lightning_dpx.cli.config_files import MAX_DEPTH, UserFolder
 from lightning_dpx.errors import ConfigurationError
 from lightning_dpx.supervision.sweeps import quoted
+
+MAX_JOBS = 100_000
+# Hydra would write its record of a run before the run is checked, so `dpx train` writes that itself.
+_OUTPUT = ["hydra/output=dpx", "hydra.output_subdir=null"]
+
+
+class KeepSweepRecord(Callback):
+    """Puts back the ``multirun.yaml`` of a folder's earlier sweep, if a job of the new sweep is refused."""
+
+    def __init__(self) -> None:
+        self._earlier: dict[Path, bytes] = {}
+
+    @override
+    def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
+        self._earlier = {path: path.read_bytes() for path in Path(config.hydra.sweep.dir).glob("multirun.yaml")}
+
+    @override
+    def on_job_end(self, config: DictConfig, job_return: JobReturn, **kwargs: Any) -> None:
+        for path, content in self._earlier.items() if job_return.status == JobStatus.FAILED else ():
+            path.write_bytes(content)
 
 
 def _readable(override: str) -> str:
@@ -30,48 +56,62 @@ def _readable(override: str) -> str:
     return override
 
 
-def _as_utf8(path: Path) -> bytes:
-    raw = path.read_bytes()
-    text = raw.decode(json.detect_encoding(raw), errors="replace")  # YAML tells its encodings apart as JSON does.
-    for number, line in enumerate(text.splitlines(), 1):
-        if "\N{REPLACEMENT CHARACTER}" in line.partition("#")[0]:  # In a comment it does no harm.
-            raise ConfigurationError(f"Line {number} of {path} is not UTF-8. Save the file as UTF-8.")
-    return text.encode()
+def _check_sweep(overrides: list[str]) -> None:
+    jobs = 1
+    for parsed in OverridesParser.create().parse_overrides(overrides):
+        if parsed.is_range_sweep() or parsed.is_choice_sweep():
+            choices = parsed.sweep_iterator(Transformer.identity)
+            jobs *= len(list(islice(choices, MAX_JOBS + 1)))
+        if jobs > MAX_JOBS:
+            raise ConfigurationError(f"{parsed.input_line} takes the sweep past the limit of {MAX_JOBS:,} jobs.")
 
 
-@contextmanager
-def _clean_folder(folder: Path) -> Iterator[Path]:
-    """The folder or, if a file has a byte-order mark that would hide its ``# @package`` line, a copy in plain UTF-8."""
-    if not folder.is_dir():
+def _set_search_path(folder: Path | None) -> None:
+    class UsersFolderFirst(SearchPathPlugin):
+        @override
+        def manipulate_search_path(self, search_path: ConfigSearchPath) -> None:
+            if folder is not None:
+                search_path.append("command-line", f"{UserFolder.scheme()}://{folder.absolute()}")
+            search_path.append("main", "pkg://lightning_dpx.conf")
+
+    if folder is not None and not folder.is_dir():
         raise ConfigurationError(f"--config-dir {folder} is not a folder.")
-    files = [path for depth in ("*", "*/*", "*/*/*") for path in folder.glob(f"{depth}.yaml") if path.is_file()]
-    changed = {path: text for path in files if (text := _as_utf8(path)) != path.read_bytes()}
-    if not changed:
-        yield folder
-        return
-    with tempfile.TemporaryDirectory(prefix="dpx-conf-") as name:
-        for path in files:
-            copy = Path(name) / path.relative_to(folder)
-            copy.parent.mkdir(parents=True, exist_ok=True)
-            copy.write_bytes(changed[path]) if path in changed else shutil.copyfile(path, copy)
-        yield Path(name)
+    Plugins.instance().register(UserFolder)
+    Plugins.instance().register(UsersFolderFirst)
 
 
 def run_with_hydra(
     task: Callable[[DictConfig], None], flags: list[str], overrides: list[str], folder: Path | None
 ) -> None:
+    """Compose the config of each job that the command line asks for, and call ``task`` with it."""
     typed = sys.argv
 
     def job(config: DictConfig) -> None:
         sys.argv = typed  # Ranks are started with the command line as it was typed.
+        started.append(config)
         task(config)
 
+    started: list[DictConfig] = []
     # As `python -m` would, and so that a _target_ can name a module beside its YAML file.
     sys.path += [os.getcwd(), *([str(folder.absolute())] if folder else [])]
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises, and the command words the error and picks the status.
-    with _clean_folder(folder) if folder else nullcontext() as clean:
-        sys.argv = [typed[0], *flags, *(["--config-dir", str(clean)] if clean else []), *map(_readable, overrides)]
-        try:
-            hydra.main("pkg://lightning_dpx.conf", "config", version_base="1.3")(job)()
-        finally:
-            sys.argv = typed
+    _set_search_path(folder)
+    keeper = [f"+hydra.callbacks.dpx._target_={__name__}.KeepSweepRecord"] * ("--multirun" in flags)
+    try:
+        overrides = [*_OUTPUT, *keeper, *map(_readable, overrides)]
+        _check_sweep(overrides)
+        sys.argv = [typed[0], *flags, *overrides]
+        hydra.main(None, "config", version_base="1.3")(job)()
+    except RecursionError:
+        if started:
+            raise
+        raise ConfigurationError(
+            f"A defaults list includes itself, or an override or alias is nested deeper than {MAX_DEPTH} levels. "
+            "A file of yours replaces the built-in one of its name, so to extend that one, give yours another name."
+        ) from None
+    except (OSError, ValueError) as error:  # Such as an output folder that cannot be made.
+        if started or isinstance(error, HydraException | ConfigurationError):
+            raise
+        raise ConfigurationError(str(error)) from error
+    finally:
+        sys.argv = typed

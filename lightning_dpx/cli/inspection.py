@@ -14,26 +14,35 @@ from omegaconf import DictConfig
 from tqdm import tqdm
 
 from lightning_dpx.cli.job import Job
+from lightning_dpx.cli.settings import count_devices, prepare
 from lightning_dpx.data.tuning import Trial
 from lightning_dpx.diagnostics import picture, workers
-from lightning_dpx.diagnostics.dry_run import plan_run
+from lightning_dpx.diagnostics.dry_run import BARE_TRAINER, plan_run
 from lightning_dpx.diagnostics.progress import Progress
 from lightning_dpx.diagnostics.verification import verify as verify_model
 from lightning_dpx.errors import ConfigurationError, say
 from lightning_dpx.plan import Plan, describe_slices
 
-_MOST_VERIFIED_DEVICES = 4
+_USUAL_VERIFIED_DEVICES = 4
+_MAX_VERIFIED_DEVICES = 64
 _BAR = 30
+
+
+def _checked_job(config: DictConfig) -> Job:
+    prepare(config)
+    job = Job.of(config)
+    job.trainer(**{**job.settings, **BARE_TRAINER, "callbacks": None})  # It refuses what `dpx train` would.
+    return job
 
 
 def _dry_run(config: DictConfig) -> tuple[Plan, Any]:
     logging.disable(logging.INFO)
-    hardware = config.hardware
     # Standard output is kept for the answer. Lightning's advice would be about this machine, not the planned one.
     with contextlib.redirect_stdout(sys.stderr), warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        job = Job.of(config)
-        where = {"accelerator": hardware.accelerator, "devices": hardware.devices, "nodes": hardware.num_nodes}
+        job = _checked_job(config)
+        hardware = config.hardware
+        where = {"accelerator": hardware.accelerator, "devices": count_devices(hardware), "nodes": hardware.num_nodes}
         return plan_run(
             job.model, job.data, job.strategy.options, name=config.strategy.name, settings=job.settings, **where
         )
@@ -94,9 +103,11 @@ def _as_override(name: str, value: object) -> str:
 def verify(config: DictConfig, *, steps: int, devices: int | None, plot: Path | None, plot_steps: int) -> None:
     if plot is not None:
         picture.check_request(plot, plot_steps)
-    job = Job.of(config)
+    if devices is not None and devices > _MAX_VERIFIED_DEVICES:
+        raise ConfigurationError(f"--devices {devices} is past the limit of {_MAX_VERIFIED_DEVICES}. 2 or 3 will do.")
+    job = _checked_job(config)
     if devices is None:
-        devices = min(max(2, config.hardware.devices * config.hardware.num_nodes), _MOST_VERIFIED_DEVICES)
+        devices = min(max(2, count_devices(config.hardware) * config.hardware.num_nodes), _USUAL_VERIFIED_DEVICES)
     options = {name: getattr(job.strategy.options, name) for name in job.strategy.options.names()}
     options["seed"] = config.seed if options["seed"] is None else options["seed"]
     result = verify_model(
@@ -123,7 +134,7 @@ def _show_trial(progress: Progress, trial: Trial) -> None:
 
 
 def tune(config: DictConfig, *, time_limit: float) -> None:
-    if time_limit <= 0:
+    if not time_limit > 0:
         raise ConfigurationError(f"--time-limit {time_limit:g} is not valid. Pass a number of seconds above 0.")
     progress = Progress("tune")
     made, loader = _dry_run(config)

@@ -2,8 +2,11 @@
 
 import argparse
 import logging
+import re
 import sys
+import traceback
 import warnings
+from dataclasses import fields
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,21 +16,28 @@ from hydra.errors import HydraException, InstantiationException
 from omegaconf.errors import OmegaConfBaseException
 
 from lightning_dpx.checkpoint.weights import export_weights
-from lightning_dpx.cli import inspection
+from lightning_dpx.cli import inspection, schema
 from lightning_dpx.cli.composing import run_with_hydra
+from lightning_dpx.cli.settings import BAD_INPUT
 from lightning_dpx.cli.train import train
 from lightning_dpx.diagnostics.report import PLOT_STEPS
 from lightning_dpx.errors import CheckpointError, ConfigurationError, DPXError, RankFailedError
 from lightning_dpx.import_hooks import when_imported
+from lightning_dpx.options import nearest
 
 FAILED = 1
-BAD_INPUT = 2
 _STATUSES = "exit status: 0 done, 1 the run failed or the runs differ, 2 bad input, 143 saved and stopped by SIGTERM"
 _GROUPS = """common overrides:
   hardware=auto|cpu|gpu|gpu_x4|gpu_x8|slurm|torchrun   hardware.devices=N   hardware.num_nodes=N
   strategy=ddp|ddp_spawn|dp                            strategy.OPTION=VALUE
   model=NAME   data=NAME   seed=N   trainer.max_epochs=N   resume=FOLDER"""
-_NO_OUTPUT_FOLDER = ["hydra.run.dir=.", "hydra.output_subdir=null", "hydra/job_logging=none"]
+_KEYS = [
+    *(each.name for each in (*fields(schema.Hardware), *fields(schema.DDPStrategy))),
+    *("seed", "resume", "allow_changes", "hardware", "strategy", "trainer", "model", "data", "max_epochs", "max_steps"),
+]
+# The modules whose ValueErrors are about an argument of the Trainer or of an optimizer.
+_CHECKS_SETTINGS = re.compile(r"(lightning\.pytorch|pytorch_lightning)\.(trainer|loops)\.|torch\.optim\.")
+_NO_OUTPUT_FOLDER = ["hydra.run.dir=.", "hydra/job_logging=none"]
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -44,7 +54,7 @@ def _parser() -> argparse.ArgumentParser:
         if composes:
             own.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="Hydra overrides")
             own.add_argument(
-                "--config-dir", "-cd", type=Path, help="a folder with your own hardware/, model/ or data/ files"
+                "--config-dir", "-cd", type=Path, help="a folder with your own configs, which win over built-in ones"
             )
             own.add_argument(
                 "--config-name", "-cn", help="a primary config in that folder, in place of the built-in one"
@@ -73,11 +83,8 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _export(checkpoint: str, out: str) -> None:
-    are_local = Path(out).exists() and Path(checkpoint).exists()
-    if out == checkpoint or (are_local and Path(out).samefile(checkpoint)):
-        raise ConfigurationError(
-            f"{out} is the checkpoint itself, whose optimizer state would be lost. Pick another name."
-        )
+    if out.endswith(".ckpt"):  # As when the shell has expanded *.ckpt to two files.
+        raise ConfigurationError(f"OUT is {out}, the name of a checkpoint. Pass a .pt or .safetensors file.")
     try:
         export_weights(checkpoint, out)
     except CheckpointError as error:
@@ -112,10 +119,22 @@ def _short(error: BaseException) -> str:
     text = str(error).partition("Config search path:")[0]
     if isinstance(cause, OmegaConfBaseException) and "To append" not in text:
         text += f"\n{cause}"
+    text = text.replace("ConfigurationError raised while resolving interpolation: ", "")
+    if unknown := re.search(r"Key '(\w+)' (is )?not in", f"{text} {cause}"):
+        text += f"\n{nearest(unknown[1], _KEYS).strip()}"
     lines = (line for line in text.splitlines() if line.strip())
     return "\n".join(
         line for line in lines if not line.lstrip().startswith(("object_type=", "reference_type=", "See https"))
     )
+
+
+def _is_bad_input(error: Exception) -> bool:
+    if isinstance(error, ConfigurationError | HydraException | OmegaConfBaseException | yaml.YAMLError):
+        return True
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    module = frame.f_globals.get("__name__", "")
+    is_about_a_value = isinstance(error, ValueError) or type(error).__name__ == "MisconfigurationException"
+    return is_about_a_value and _CHECKS_SETTINGS.match(module) is not None
 
 
 def _quieten_lightning() -> None:
@@ -136,9 +155,11 @@ def main() -> None:
     warnings.filterwarnings("ignore", r".*isinstance\(treespec, LeafSpec\)")
     try:
         _run(arguments)
-    except (ConfigurationError, HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
-        print(f"dpx: {_short(error)}", file=sys.stderr)
-        sys.exit(BAD_INPUT)
-    except DPXError as error:
+    except Exception as error:
+        if _is_bad_input(error):
+            print(f"dpx: {_short(error)}", file=sys.stderr)
+            sys.exit(BAD_INPUT)
+        if not isinstance(error, DPXError):
+            raise
         print(error if isinstance(error, RankFailedError) else f"dpx: {error}", file=sys.stderr)
         sys.exit(FAILED)

@@ -2,79 +2,212 @@
 
 from __future__ import annotations
 
+import inspect
 import json
-from functools import partial
+import pickle
+import shutil
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from filelock import FileLock, Timeout
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 
 from lightning_dpx.adapter.namespace import find
-from lightning_dpx.checkpoint.files import is_file
-from lightning_dpx.checkpoint.latest import latest_checkpoint
+from lightning_dpx.checkpoint.entry import Checkpoint
+from lightning_dpx.checkpoint.finite import nonfinite_keys
 from lightning_dpx.checkpoint.weights import export_weights
-from lightning_dpx.cli.job import Job, check_machine
-from lightning_dpx.errors import ConfigurationError
+from lightning_dpx.cli.job import Job
+from lightning_dpx.cli.recording import RecordedConfig
+from lightning_dpx.cli.run_folder import KEY, WEIGHTS, RunFolder, as_json
+from lightning_dpx.cli.settings import check_machine, prepare
+from lightning_dpx.cli.starting import Start, choose_start
+from lightning_dpx.errors import ConfigurationError, DPXError, say
+from lightning_dpx.patching import Patches
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
 
 
 def train(config: DictConfig) -> None:
+    """Fit, export the weights, and test if the model and data can."""
+    hydra = HydraConfig.get()
+    hydras_files = {
+        ".hydra/config.yaml": OmegaConf.to_yaml(config),
+        ".hydra/hydra.yaml": OmegaConf.to_yaml({"hydra": hydra}),
+        ".hydra/overrides.yaml": OmegaConf.to_yaml(hydra.overrides.task),
+    }
+    recorded = prepare(config)
     check_machine(config)
-    folder = Path(HydraConfig.get().runtime.output_dir)
-    checkpoint = _checkpoint(config.resume, folder)
+    folder = RunFolder(Path(hydra.runtime.output_dir))
+    start = choose_start(config, recorded, folder)
+    replaced = [] if start.continues_folder else folder.files()
+    replaced = [path for path in replaced if path != Path(start.checkpoint or "").absolute()]
+    recorder = Recorder(folder, start, recorded, hydras_files, replaced, folder.free_subfolder())
     job = Job.of(config)
-    trainer = _trainer(job, folder)
-    trainer.fit(job.model, job.data, ckpt_path=checkpoint)
+    trainer = _trainer(job, recorder)
+    with _only_writer(folder.path, trainer):
+        if trainer.is_global_zero:
+            say(f"dpx: {start.message}")
+        if bad_keys := _fit(job, trainer, start):
+            if trainer.is_global_zero:
+                raise _diverged(bad_keys, recorder)
+            return
+        if trainer.is_global_zero:
+            export_weights(job.model, folder.path / WEIGHTS)
+        _test(job, trainer)
     if trainer.is_global_zero:
-        export_weights(job.model, folder / "model.pt")
-    is_overridden = find(config.strategy.namespace, "utilities.model_helpers.is_overridden")
-    sources = [job.model, job.data] if isinstance(job.data, job.lightning.LightningDataModule) else [job.model]
-    if is_overridden("test_step", job.model) and any(is_overridden("test_dataloader", each) for each in sources):
-        trainer.test(job.model, datamodule=sources[1] if sources[1:] else None)
-    if trainer.is_global_zero:
-        print(f"Saved the weights to {folder / 'model.pt'}", flush=True)
+        print(f"Saved the weights to {folder.path / WEIGHTS}", flush=True)
 
 
-def _checkpoint(resume: object, folder: Path) -> str | None:
-    if resume in (False, None):
-        return None
-    if resume in ("auto", True):
-        return latest_checkpoint(folder)
-    found = str(resume) if is_file(str(resume)) else latest_checkpoint(str(resume))
-    if found is None:
-        raise ConfigurationError(
-            f"resume={resume} has no checkpoint to go on from. Pass a run's folder or a .ckpt file."
-        )
-    return found
+@dataclass
+class Recorder:
+    """The Trainer's hooks that keep the folder's record. They touch it only once the run is sure to train."""
+
+    folder: RunFolder
+    start: Start
+    config: RecordedConfig
+    hydras_files: dict[str, str]
+    replaced: list[Path]  # The files of the folder's earlier run.
+    earlier: Path  # Where they go.
+    has_written: bool = False
+
+    def setup(self, trainer: Trainer, _: object, stage: str) -> None:
+        def save(original: Callable[..., None], checkpoint: Checkpoint, *args: object, **kwargs: object) -> None:
+            if not self.has_written:  # As after SIGTERM in the sanity check.
+                self._write(trainer)
+            checkpoint[KEY] = {**json.loads(as_json(self.start.record)), "config": self.config.yaml}
+            for name in checkpoint.keys() & {"hyper_parameters", "datamodule_hyper_parameters"}:
+                checkpoint[name] = self.config.without_secrets(checkpoint[name])
+            original(checkpoint, *args, **kwargs)
+
+        def log(original: Callable[..., None], params: object, *args: object, **kwargs: object) -> None:
+            original(self.config.without_secrets(params), *args, **kwargs)
+
+        if stage == "fit" or "save_checkpoint" not in vars(trainer.strategy):  # Spawned ranks get new copies.
+            patches = Patches()  # They stay for as long as the Trainer does.
+            patches.wrap(trainer.strategy, "save_checkpoint", save)
+            for logger in trainer.loggers:
+                patches.wrap(logger, "log_hyperparams", log)
+
+    def on_train_start(self, trainer: Trainer, _: object) -> None:
+        if trainer.ckpt_path and self.start.checkpoint is None:
+            raise ConfigurationError(
+                f"This is to be a new run, and Lightning has resumed from {trainer.ckpt_path} by itself. Move that "
+                "file, or pass another hydra.run.dir."
+            )
+        if not (self.start.continues_folder and trainer.fit_loop.done):
+            self._write(trainer)
+
+    def on_fit_end(self, trainer: Trainer, _: object) -> None:
+        if not (self.has_written or self.start.continues_folder):
+            self._write(trainer)
+        if trainer.global_step == self.start.step and trainer.is_global_zero:
+            say(f"dpx: no step was left to take after step {self.start.step}. To train on, raise trainer.max_epochs")
+
+    def _write(self, trainer: Any) -> None:
+        self.has_written = True
+        if not trainer.is_global_zero:
+            return
+        if self.replaced:
+            self.folder.move(self.replaced, self.earlier)
+            self.replaced = []
+            say(f"dpx: moved the folder's earlier run to {self.earlier}")
+        record = self.start.record
+        folders = [getattr(callback, "dirpath", None) for callback in trainer.checkpoint_callbacks]
+        folders += [trainer.default_root_dir] * (Path(trainer.default_root_dir) != self.folder.path)
+        record.checkpoint_folders = sorted({*record.checkpoint_folders, *map(str, filter(None, folders))})
+        plan = json.dumps(trainer.strategy.plan.to_dict(), indent=2)
+        own = {"plan.json": plan, "run.json": as_json(record), "config.yaml": self.config.yaml}
+        for name, text in (own | self.hydras_files).items():
+            self.folder.write(name, text)
 
 
-def _trainer(job: Job, folder: Path) -> Trainer:
-    hardware = job.config.hardware
+def _trainer(job: Job, recorder: Recorder) -> Trainer:
+    folder = recorder.folder.path
+    hardware = OmegaConf.to_container(job.config.hardware)
+    assert isinstance(hardware, dict)
     callbacks = job.lightning.callbacks
     settings = dict(job.settings)
-    own = settings.pop("callbacks", None) or []
-    own = list(own.values()) if isinstance(own, dict) else own if isinstance(own, list) else [own]
-    own.append(callbacks.LambdaCallback(on_train_start=partial(_describe, folder, OmegaConf.to_yaml(job.config))))
-    if settings.get("enable_checkpointing", True) and not any(isinstance(each, callbacks.Checkpoint) for each in own):
-        own.append(callbacks.ModelCheckpoint(folder / "checkpoints"))
-    logger = find(job.config.strategy.namespace, "loggers.CSVLogger")(folder, name="logs")
-    try:
-        return job.lightning.Trainer(
-            strategy=job.strategy,
-            accelerator=hardware.accelerator,
-            devices=hardware.devices,
-            num_nodes=hardware.num_nodes,
-            callbacks=own,
-            **{"default_root_dir": folder, "logger": logger, **settings},
+    own = _as_list(settings.pop("callbacks", None))
+    own.append(
+        callbacks.LambdaCallback(
+            setup=recorder.setup, on_train_start=recorder.on_train_start, on_fit_end=recorder.on_fit_end
         )
-    except Exception as error:  # Lightning has error types of its own, and all mean a bad setting here.
-        raise ConfigurationError(f"The trainer's settings {settings} are not valid: {error}") from error
+    )
+    saves = settings.get("enable_checkpointing") is not False and not settings.get("barebones")
+    if saves and not any(isinstance(each, callbacks.Checkpoint) for each in own):
+        own.append(callbacks.ModelCheckpoint(str(folder / "checkpoints")))
+    logger = (
+        None if settings.get("barebones") else find(job.config.strategy.namespace, "loggers.CSVLogger")(folder, "logs")
+    )
+    return job.trainer(
+        strategy=job.strategy,
+        callbacks=own,
+        **{name: hardware[name] for name in ("accelerator", "devices", "num_nodes")},
+        **{"default_root_dir": str(folder), "logger": logger, **settings},
+    )
 
 
-def _describe(folder: Path, config: str, trainer: Any, _: object) -> None:
+def _as_list(value: object) -> list[object]:
+    if isinstance(value, dict):
+        return list(value.values())
+    return list(value) if isinstance(value, list) else [value] * bool(value)
+
+
+@contextmanager
+def _only_writer(folder: Path, trainer: Trainer) -> Iterator[None]:
+    """Two jobs in one folder would replace each other's files. The lock ends with its process."""
+    lock = FileLock(folder / ".dpx-run.lock")
     if trainer.is_global_zero:
-        (folder / "config.yaml").write_text(config, encoding="utf-8")
-        (folder / "plan.json").write_text(json.dumps(trainer.strategy.plan.to_dict(), indent=2), encoding="utf-8")
+        with suppress(OSError, NotImplementedError):  # Some file systems have no locks.
+            try:
+                lock.acquire(timeout=1)
+            except Timeout:
+                raise ConfigurationError(f"Another job is training in {folder}. Pass another hydra.run.dir.") from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def _fit(job: Job, trainer: Trainer, start: Start) -> list[str]:
+    """Returns the names of the weights that have turned NaN or infinite."""
+    before = job.model.state_dict()
+    were_finite = before.keys() - nonfinite_keys(before)  # A mask may hold infinities by design.
+    # Hyperparameters can be any objects, and unpickling those runs code. Only the folder's own run is trusted.
+    trusts = start.continues_folder and "weights_only" in inspect.signature(trainer.fit).parameters
+    options: dict[str, Any] = {"weights_only": False} if trusts else {}
+    warnings.filterwarnings("ignore", "Checkpoint directory .* exists and is not empty")
+    try:
+        trainer.fit(job.model, job.data, ckpt_path=start.checkpoint, **options)
+    except pickle.UnpicklingError as error:
+        if start.checkpoint is None or "Unsupported global" not in str(error):
+            raise
+        raise ConfigurationError(
+            f"{start.checkpoint} holds Python objects, whose loading runs code. If you trust it, resume in its own "
+            "folder with hydra.run.dir, or set TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD=1."
+        ) from error
+    after = job.model.state_dict()
+    return sorted(key for key in nonfinite_keys(after) if key in were_finite or after[key].isnan().any())
+
+
+def _diverged(bad_keys: list[str], recorder: Recorder) -> DPXError:
+    weights, earlier = recorder.folder.path / WEIGHTS, recorder.earlier / WEIGHTS
+    if earlier.exists():
+        shutil.copy2(earlier, weights)
+    origin = f", from the run in {recorder.earlier}" if earlier.exists() else ""
+    outcome = f"{weights} is left as it was{origin}" if weights.exists() else f"No {WEIGHTS} is written"
+    return DPXError(f"The run has diverged: the weights {bad_keys[:3]} are not finite. {outcome}.")
+
+
+def _test(job: Job, trainer: Trainer) -> None:
+    is_overridden = find(job.config.strategy.namespace, "utilities.model_helpers.is_overridden")
+    datamodule = job.data if isinstance(job.data, job.lightning.LightningDataModule) else None
+    has_data = any(is_overridden("test_dataloader", each) for each in (job.model, datamodule))
+    if is_overridden("test_step", job.model) and has_data:
+        trainer.test(job.model, datamodule=datamodule)

@@ -1,6 +1,7 @@
 """Plan a run for hardware that need not be here: set it up on the CPU as its rank 0 would, and stop before a step."""
 
 import importlib
+import tempfile
 from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -85,9 +86,17 @@ def plan_run(
     strategy.options = options
     strategy.calls.seed_option = options.seed
     settings = {**settings, **BARE_TRAINER, "callbacks": None, "devices": 1, "strategy": strategy}
-    trainer = importlib.import_module(namespace).Trainer(**settings)
-    with job.connected_alone("gloo"), suppress(_PlannedError):  # A DistributedSampler asks for a group.
-        trainer.fit(model, data)
+    with tempfile.TemporaryDirectory(prefix="dpx-") as scratch:
+
+        class SilentLogger(find(namespace, "loggers.logger.DummyLogger")):  # type: ignore[misc]
+            """Takes whatever the model's hooks send to ``self.logger``."""
+
+            log_dir = save_dir = root_dir = scratch
+
+        settings |= {"logger": False if settings.get("barebones") else SilentLogger(), "default_root_dir": scratch}
+        trainer = importlib.import_module(namespace).Trainer(**settings)
+        with job.connected_alone("gloo"), suppress(_PlannedError):  # A DistributedSampler asks for a group.
+            trainer.fit(model, data)
     sliced_loaders = strategy.parts.loaders.training
     if any("DistributedSampler" in sliced.reason for sliced in sliced_loaders):
         strategy.parts.parallelism.notes.add(

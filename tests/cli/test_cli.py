@@ -54,7 +54,7 @@ def dpx(*arguments, status=0, processes=1, environment=None):
     assert first.error is None, first.error
     code, out, err = first.value
     assert code == status, out + err
-    return err if status == 2 else out
+    return err if status == 2 else out + err * (status == 1)
 
 
 def composed(*overrides):
@@ -149,7 +149,7 @@ def test_resume_from_a_runs_folder_and_export():
     target = "_target_:lightning.pytorch.callbacks.ModelCheckpoint"
     saver = f"+trainer.callbacks=[{{{target},dirpath:'{folder}',every_n_train_steps:25}}]"
     dpx("train", *settings, saver, f"hydra.run.dir={folder}")
-    dpx("train", *settings, f"resume={folder}", "strategy=dp", "hardware.devices=3", "seed=5", "hydra.run.dir=second")
+    dpx("train", *settings, f"resume={folder}", "strategy=dp", "hardware.devices=3", "hydra.run.dir=second")
     assert_close(weights("second"), weights(folder))
     assert torch.load(latest_checkpoint(folder))["global_step"] == 25
 
@@ -241,7 +241,7 @@ def test_own_files_in_any_encoding(encoding):
     ("arguments", "phrase"),
     [
         ("train hardware=tpu", "gpu_x8"),
-        ("train hardware.devcies=2", "devcies"),
+        ("train hardware.devcies=2", "Did you mean devices?"),
         ("train hardware.devices=two", "two"),
         ("train hardware.devices=0", "at least 1"),
         ("train strategy.lr_scaling=cubic", "'linear'"),
@@ -253,6 +253,25 @@ def test_own_files_in_any_encoding(encoding):
         ("train resume=nowhere", "nowhere"),
         ("train model._target_=no.such.Model", "no.such.Model"),
         ("train devices", "KEY=VALUE"),
+        ("train +sead=1", "Did you mean seed?"),
+        ("train +max_epochs=1", "Did you mean trainer.max_epochs?"),
+        ("train trainer.max_epochs=-5", "max_epochs=-5"),
+        ("train trainer.enable_progress_bar='no'", "true or false"),
+        ("train model.lr=-1", "lr=-1"),
+        ("train +trainer.val_check_interval=500 hardware=cpu", "500"),
+        ("train hardware.devices=1000", "at most 256"),
+        ("train hydra.run.dir=/dev/null/run", "/dev/null"),
+        ("train --multirun seed=range(1000000000)", "100,000 jobs"),
+        ("plan trainer.precision=fp16", "fp16"),
+        ("plan trainer.accumulate_grad_batches=0", "accumulate_grad_batches=0"),
+        ("plan trainer.accumulate_grad_batches=-2", "accumulate_grad_batches=-2"),
+        ("plan trainer.accumulate_grad_batches=1.5", "accumulate_grad_batches=1.5"),
+        ("plan trainer.accumulate_grad_batches=1000000000", "at most 65,536"),
+        ("plan hardware=gpu hardware.devices=1000000000", "at most 65,536"),
+        ("plan hardware=gpu_x8 hardware.num_nodes=1000000000", "at most 8,192"),
+        ("plan hardware.num_workers=1000000000", "at most 1024"),
+        ("plan hardware=gpu hardware.devices=[1,1]", "different GPU indices"),
+        ("verify --devices 1000000000", "limit of 64"),
         ("plan --config-dir nowhere", "nowhere"),
         ("plan data.batch_size=0", "batch_size=0"),
         ("verify --devices 1", "at least 2"),

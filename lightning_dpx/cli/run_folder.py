@@ -1,0 +1,129 @@
+"""The output folder of ``dpx train``: which run it holds, where that goes on from, and its record."""
+
+import json
+import os
+import re
+import uuid
+from dataclasses import asdict, dataclass, field
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from lightning_dpx.checkpoint.entry import Checkpoint
+from lightning_dpx.checkpoint.files import is_file, writing
+from lightning_dpx.checkpoint.latest import EARLIER_RUNS, furthest_of, latest_checkpoint, list_checkpoints, try_header
+from lightning_dpx.errors import ConfigurationError
+
+KEY = "dpx_train"  # Of the record in a checkpoint.
+VERSION = 1
+WEIGHTS = "model.pt"
+_OWN_FILES = re.compile(r"model\.pt|config\.yaml|run\.json|\.hydra")
+
+
+@dataclass
+class Record:
+    """The content of ``run.json``. docs/long-runs.md describes it."""
+
+    resume: str | bool  # The setting that the run began with.
+    id: str = field(default_factory=lambda: uuid.uuid4().hex)
+    starts: list[dict[str, Any]] = field(default_factory=list)
+    checkpoint_folders: list[str] = field(default_factory=list)
+    version: int = VERSION
+
+
+def run_folder_of(checkpoint: str) -> Path | None:
+    """The nearest folder above a checkpoint in which ``dpx train`` has run."""
+    folders = () if "://" in checkpoint else Path(os.path.abspath(checkpoint)).parents
+    return next((folder for folder in folders if (folder / "plan.json").is_file()), None)
+
+
+class RunFolder:
+    """A folder that may hold a run. One with ``plan.json`` does; those of release 0.1 have no ``run.json``."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = Path(os.path.abspath(path))
+        self.has_run = (path / "plan.json").is_file()
+        self.record = _read_record(path / "run.json") if self.has_run else None
+
+    def checkpoints(self) -> list[str]:
+        """Those of this folder's run, also where its callbacks have saved them elsewhere."""
+        inside = [path for path in list_checkpoints(self.path) if not self._is_of_nested_run(path)]
+        if (record := self.record) is None:
+            return inside
+        found = {os.path.realpath(path): path for path in inside}
+        for folder in record.checkpoint_folders:
+            found = {os.path.realpath(path): path for path in list_checkpoints(folder)} | found
+
+        def belongs(path: str) -> bool:
+            if (header := try_header(path)) is not None and KEY in header:
+                return bool(header[KEY]["id"] == record.id)
+            return path in inside and (header is None or record.resume == "auto")
+
+        return sorted(filter(belongs, found.values()))
+
+    def _is_of_nested_run(self, checkpoint: str) -> bool:
+        folder = run_folder_of(checkpoint)
+        return folder is not None and self.path in folder.parents
+
+    def latest(self) -> str | None:
+        return furthest_of(self.checkpoints(), self.path)
+
+    def files(self) -> list[Path]:
+        """All that a new run would replace or be mixed up with. ``plan.json`` comes last, since it marks the run."""
+        if not self.has_run:
+            return list(self.path.glob(WEIGHTS))
+        checkpoints = [Path(path) for path in self.checkpoints() if Path(path).is_relative_to(self.path)]
+        own = [path for path in self.path.iterdir() if _OWN_FILES.fullmatch(path.name)]
+        return [*checkpoints, *self.path.glob("logs/version_*/*.*"), *own, self.path / "plan.json"]
+
+    def free_subfolder(self) -> Path:
+        """Where the present run goes if another takes its place."""
+        return next(path for number in count(1) if not (path := self.path / EARLIER_RUNS / str(number)).exists())
+
+    def move(self, files: list[Path], target: Path) -> None:
+        for path in files:
+            moved = target / path.relative_to(self.path)
+            moved.parent.mkdir(parents=True, exist_ok=True)
+            path.rename(moved)
+
+    def write(self, name: str, text: str) -> None:
+        with writing(self.path / name) as file:
+            file.write(text.encode())
+
+
+def _read_record(path: Path) -> Record | None:
+    if not path.is_file():
+        return None
+    try:
+        values = json.loads(path.read_bytes())
+        if values["version"] <= VERSION:
+            return Record(**values)
+        cause = f"its version is {values['version']}, and this release reads up to {VERSION}"
+    except (ValueError, KeyError, TypeError) as error:
+        cause = f"{type(error).__name__}: {error}"
+    raise ConfigurationError(f"{path} cannot be read ({cause}). Upgrade lightning-dpx, or delete that file.")
+
+
+def find_checkpoint(resume: str) -> str:
+    """The checkpoint that ``resume=`` names: a file, the furthest of a run, or the furthest under any other folder."""
+    if is_file(resume):
+        return resume
+    named = RunFolder(Path(resume))
+    found = named.latest() if named.has_run else latest_checkpoint(resume)
+    if found is None:
+        raise ConfigurationError(
+            f"resume={resume} has no checkpoint to go on from. Pass a run's folder or a .ckpt file."
+        )
+    return found
+
+
+def config_of(checkpoint: str, header: Checkpoint) -> str | None:
+    """The config that a checkpoint was trained with, if ``dpx train`` has written it."""
+    if KEY in header:
+        return str(header[KEY]["config"])
+    folder = run_folder_of(checkpoint)
+    return (folder / "config.yaml").read_text("utf-8") if folder and (folder / "config.yaml").is_file() else None
+
+
+def as_json(record: Record) -> str:
+    return json.dumps(asdict(record), indent=2, ensure_ascii=False, default=str)

@@ -2,52 +2,71 @@
 
 import contextlib
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
 _DRAIN_SECONDS = 2.0
+_REPORT_SECONDS = 1.0  # NCCL's watchdog reports a success at its next round, ten times a second.
+_SUCCESS = 0  # Of c10d's WorkResult.
 
 
 class _Queued(NamedTuple):
     reached: torch.cuda.Event  # The GPU has done all that comes before.
     work: dist.Work
-    updates: int  # Optimizer steps that were queued before it.
+
+
+def _has_succeeded(work: Any) -> bool | None:
+    """What NCCL has reported of a collective. None if it has yet to, or if the backend gives no reports."""
+    with contextlib.suppress(RuntimeError):
+        if (result := work.get_future_result()).done():
+            return int(result.value()) == _SUCCESS
+    return None
+
+
+def _has_ended(work: dist.Work) -> bool:
+    """``is_completed`` is also true after an error, which leaves the GPU standing in the collective."""
+    return work.is_completed() and _has_succeeded(work) is not False
 
 
 class GPUQueue:
+    """The collectives of one communicator, which end in order. Once one has failed, all later ones do."""
+
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._queued: deque[_Queued] = deque()
-        self._updates = 0
+        self._before_update: dist.Work | None = None
 
     def add(self, start: Callable[[], dist.Work]) -> dist.Work:
-        while self._queued and self._queued[0].work.is_completed():
+        while self._queued and _has_ended(self._queued[0].work):
             self._queued.popleft()
         reached = torch.cuda.Event()
         reached.record(torch.cuda.current_stream(self._device))
         work = start()
-        self._queued.append(_Queued(reached, work, self._updates))
+        self._queued.append(_Queued(reached, work))
         return work
 
     def note_update(self) -> None:
-        self._updates += 1
-
-    def _first_unfinished(self) -> _Queued | None:
-        return next((queued for queued in list(self._queued) if not queued.work.is_completed()), None)
+        """Call before an optimizer step is queued. It is sound if the last collective before it succeeds."""
+        self._before_update = self._queued[-1].work if self._queued else None
 
     def waits_for_others(self) -> bool | None:
         """Whether the GPU stands in a collective, or has yet to reach it. None if none is left. For any thread."""
-        queued = self._first_unfinished()
+        queued = next((queued for queued in list(self._queued) if not _has_ended(queued.work)), None)
         return None if queued is None else bool(queued.reached.query())
 
-    def holds_up_an_update(self) -> bool:
-        """Whether an optimizer step is queued behind a collective that has not ended."""
-        queued = self._first_unfinished()
-        return queued is not None and queued.updates < self._updates
+    def has_unsound_update(self) -> bool:
+        """Whether an optimizer step was queued behind a collective that is not known to have succeeded."""
+        if self._before_update is None:
+            return False
+        deadline = time.monotonic() + _REPORT_SECONDS
+        while _has_succeeded(self._before_update) is None and time.monotonic() < deadline:
+            time.sleep(0.01)
+        return not _has_succeeded(self._before_update)
 
     def drains(self) -> bool:
         """Whether the GPU soon gets through all that it was given, by anyone."""

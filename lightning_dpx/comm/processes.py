@@ -153,9 +153,11 @@ class ProcessGroup(ControlGroup):
 
     def free_gpu(self) -> None:
         """After a failure, a collective may wait for ever, and with it anything that reads from the GPU."""
-        if self.gpu is not None and not self.gpu.drains():
-            self.was_aborted = True
-            self.has_spoiled_weights = self.gpu.holds_up_an_update()
+        if self.gpu is None:
+            return
+        self.was_aborted = not self.gpu.drains()
+        self.has_spoiled_weights = self.gpu.has_unsound_update()  # A GPU also drains once NCCL has aborted by itself.
+        if self.was_aborted:
             self.gpu.abort()
 
     @override

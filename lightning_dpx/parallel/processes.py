@@ -137,4 +137,6 @@ class ProcessParallelism(Parallelism):
             )
         self._buckets.complete()
         if self.group.gpu is not None:
+            if self._settings.hook is not None:  # Its collectives are not on record. One that follows them is.
+                self.group.start_gradient_sum(torch.zeros(1, device=self.home.device), None)()
             self.group.gpu.note_update()

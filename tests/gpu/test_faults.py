@@ -7,10 +7,12 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed as dist
 from lightning.pytorch.callbacks import ModelCheckpoint
 from ranks import assert_all_fail
 from simulated import device, nccl
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from toys import Net, assert_same, attempt, fit, loader, require
 
 from lightning_dpx import latest_checkpoint
@@ -76,6 +78,12 @@ def test_a_rank_that_is_stuck_late_in_its_backward(capfd):
 
 
 @pytest.mark.simulated
+def test_a_death_is_noticed_behind_a_collective_that_nccl_calls_completed(capfd, monkeypatch):
+    monkeypatch.setattr(nccl, "after_a_death", "error")
+    assert "rank 1 died" in said_within_15_seconds(capfd, lambda: Faulty(die, reads_loss=True))
+
+
+@pytest.mark.simulated
 def test_a_rank_whose_gpu_is_stuck(capfd):
     said = said_within_15_seconds(capfd, lambda: Faulty(device.stick), options={"stall_timeout": 4})
     assert "s for rank 1." in said
@@ -93,8 +101,10 @@ def test_save_on_exception_behind_a_lost_collective_resumes(tmp_path):
 
 
 @pytest.mark.simulated
-def test_weights_that_an_aborted_exchange_has_spoiled_are_not_saved(tmp_path):
+@pytest.mark.parametrize("after_a_death", ["nothing", "error", "abort"])
+def test_weights_that_an_aborted_exchange_has_spoiled_are_not_saved(tmp_path, monkeypatch, after_a_death):
     require("save_on_exception")
+    monkeypatch.setattr(nccl, "after_a_death", after_a_death)
 
     class Interrupted(Faulty):
         """Rank 1's GPU never joins the third step's all-reduce, and both hosts have gone on to the next step."""
@@ -115,6 +125,38 @@ def test_weights_that_an_aborted_exchange_has_spoiled_are_not_saved(tmp_path):
     assert "rank 1 died" in first.error
     assert any("spoiled the weights" in warning for warning in first.warnings)
     assert latest_checkpoint(tmp_path / "saved") is None
+
+
+@pytest.mark.simulated
+def test_weights_behind_a_hooks_lost_collective_are_not_saved(tmp_path):
+    require("save_on_exception")
+
+    class Interrupted(Net):
+        def __init__(self):
+            super().__init__()
+            del self.branch
+
+        def training_step(self, batch, batch_idx):
+            return self.loss(batch)
+
+        def on_train_batch_start(self, *_):
+            if self.global_step == 3 and self.global_rank == 1:
+                die()
+
+    def hook(steps, bucket):
+        steps.append(None)
+        if len(steps) == 3:
+            torch.cuda.synchronize()  # The strategy's own collectives have succeeded.
+            nccl.patience = 1
+            if dist.get_rank() == 1:
+                device.stick()
+        return allreduce_hook(None, bucket)
+
+    options = {"ddp_comm_hook": hook, "ddp_comm_state": []}
+    saver = {"callbacks": lambda: [ModelCheckpoint(tmp_path, save_on_exception=True)], "enable_checkpointing": True}
+    first, _ = attempt("ddp", 2, model=Interrupted, data=lambda: loader(40, 8), options=options, **saver)
+    assert any("spoiled the weights" in warning for warning in first.warnings)
+    assert latest_checkpoint(tmp_path) is None
 
 
 @pytest.mark.simulated  # What NCCL makes of collectives that do not match is undefined.

@@ -1,11 +1,10 @@
 """A process group with NCCL's temper, on gloo.
 
 It takes only contiguous tensors on the rank's own GPU. A rank runs the collectives of all its groups in the order in
-which it started them. One that the others do not match never ends, and a peer's death goes unnoticed. Waiting for it
-blocks the stream and not the host, which blocks only when it next waits for the device.
+which it started them. One that the others do not match never ends. Waiting for it blocks the stream and not the
+host, which blocks only when it next waits for the device.
 """
 
-import contextlib
 import os
 import queue
 import threading
@@ -30,6 +29,11 @@ calls = []
 # Kernels run at once, so the host has to wait for a collective's result after all. After this many seconds it takes
 # the collective for lost and goes on, as it would have at once on a GPU. Tests of faults set it low.
 patience = 60.0
+# What follows a peer's death. "nothing", as over NVLink. "error", as over a network: every collective counts as
+# completed, and the GPU still stands in it. "abort": NCCL's watchdog also frees the GPU, with garbage for a result.
+after_a_death = "nothing"
+_LACKING = (torch.int16, torch.uint16, torch.uint32, torch.uint64)
+_SUCCESS, _COMM_ERROR = 0, 2
 _ranks_queue = None
 
 
@@ -45,9 +49,24 @@ class _Work(dist.Work):
         self.tensors = tensors
         self.behind = list(device.blockers)
         self.done = threading.Event()
+        self.result = torch.futures.Future()
 
     def is_completed(self):
-        return self.done.is_set()
+        return self.done.is_set() or self.result.done()
+
+    def get_future_result(self):
+        return self.result
+
+    def fail(self):
+        if not self.result.done():
+            self.result.set_result(_COMM_ERROR)
+            if after_a_death == "abort":
+                self.abort()
+
+    def abort(self):
+        if not self.done.is_set():
+            device.host(tree_leaves(self.tensors)[0]).fill_(101)
+            self.done.set()
 
     def wait(self, timeout=None):
         if not self.done.wait(patience if device.is_past(device.blockers) else 0):
@@ -69,12 +88,13 @@ class _Queue:
         self.groups = 0
         self.works = []
         self.is_wedged = False
+        self.has_error = False
         self._waiting = queue.SimpleQueue()
         threading.Thread(target=self._serve, name="simulated NCCL", daemon=True).start()
 
     def put(self, work):
-        self.works = [*(other for other in self.works if not other.is_completed()), work]
-        self._waiting.put(work)
+        self.works = [*(other for other in self.works if not other.done.is_set()), work]
+        work.fail() if self.has_error else self._waiting.put(work)
         return work
 
     def _is_matched(self, work):
@@ -83,13 +103,19 @@ class _Queue:
         self.gloo.allgather([theirs], [own]).wait()
         return all(other == own for other in theirs)
 
+    @torch.inference_mode()
     def _serve(self):
-        with torch.inference_mode(), contextlib.suppress(RuntimeError):  # The error: a peer has gone.
+        try:
             while device.is_past((work := self._waiting.get()).behind) and self._is_matched(work):
                 work.run(self.gloo).wait()
                 if self.is_wedged:
                     return
                 work.done.set()
+                work.result.set_result(_SUCCESS)
+        except RuntimeError:  # A peer has gone.
+            self.has_error = after_a_death != "nothing"
+            for work in self.works if self.has_error else ():
+                work.fail()
 
 
 class StrictGroup(dist.ProcessGroup):
@@ -108,7 +134,7 @@ class StrictGroup(dist.ProcessGroup):
     def _start(self, operation, *args):
         tensors = [leaf for leaf in tree_leaves(args) if isinstance(leaf, torch.Tensor)]
         for tensor in tensors:
-            if tensor.device != self._device or tensor.dtype == torch.int16:
+            if tensor.device != self._device or tensor.dtype in _LACKING:
                 raise RuntimeError(f"NCCL on {self._device} cannot {operation} {tensor.dtype} on {tensor.device}")
             if not tensor.is_contiguous():
                 raise ValueError("Tensors must be contiguous")
@@ -147,8 +173,7 @@ class StrictGroup(dist.ProcessGroup):
     def abort(self):
         _ranks_queue.is_wedged = True
         for work in _ranks_queue.works:
-            device.host(tree_leaves(work.tensors)[0]).fill_(101)
-            work.done.set()
+            work.abort()
 
     def getBackendName(self):
         return "strict"

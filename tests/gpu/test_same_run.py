@@ -202,15 +202,16 @@ def test_a_trial_that_fails_on_one_rank_runs_again_on_slices():
     assert "wants a plain tensor" in run["plan"].view_reason
 
 
-def test_masks_are_those_of_the_cpu():
+def test_masks_come_from_one_kernel_and_are_those_of_the_cpu():
     def draw():
+        assert stream._fused(torch.device("cuda")) is not None, "the kernel does not compile, or gives other numbers"
         return [stream.words(2**61 + 5, 2**33, 1000, torch.device(name)).cpu() for name in ("cpu", "cuda")]
 
     assert torch.equal(*on_ranks(draw)[0])
 
 
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
-def test_dropout_in_attention_is_the_same_or_said(precision):
+def test_dropout_in_attention_is_the_same(precision):
     def attend(self, batch):
         x = (batch[0].float()[:, None, :, None] * torch.ones(2, 4, 16, device=self.device)).tanh() * self.scale
         return F.scaled_dot_product_attention(x, x, x, dropout_p=0.5).float().square().mean()
@@ -221,6 +222,19 @@ def test_dropout_in_attention_is_the_same_or_said(precision):
         return module
 
     two, one = (fit("ddp", count, model=model, options={"seed": 0}, precision=precision) for count in (2, 1))
-    if two["warnings"]:
-        pytest.xfail(two["warnings"][0])
+    assert two["warnings"] == []
     assert_close(two["weights"]["scale"], one["weights"]["scale"], tolerance=1e-6 if precision == "32-true" else 1e-4)
+
+
+def test_types_that_nccl_lacks_are_gathered_added_up_and_copied():
+    def loss(self, batch):
+        codes = batch[2].to(torch.int16)
+        weights = codes.flip(0).sort().values + codes.sum(dtype=torch.int16) + self.table[0]
+        return (F.cross_entropy(self(batch[0]), batch[1], reduction="none") * weights).mean() / 100
+
+    def model():
+        module = with_loss(loss)()
+        module.register_buffer("table", torch.ones(3, dtype=torch.int16))
+        return module
+
+    assert_matches_stock("ddp", 2, {"view": "global"}, model=model)

@@ -1,4 +1,4 @@
-"""Compile device.cpp on first use, and keep the result for this source and this torch."""
+"""Compile C++ on first use, and keep the result for this source and this torch."""
 
 import hashlib
 import shutil
@@ -25,16 +25,21 @@ def obstacle():
     return None
 
 
-@cache
-def library():
-    identity = hashlib.sha256(SOURCE.read_bytes() + f"{torch.__version__} {TORCH}".encode()).hexdigest()[:16]
+def compiled(source, *options):
+    """The path of a shared library."""
+    identity = hashlib.sha256(f"{source}{torch.__version__} {TORCH}".encode()).hexdigest()[:16]
     path = SOURCE.with_name("build") / f"{identity}.so"
     path.parent.mkdir(exist_ok=True)
     with FileLock(path.with_suffix(".lock")):
         if not path.exists():
             unfinished = path.with_suffix(".part")
-            options = ["-std=c++20", "-shared", "-fPIC", "-w", "-fno-access-control", f"-I{TORCH}/include"]
-            linking = [f"-L{TORCH}/lib", f"-Wl,-rpath,{TORCH}/lib", "-lc10", "-ltorch_cpu"]
-            subprocess.run(["c++", *options, SOURCE, *linking, "-o", unfinished], check=True)
+            command = ["c++", "-std=c++20", "-shared", "-fPIC", "-w", "-x", "c++", "-", *options, "-o", unfinished]
+            subprocess.run(command, input=source, text=True, check=True)
             unfinished.rename(path)
     return path
+
+
+@cache
+def library():
+    linking = [f"-L{TORCH}/lib", f"-Wl,-rpath,{TORCH}/lib", "-lc10", "-ltorch_cpu"]
+    return compiled(SOURCE.read_text(), "-fno-access-control", f"-I{TORCH}/include", *linking)

@@ -5,7 +5,7 @@ import contextlib
 import torch
 import torch._dynamo  # It looks at CUDA when it is imported, and must find none.
 
-from simulated import batch_norm, device, nccl, recurrent
+from simulated import attention, batch_norm, device, jiterator, nccl, recurrent
 
 
 def _nothing(*args, **kwargs):
@@ -79,5 +79,7 @@ def install(count):
     )
     torch.cuda.amp.common.amp_definitely_not_available = lambda: False
     device.add_kernels("CUDA", batch_norm.KERNELS)
-    device.add_kernels("AutogradCUDA", recurrent.KERNELS)
+    torch.cuda.jiterator._create_jit_fn = jiterator.create
+    attention.install()
+    recurrent.install()
     nccl.install()

@@ -64,6 +64,26 @@ def _dropout(values, rate, train):
     return values * kept / (1 - rate), kept.bool()
 
 
+class Generator(torch.Generator):
+    """Fused attention starts at ``offset`` in its stream, as with CUDA's Philox."""
+
+    offset = 0
+
+    def manual_seed(self, seed):
+        self.offset = 0
+        return super().manual_seed(seed)
+
+    def set_state(self, state):
+        self.offset = 0
+        return super().set_state(state)
+
+    def set_offset(self, offset):
+        if offset % 4:
+            raise RuntimeError("offset must be a multiple of 4")
+        self.offset = offset
+        return self
+
+
 def add_kernels(key, kernels):
     library = torch.library.Library("aten", "IMPL")
     _kept_alive.append(library)
@@ -82,7 +102,7 @@ def install(kind, count):
     _kept_alive.append(hook)
     native.install(kind == "mps", count, hook)
     add_kernels(kind.upper(), {"native_dropout": _dropout})
-    generators = tuple(torch.Generator() for _ in range(count))
+    generators = tuple(Generator() for _ in range(count))
     for generator in generators:
         torch.ops.simulated.add_generator(generator)
 

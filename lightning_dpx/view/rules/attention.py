@@ -7,8 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lightning_dpx.view import fused_masks, stream
-from lightning_dpx.view.parts import parts_of
+from lightning_dpx.view import fused_masks
 from lightning_dpx.view.rules.table import first_sliced, from_right, need, only_sliced, part, result_from_right, rule
 from lightning_dpx.view.tensor import Sliced
 
@@ -45,30 +44,37 @@ def _attention(
     split = from_right(x)
     need(split.dim < (-3 if how.get("enable_gqa") else -2))
     need(query.ndim == key.ndim == value.ndim)  # If they broadcast, an empty slice gets another graph.
-    parts = [part(each, split) for each in (query, key, value, attn_mask)]
-    if not dropout_p:
+    operands = query, key, value, attn_mask
+    dropout = None
+    if dropout_p:
+        if x.split_.dim == 0:
+            dropout = fused_masks.plan_dropout(operands, dropout_p, is_causal, how, x.view_.notes)
+        if dropout is None:
+            return first_sliced([_in_steps(*operands, dropout_p, is_causal, **how)])
+    parts = [part(each, split) for each in operands]
+    if dropout is None and all(split.rows.sizes):
         return result_from_right(x, func(*parts, 0.0, is_causal, **how), split)
 
-    firsts = [None if each is None else parts_of(each)[0] for each in parts]
-    kernel = fused_masks.kernel_for(firsts, dropout_p, is_causal, **how)
-    if kernel is None:
-        return first_sliced([_in_steps(query, key, value, attn_mask, dropout_p, is_causal, **how)])
-    # The fused kernel draws its own mask, and the steps would hold all scores in memory.
-    seed = stream.draw_key()
-    can_skip = x.split_.dim == 0 and split.outer == 1 and fused_masks.is_aligned(kernel, query, key)
-    can_skip = can_skip and fused_masks.can_skip_rows(kernel, x.device)
-    if len(split.rows.sizes) > 1 and not can_skip:
-        x.view_.notes.warn(
-            "attention dropout",
-            "On this GPU and with these shapes, dropout inside fused attention has a mask of its own on each device, "
-            "so the run depends on the device count. Set that dropout to 0, or use an attention that calls dropout.",
-        )
-
     def of_rows(rows: range, *own: Any) -> Tensor:
-        with fused_masks.drawing_from(rows.start * split.inner, kernel, seed, *own[:2], can_skip=can_skip):
-            return func(*own, dropout_p, is_causal, **how)
+        if not rows:
+            return _of_no_rows(split.dim, *own)
+        return func(*own, 0.0, is_causal, **how) if dropout is None else dropout.attend(rows, split, *own)
 
     return result_from_right(x, split.rows.each(of_rows, *parts), split)
+
+
+def _of_no_rows(dim: int, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
+    """An empty result that depends on every operand, so that this rank meets the others in the backward.
+
+    Before torch 2.12 the fused kernels fail on an empty batch, and later versions leave the mask out of the graph.
+    """
+    shape = [*map(max, query.shape[:-2], key.shape[:-2], value.shape[:-2]), query.shape[-2], value.shape[-1]]
+    shape[dim] = 0
+    result = query.new_zeros(shape, dtype=fused_masks.computed_dtype(query))
+    for operand in (query, key, value, mask):
+        if operand is not None and operand.requires_grad:
+            result = result + operand.sum()
+    return result
 
 
 def _in_steps(

@@ -120,9 +120,6 @@ class Replica:
                 if not isinstance(value := vars(original)[name], Override)
             }
             vars(twin).update(given)
-            if isinstance(twin, nn.RNNBase):
-                with torch.inference_mode(False):
-                    twin.flatten_parameters()  # Otherwise cuDNN copies them at each call, and warns.
             if not type(original).__module__.startswith("torch.nn."):
                 lengths = {name: len(value) for name, value in given.items() if type(value) is list}
                 self._given.append((original, twin, given, lengths))

@@ -78,6 +78,7 @@ def test_a_rank_that_is_stuck_late_in_its_backward(capfd):
 
 
 @pytest.mark.simulated
+@pytest.mark.slices  # There the loss is read without an exchange.
 def test_a_death_is_noticed_behind_a_collective_that_nccl_calls_completed(capfd, monkeypatch):
     monkeypatch.setattr(nccl, "after_a_death", "error")
     assert "rank 1 died" in said_within_15_seconds(capfd, lambda: Faulty(die, reads_loss=True))

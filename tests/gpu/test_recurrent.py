@@ -29,12 +29,15 @@ class Recurrent(PlainSGD):
         return super().forward(self.rnn(torch.stack(x.chunk(2, 1), 1))[0][:, -1])
 
 
-def run_without_copies(kind, devices, model, **options):
+def run_without_copies(kind, devices, model, view="global"):
     """The report, and the RNNs whose weights were moved into a buffer."""
 
     def go():
         warnings.filterwarnings("error", "RNN module weights")
-        fitted, module = trainer(kind, devices, {"seed": 0, **options}, num_sanity_val_steps=1), model()
+        fitted, module = (
+            trainer(kind, devices, {"seed": 0, "view": view} if kind != "stock" else {}, num_sanity_val_steps=1),
+            model(),
+        )
         fitted.fit(module, loader(10, 4), loader(6, 4))
         moves = list(recurrent.flattenings)
         fitted.test(module, loader(6, 4), verbose=False)  # In inference mode.

@@ -21,3 +21,4 @@ def install():
         return bool(askers - {os.getpid()})
 
     vars(torch.cuda).update(is_available=is_available, _is_in_bad_fork=is_in_bad_fork, device_count=lambda: 2)
+    torch.cuda.random.device_count = torch.cuda.device_count

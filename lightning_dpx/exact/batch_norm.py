@@ -56,7 +56,7 @@ def _forward(
             return forward(*args, **kwargs)
     if not (rank.forward.in_step and uses_batch and (across_slices or rank.forward.standing_in)):
         return forward(*args, **kwargs)
-    with _Reroute(partial(global_batch_norm, rank, tag) if across_slices else _stand_in_batch_norm):
+    with _Reroute(partial(_global_batch_norm, rank, tag) if across_slices else _stand_in_batch_norm):
         return forward(*args, **kwargs)
 
 
@@ -73,6 +73,10 @@ class _Reroute(TorchFunctionMode):
         if func is F.batch_norm and kwargs["training"]:
             return self._batch_norm(*args, kwargs["weight"], kwargs["bias"], kwargs["momentum"], kwargs["eps"])
         return func(*args, **kwargs)
+
+
+def _global_batch_norm(rank: Rank, tag: str, x: Tensor, *args: Any) -> Tensor:
+    return global_batch_norm(rank, tag, [x], *args)[0]
 
 
 def _stand_in_batch_norm(x: Tensor, *_: object) -> Tensor:

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from lightning_dpx.comm.group import SoloGroup
 from lightning_dpx.comm.rank import Forward, Rank
 from lightning_dpx.comm.threads import ReplicaThreads
 from lightning_dpx.exact.batch_statistics import global_batch_norm
@@ -36,7 +37,11 @@ def on_slices(sizes, work):
 
     def as_rank(index):
         rank = Rank(threads.groups[index], CPU, nn.Identity(), forward=Forward(in_step=True))
-        return work(rank, slice(*bounds[index]), lambda *args: global_batch_norm(rank, "layer", *args, 0.1, 1e-5))
+
+        def norm(x, *state):
+            return global_batch_norm(rank, "layer", [x], *state, 0.1, 1e-5)[0]
+
+        return work(rank, slice(*bounds[index]), norm)
 
     try:
         return threads.run(as_rank)
@@ -80,6 +85,19 @@ def test_uneven_and_empty_slices_match_the_whole_batch(layout):
     gradient = values(6, *shape, seed=2)
     ranks = on_slices([0, 5, 1], lambda _, rows, norm: step(norm, arrange(x[rows]), gradient[rows]))
     assert_close(joined(ranks), step(whole, x, gradient))
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_the_parts_of_one_rank_match_the_whole_batch(layout):
+    shape, arrange = LAYOUTS[layout]
+    x = arrange(values(6, *shape) + 5)
+    gradient = values(6, *shape, seed=2)
+
+    def in_parts(x, *state):
+        rank = Rank(SoloGroup(), CPU, nn.Identity())
+        return torch.cat(global_batch_norm(rank, "layer", x.split([0, 5, 1]), *state, 0.1, 1e-5))
+
+    assert_close(step(in_parts, x, gradient), step(whole, x, gradient))
 
 
 @pytest.mark.parametrize("create_graph", [False, True])

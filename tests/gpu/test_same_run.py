@@ -29,6 +29,9 @@ from view.runs import assert_all_match, run_all
 from view.test_models import OWN
 
 from lightning_dpx import gather_batch
+from lightning_dpx.comm.group import SoloGroup
+from lightning_dpx.comm.rank import Rank
+from lightning_dpx.exact.batch_statistics import global_batch_norm
 from lightning_dpx.view import stream
 
 pytestmark = pytest.mark.gpu
@@ -238,3 +241,26 @@ def test_types_that_nccl_lacks_are_gathered_added_up_and_copied():
         return module
 
     assert_matches_stock("ddp", 2, {"view": "global"}, model=model)
+
+
+@pytest.mark.slices
+def test_batch_norm_without_any_values_keeps_its_running_statistics():
+    def sometimes_empty(self, batch):
+        return self(batch[0][batch[2] >= 8]).square().sum()
+
+    run = fit("ddp", 2, model=lambda: with_loss(sometimes_empty)(nn.BatchNorm1d(6)), max_steps=1)
+    assert run["weights"]["body.1.running_var"].tolist() == [1] * 6
+
+
+def test_batch_norm_in_float16_counts_more_values_than_float16_holds():
+    def go():
+        x = torch.arange(2 * 2**17, device="cuda").sin().view(2, 1, -1).half() + 3
+        layer, whole = nn.BatchNorm1d(1).cuda().half(), nn.BatchNorm1d(1).cuda()
+        state = layer.running_mean, layer.running_var, layer.weight, layer.bias
+        results = global_batch_norm(Rank(SoloGroup(), x.device, layer), "layer", x.split(1), *state, 0.1, 1e-5)
+        return [torch.cat(results).detach().float(), layer.running_var.float()], [
+            whole(x.float()).detach(),
+            whole.running_var,
+        ]
+
+    assert_close(*on_ranks(go)[0], tolerance=1e-3)  # float16 has 11 bits.

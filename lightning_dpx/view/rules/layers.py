@@ -7,10 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lightning_dpx.exact.batch_norm_plain import Running
 from lightning_dpx.exact.batch_statistics import global_batch_norm
-from lightning_dpx.view.parts import Parts
-from lightning_dpx.view.parts_norm import batch_norm_of_parts
+from lightning_dpx.view.parts import Parts, parts_of
 from lightning_dpx.view.rules.table import map_results, need, only_sliced, part, rule
 from lightning_dpx.view.tensor import Sliced
 
@@ -82,14 +80,12 @@ def _instance_norm(func: Any, x: Tensor, **kwargs: Any) -> Sliced:
 @rule(F.batch_norm)
 def _batch_norm(func: Any, x: Tensor, *running: Tensor | None, training: bool, **kwargs: Any) -> Sliced:
     x = only_sliced(x, (*running, *kwargs.values()))
-    need(x.split_.dim != 1 and x.ndim > 1 and x.numel())
+    need(x.split_.dim != 1 and x.ndim > 1 and x.numel() > x.shape[1] * training)
     if not training or len(x.split_.rows.sizes) == 1:
         return x.like(func(x.local, *running, training=training, **kwargs))
     mean, variance = running
-    if type(x.local) is Parts:
-        statistics = Running(mean, variance, kwargs.pop("momentum"))
-        return x.like(batch_norm_of_parts(x.local, statistics, **kwargs))
-    return x.like(global_batch_norm(x.view_.rank, x.tag("BatchNorm"), x.local, mean, variance, **kwargs))
+    results = global_batch_norm(x.view_.rank, x.tag("BatchNorm"), parts_of(x.local), mean, variance, **kwargs)
+    return x.like(Parts(results, x.local.devices) if type(x.local) is Parts else results[0])
 
 
 @rule("lstm gru rnn_tanh rnn_relu")

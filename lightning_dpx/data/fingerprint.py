@@ -1,8 +1,6 @@
 """Checksums that tell whether two ranks, or two epochs, have the same data."""
 
 import dataclasses
-import pickle
-import types
 import zlib
 from array import array
 from collections.abc import Callable, Mapping
@@ -13,7 +11,6 @@ import torch
 from torch.utils._pytree import tree_leaves
 from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
-_STATE_BUDGET = 32 * 2**20
 _SPARSE_VALUES = 1024
 _PLAIN = (bool, int, float, str, bytes, type(None))
 
@@ -91,49 +88,3 @@ def dataset_checksums(dataset: object, depth: int = 4) -> tuple[int, int]:
             split = hash((split, inner_split))
             content = hash((content, inner_content))
     return split, content
-
-
-class _Checksum:
-    """A file that keeps only the checksum of what is written to it, up to a budget."""
-
-    value = size = 0
-
-    def write(self, data: bytes | pickle.PickleBuffer) -> None:
-        view = data.raw() if isinstance(data, pickle.PickleBuffer) else memoryview(data)
-        self.size += view.nbytes
-        if self.size > _STATE_BUDGET:
-            raise OverflowError
-        self.value = zlib.crc32(view, self.value)
-
-
-class _StatePickler(pickle.Pickler):
-    def reducer_override(self, value: object) -> Any:
-        if isinstance(value, torch.Tensor):
-            return tuple, ([value.data_ptr(), value._version, value.numpy(force=True)],)
-        if value is tuple or value is _Opaque or not isinstance(value, type | types.FunctionType):
-            return NotImplemented
-        # A class attribute, global or closure can be the knob that a callback turns between epochs.
-        state = []
-        if isinstance(value, type):
-            if not value.__module__.startswith(("torch", "numpy", "builtins", "pathlib")):
-                held = (item for cls in value.__mro__[:-1] for item in vars(cls).values())
-                state = [item for item in held if isinstance(item, (*_PLAIN, list, dict, types.FunctionType))]
-        elif not value.__module__.startswith(("torch", "numpy", "typing", "copyreg")):
-            named = (value.__globals__.get(name) for name in value.__code__.co_names)
-            state = [item for item in named if not isinstance(item, types.ModuleType) and not callable(item)]
-            state += [cell.cell_contents for cell in value.__closure__ or ()]
-        return _Opaque, (), [id(value), state]
-
-
-class _Opaque:
-    """What classes and functions are written as. Nothing ever reads them back."""
-
-
-def state_checksum(*objects: object) -> int | None:
-    """A checksum of all that a worker would copy, or None where that is too large or cannot be seen."""
-    sink = _Checksum()
-    try:
-        _StatePickler(sink, protocol=5).dump(objects)
-    except Exception:  # Whatever stops the pickler, the answer is that workers restart, which is always right.
-        return None
-    return sink.value

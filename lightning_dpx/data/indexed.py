@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, NoReturn
 from torch.utils.data import DataLoader, DistributedSampler
 
 from lightning_dpx.data.cutting import collates_rows_alone
-from lightning_dpx.data.fingerprint import index_checksum, state_checksum
+from lightning_dpx.data.fingerprint import index_checksum
 from lightning_dpx.data.loader_copy import SampleRequest, fetches_in_batches, request_loader, stop_workers
 from lightning_dpx.data.lockstep import in_lockstep
 from lightning_dpx.data.merging import count_rows
@@ -69,7 +69,6 @@ class IndexedLoader(SlicedLoader):
         self._takes_turns = context.group.size > 1 and not has_own_generator(loader.collate_fn)
         self._sample_requests = _RequestSampler(self)
         self._copy: DataLoader | None = None
-        self._dataset_state: int | None = None
 
     @property
     def can_reshard(self) -> bool:
@@ -210,29 +209,16 @@ class IndexedLoader(SlicedLoader):
         return as_micro_batches(row_ranges, self._load(request, list(chain.from_iterable(row_ranges))))
 
     def _loader_copy(self) -> DataLoader:
-        """The copy to read from.
-
-        Workers that the loader asked for follow its ``persistent_workers``. Those that the strategy has added live on
-        for as long as the dataset stays as they copied it.
-        """
-        loader = self.loader
-        context = self.context
-        if self._copy is not None and (loader.persistent_workers or not self.workers):
-            return self._copy
-        state = None
-        if self.workers and not loader.num_workers:
-            state = state_checksum(loader.dataset, loader.collate_fn, loader.worker_init_fn)
-        if self._copy is None or state is None or state != self._dataset_state:
-            self.close()
-            micro_batches = sum(map(len, context.layout.row_ranges(self.order.batch_size or 1, sharded=self._sharded)))
-            self._dataset_state = state
+        """The copy to read from. Its workers outlive a pass only if the loader has ``persistent_workers``."""
+        if self._copy is None:
+            row_ranges = self.context.layout.row_ranges(self.order.batch_size or 1, sharded=self._sharded)
+            ahead = math.ceil(2 * sum(map(len, row_ranges)) / max(1, self.workers))
             self._copy = request_loader(
-                loader,
+                self.loader,
                 self._sample_requests,
                 num_workers=self.workers,
-                persistent_workers=loader.persistent_workers or state is not None,
                 pin_memory=self.pins_memory,
-                prefetch_factor=max(loader.prefetch_factor or 2, math.ceil(2 * micro_batches / max(1, self.workers))),
+                prefetch_factor=max(self.loader.prefetch_factor or 2, ahead),
             )
         return self._copy
 

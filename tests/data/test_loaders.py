@@ -248,7 +248,7 @@ class Knobs(Dataset):
         lambda dataset: dataset.rows.tensors[0].neg_(),
     ],
 )
-def test_workers_that_the_strategy_adds_live_on_until_the_dataset_changes(turn):
+def test_workers_that_the_strategy_adds_see_what_changed_between_epochs(turn):
     class Turning(PlainSGD):
         def on_train_epoch_start(self):
             if self.current_epoch == 2:
@@ -256,8 +256,7 @@ def test_workers_that_the_strategy_adds_live_on_until_the_dataset_changes(turn):
 
     setup = {"model": Turning, "data": lambda: DataLoader(Knobs(), 8), "max_epochs": 3}
     run = assert_matches_stock("ddp", 1, {"num_workers": 1}, **setup)
-    first, second, third = (step[0] for step in run["seen"])
-    assert first == second != third
+    assert len({step[0] for step in run["seen"]}) == 3
 
 
 @pytest.mark.parametrize("persistent", [False, True])

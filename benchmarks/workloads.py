@@ -80,6 +80,19 @@ class Rows(Dataset):
         return self.inputs[index], self.labels[index]
 
 
+class Lookups(Dataset):
+    """One tensor lookup a sample: the least that a dataset can do, so that any cost of seeding shows."""
+
+    def __init__(self, count: int) -> None:
+        self.inputs = torch.randn(count, 64)
+
+    def __len__(self) -> int:
+        return len(self.inputs)
+
+    def __getitem__(self, index: int) -> tuple[Tensor, int]:
+        return self.inputs[index], index % CLASSES
+
+
 class Waiting(Dataset):
     """Each sample waits 4 ms, as on network storage."""
 
@@ -119,6 +132,7 @@ small_model = partial(mlp, 64, 64, CLASSES)
 WORKLOADS = {
     "small": Workload(small_model, vectors(64), 64, 20, 120),
     "many rows": Workload(small_model, Rows, 8192, 2, 14, spare_batches=1),
+    "one lookup": Workload(small_model, Lookups, 8192, 2, 40, spare_batches=1),
     "deep": Workload(partial(Transformer, layers=12, width=16), partial(tokens, length=4), 8, 3, 20),
     "wide": Workload(partial(mlp, 1024, 2048, 2048, 2048, CLASSES), vectors(1024), 64, 3, 10),
     "transformer": Workload(Transformer, tokens, 16, 3, 14),

@@ -1,7 +1,6 @@
 """A private copy of the user's DataLoader, over a dataset that seeds each sample."""
 
 import copy
-import gc
 import os
 import signal
 import threading
@@ -15,8 +14,6 @@ from torch.utils.data import DataLoader, StackDataset, Subset, TensorDataset, de
 from lightning_dpx.data.sample_seeds import SampleSeeder
 from lightning_dpx.data.small_batches import collate_for_sending
 from lightning_dpx.seeding import derive_seed, seed_host
-
-_QUICK_SAMPLE = 8.0  # Times as long as seeding it, which makes about 100 microseconds.
 
 
 class SampleRequest(NamedTuple):
@@ -83,34 +80,6 @@ class SeededDataset(DatasetProxy):
         return self._seeder.load(dataset, *request)
 
 
-class _Collating(SeededDataset):
-    """Collates too, so that quick samples come and go without Python's cycle collector seeing them.
-
-    Thousands of live samples set off collections of the whole process, which take as long as the loading does. Slower
-    samples are left to the collector: they may leave large garbage behind, such as decoders.
-    """
-
-    _collate: Callable[[Any], object]
-
-    def __init__(self, dataset: object, collate: Callable[[Any], object]) -> None:
-        super().__init__(dataset)
-        vars(self).update(_collate=collate)
-
-    def __getitems__(self, request: SampleRequest) -> object:
-        is_quick = self._seeder.cost <= _QUICK_SAMPLE or not self._draws
-        if not (is_quick and gc.isenabled()):
-            return self._collate(super().__getitems__(request))
-        gc.disable()
-        try:
-            return self._collate(super().__getitems__(request))
-        finally:
-            gc.enable()
-
-
-def _as_it_is(batch: object) -> object:
-    return batch
-
-
 def _exit_when_parent_asks(parent: int) -> None:
     while signal.sigwaitinfo({signal.SIGTERM}).si_pid != parent:
         pass
@@ -162,8 +131,14 @@ class _Columns(DatasetProxy):
         return [column[rows].contiguous() for column in self._dataset.tensors]
 
 
+def _as_it_is(batch: object) -> object:
+    return batch
+
+
 def _is_made_of_columns(loader: DataLoader) -> bool:
     dataset = loader.dataset
+    if type(loader) is not DataLoader or loader.batch_sampler is None:  # A subclass may call its own collate_fn.
+        return False
     if type(dataset) is not TensorDataset or loader.collate_fn is not default_collate:
         return False
     are_plain = (
@@ -175,11 +150,8 @@ def _is_made_of_columns(loader: DataLoader) -> bool:
 def request_loader(loader: DataLoader, sample_requests: Any, **changes: Any) -> DataLoader:
     """A copy of a map-style loader that yields one collated micro-batch for each request."""
     dataset = SeededDataset(loader.dataset)
-    if type(loader) is DataLoader and loader.batch_sampler is not None:  # A subclass may call its own collate_fn.
-        if _is_made_of_columns(loader):
-            dataset = SeededDataset(_Columns(loader.dataset))
-        else:
-            dataset = _Collating(loader.dataset, loader.collate_fn)
+    if _is_made_of_columns(loader):
+        dataset = SeededDataset(_Columns(loader.dataset))
         loader = copy.copy(loader)
         vars(loader).update(collate_fn=_as_it_is)
     slot = "sampler" if loader.batch_sampler is None else "batch_sampler"

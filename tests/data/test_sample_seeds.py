@@ -1,19 +1,32 @@
 """Samples are those that a seed for each would give, whichever way they are loaded."""
 
-import gc
 import random
 from collections import Counter
+from random import getstate
 
 import numpy as np
 import pytest
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from lightning_dpx.data import loader_copy, sample_seeds
+from lightning_dpx.data import sample_seeds
 from lightning_dpx.data.loader_copy import SampleRequest, request_loader
 from lightning_dpx.seeding import derive_seed, derive_seeds, seed_host
 
 SAMPLES = 1600
+
+
+def put_back(get_state, draw, set_state):
+    state, drawn = get_state(), draw()
+    set_state(state)
+    return drawn
+
+
+def forked():
+    with torch.random.fork_rng():
+        return torch.rand(()).item()
+
+
 DRAWS = {
     "torch": lambda: torch.rand(()).item(),
     "torch's seed": torch.initial_seed,
@@ -23,18 +36,14 @@ DRAWS = {
     "python, normal": lambda: random.gauss(0, 1),
     "python, one bit": lambda: random.getrandbits(1),
     "a seed of its own": lambda: random.seed(3) or random.random(),
+    "torch, put back": forked,
+    "torch's generator, put back": lambda: put_back(
+        torch.default_generator.get_state, lambda: torch.rand(()).item(), torch.set_rng_state
+    ),
+    "torch's generator, by name": lambda: torch.rand((), generator=torch.default_generator).item(),
+    "numpy, put back": lambda: put_back(np.random.get_state, np.random.random, np.random.set_state),
+    "python, put back": lambda: put_back(getstate, random.random, random.setstate),
 }
-
-
-def count_as_quick_up_to(cost, monkeypatch):
-    """So that no test depends on the clock."""
-    monkeypatch.setattr(sample_seeds, "_MOST_COST", cost)
-    monkeypatch.setattr(loader_copy, "_QUICK_SAMPLE", cost)
-
-
-@pytest.fixture(autouse=True)
-def every_dataset_counts_as_quick(monkeypatch):
-    count_as_quick_up_to(1e30, monkeypatch)
 
 
 class Sometimes(Dataset):
@@ -88,7 +97,7 @@ def test_rare_draws_get_their_own_seeds(name):
     at = (1250, 1251, 1298, 1299, 1300, 1555)
     dataset = Sometimes(DRAWS[name], at)
     assert list(copy_of(dataset, requests())) == with_every_seed(Sometimes(DRAWS[name], at), requests())
-    assert dataset.loaded_twice == ([] if "torch" in name else [1250])
+    assert dataset.loaded_twice == list(range(1201, 1251 if "by name" in name else 1299))
 
 
 @pytest.mark.parametrize("rows", [1, 32, 1025, SAMPLES])
@@ -102,7 +111,7 @@ def test_a_worker_gives_the_same_samples():
     assert list(copy_of(dataset, requests(), workers=1)) == with_every_seed(dataset, requests())
 
 
-@pytest.mark.parametrize("at", [(), range(SAMPLES), range(90, SAMPLES, 100)], ids=["never", "always", "sometimes"])
+@pytest.mark.parametrize("at", [(), range(SAMPLES)], ids=["never", "always"])
 def test_ordinary_datasets_load_each_sample_once(at):
     dataset = Sometimes(at=at)
     assert list(copy_of(dataset, requests())) == with_every_seed(Sometimes(at=at), requests())
@@ -135,32 +144,17 @@ def test_an_error_that_only_the_wrong_seed_causes_is_not_raised():
     assert list(copy_of(dataset, requests()))[12][50] == "found"
 
 
-def test_an_error_is_raised_from_one_load_and_leaves_the_collector_on():
-    dataset = Sometimes(lambda: 1 / 0, (1250,))
+def test_an_error_is_raised_and_leaves_the_generators_in_place():
+    def generators():
+        return torch.default_generator, torch.random.default_generator, np.random.get_bit_generator()
+
+    before = generators()
     with pytest.raises(ZeroDivisionError):
-        list(copy_of(dataset, requests()))
-    assert dataset.loaded_twice == []
-    assert gc.isenabled()
+        list(copy_of(Sometimes(lambda: 1 / 0, (1250,)), requests()))
+    assert generators() == before
+    assert type(random.getstate.__self__) is random.Random
 
 
-def test_a_quick_dataset_is_spared_its_seeds_and_the_collector(seeds_set):
-    dataset = Sometimes(gc.isenabled, (0, 1550))
-    batches = list(copy_of(dataset, requests()))
-    assert (batches[0][0], batches[15][50]) == (True, False)
-    assert not set(seeds_set) & set(derive_seeds(7, range(1500, 1599)))
-    assert gc.isenabled()
-
-
-def test_a_slow_dataset_keeps_its_seeds_and_the_collector(seeds_set, monkeypatch):
-    count_as_quick_up_to(-1, monkeypatch)
-    assert list(copy_of(Sometimes(gc.isenabled, (1550,)), requests()))[15][50] is True
-    assert set(seeds_set) == set(derive_seeds(7, range(SAMPLES)))
-
-
-def test_a_collector_that_the_user_has_switched_off_stays_off():
-    gc.disable()
-    try:
-        list(copy_of(Sometimes(), requests()))
-        assert not gc.isenabled()
-    finally:
-        gc.enable()
+def test_a_dataset_that_never_draws_is_spared_its_seeds(seeds_set):
+    list(copy_of(Sometimes(), requests()))
+    assert seeds_set == derive_seeds(7, range(99, SAMPLES, 100))

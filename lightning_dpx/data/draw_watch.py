@@ -1,0 +1,81 @@
+"""Tell whether a block of code uses the global generators of torch, NumPy or Python.
+
+A draw moves a generator. Code that draws and puts the state back moves nothing, so reading a state counts too. Reads
+are caught at the generators themselves, where it does not matter under which name a function was imported.
+"""
+
+import random
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from lightning_dpx.patching import attributes_set
+from lightning_dpx.seeding import seed_host
+
+
+@dataclass
+class Watch:
+    """The result of ``watch_draws``, once its block has ended."""
+
+    saw_draw: bool = False
+
+
+class _Reads:
+    count = 0
+
+
+class _TorchGenerator:
+    real = torch.default_generator
+
+    def __getattr__(self, name: str) -> object:
+        _Reads.count += 1
+        return getattr(self.real, name)
+
+
+class MT19937(np.random.MT19937):
+    """NumPy's bit generator, which counts reads of its state. A state holds the name of its class."""
+
+    def __getattribute__(self, name: str) -> Any:
+        _Reads.count += name == "state"
+        return super().__getattribute__(name)
+
+
+class _PythonRandom(random.Random):
+    @property
+    def VERSION(self) -> int:  # type: ignore[override]  # noqa: N802
+        """``getstate`` is bound to the base class's function already, and that reads this."""
+        _Reads.count += 1
+        return random.Random.VERSION
+
+
+_NUMPY_BITS = MT19937(0)
+
+
+@contextmanager
+def watch_draws(seed: int) -> Iterator[Watch]:
+    """Seed the generators for the block. Afterwards their states are arbitrary."""
+    watch = Watch()
+    python: Any = random.getstate.__self__  # type: ignore[attr-defined]
+    with ExitStack() as stack:
+        stack.callback(np.random.set_bit_generator, np.random.get_bit_generator())
+        np.random.set_bit_generator(_NUMPY_BITS)
+        stack.callback(setattr, python, "__class__", type(python))
+        python.__class__ = _PythonRandom
+        for module in (torch, torch.random):
+            stack.enter_context(attributes_set(module, {"default_generator": _TorchGenerator()}))
+        seed_host(seed)
+        reads = _Reads.count
+        yield watch
+        has_read = _Reads.count != reads
+        following = _next_numbers()
+        seed_host(seed)
+        watch.saw_draw = has_read or following != _next_numbers()
+
+
+def _next_numbers() -> tuple[float, float, float]:
+    """They show whether a generator has moved, at less cost than its state."""
+    return torch.rand((), dtype=torch.float64, device="cpu").item(), np.random.random(), random.random()

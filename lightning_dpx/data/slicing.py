@@ -3,6 +3,10 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from lightning_dpx.errors import ConfigurationError
+
+MAX_MICRO_BATCHES = 65_536
+
 
 class RowRange(NamedTuple):
     """Rows of a global batch that run in one forward.
@@ -25,6 +29,11 @@ def cut(batch_size: int, devices: int, device: int, micro_batch_size: int | None
     10 rows on 2 devices are [0:5] and [5:10]. In micro-batches of 4 they are [0:4], [4:8] and [8:10], whatever the
     device count, and the first device runs two of them.
     """
+    if micro_batch_size and batch_size > MAX_MICRO_BATCHES * micro_batch_size:
+        raise ConfigurationError(
+            f"micro_batch_size={micro_batch_size} cuts a batch of {batch_size:,} into more micro-batches than the "
+            f"limit of {MAX_MICRO_BATCHES:,}. Raise micro_batch_size, or lower the batch size."
+        )
     unit = micro_batch_size or 1
     units, extra = divmod(-(-batch_size // unit), devices)
     start = (device * units + min(device, extra)) * unit

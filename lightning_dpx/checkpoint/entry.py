@@ -13,7 +13,7 @@ from lightning_dpx.view_choice import ViewName
 
 KEY = "lightning_dpx"
 TENSORS_KEY = "lightning_dpx_tensors"
-VERSION = 3
+VERSION = 4
 
 Checkpoint: TypeAlias = dict[str, Any]
 
@@ -105,6 +105,8 @@ def read_entry(checkpoint: Checkpoint) -> Entry:
         position = Position(**{**position, "cursors": tuple(Cursor(**cursor) for cursor in position["cursors"])})
     if version < 3 and position is not None:  # Slices were the default.
         values["views"] = {"training": "slice", "evaluation": "slice"}
+    if version < 4 and position is not None and position.batches:  # Other seeds would give the epoch another order.
+        values["loaders"] = [replace(record, unseeded_epoch=position.epoch) for record in values["loaders"]]
     if version == 1:
         values["call_seed"] = values["seed"]
         position = _with_hooks_inferred(position)

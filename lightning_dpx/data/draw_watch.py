@@ -46,7 +46,7 @@ class MT19937(np.random.MT19937):
 
 class _PythonRandom(random.Random):
     @property
-    def VERSION(self) -> int:  # type: ignore[override]  # noqa: N802
+    def VERSION(self) -> int:  # type: ignore[override]
         """``getstate`` is bound to the base class's function already, and that reads this."""
         _Reads.count += 1
         return random.Random.VERSION

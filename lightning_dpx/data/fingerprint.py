@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves
-from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
 _SPARSE_VALUES = 1024
 _PLAIN = (bool, int, float, str, bytes, type(None))
@@ -49,7 +48,8 @@ def content_checksum(value: object, crc: int = 0, depth: int = 6, pick: Callable
     return crc
 
 
-def _thinned(array: torch.Tensor | np.ndarray) -> Any:
+def thinned(array: torch.Tensor | np.ndarray) -> Any:
+    """About a thousand of an array's entries, evenly spread."""
     if isinstance(array, torch.Tensor) and not (array.is_cpu and array.layout == torch.strided and not array.is_nested):
         return None  # Reading it would wait for its device.
     flat = array.reshape(-1)
@@ -58,7 +58,7 @@ def _thinned(array: torch.Tensor | np.ndarray) -> Any:
 
 def sparse_checksum(value: object) -> int:
     """Like ``content_checksum``, from so few values of each array that it can be taken of every batch."""
-    return content_checksum(value, pick=_thinned)
+    return content_checksum(value, pick=thinned)
 
 
 def row_checksums(batch: object, rows: int) -> tuple[int, ...]:
@@ -68,23 +68,3 @@ def row_checksums(batch: object, rows: int) -> tuple[int, ...]:
     if not columns:
         return (content_checksum(batch),)
     return tuple(sparse_checksum([column[row] for column in columns]) for row in range(rows))
-
-
-def _spread(rows: Any) -> Any:
-    return rows[:: max(1, len(rows) // 64)]
-
-
-def dataset_checksums(dataset: object, depth: int = 4) -> tuple[int, int]:
-    """Checksums of a dataset's split and of the tensors that it holds, without loading a sample."""
-    split = content = 0
-    if isinstance(dataset, Subset):
-        split = index_checksum(_spread(dataset.indices))
-    elif isinstance(dataset, TensorDataset):
-        content = content_checksum([_spread(tensor) for tensor in dataset.tensors])
-    held = dataset.datasets if isinstance(dataset, ConcatDataset) else getattr(dataset, "__dict__", {}).values()
-    for inner in held if depth else ():
-        if isinstance(inner, torch.utils.data.Dataset):
-            inner_split, inner_content = dataset_checksums(inner, depth - 1)
-            split = hash((split, inner_split))
-            content = hash((content, inner_content))
-    return split, content

@@ -1,5 +1,6 @@
 """The sliced loader of a map-style DataLoader: indices are sliced first, so each rank loads only its own samples."""
 
+import gc
 import math
 from collections import deque
 from collections.abc import Iterator
@@ -9,12 +10,21 @@ from typing import Any, NamedTuple, NoReturn
 
 from torch.utils.data import DataLoader, DistributedSampler
 
+from lightning_dpx.data.agreement import say_if_state_shapes_samples
 from lightning_dpx.data.cutting import collates_rows_alone
 from lightning_dpx.data.fingerprint import index_checksum
-from lightning_dpx.data.loader_copy import SampleRequest, fetches_in_batches, request_loader, stop_workers
+from lightning_dpx.data.loader_copy import (
+    SampleRequest,
+    fetches_in_batches,
+    only_looks_up,
+    request_loader,
+    stop_workers,
+)
 from lightning_dpx.data.lockstep import in_lockstep
 from lightning_dpx.data.merging import count_rows
 from lightning_dpx.data.order import Order, is_index_list
+from lightning_dpx.data.pooling import Pool
+from lightning_dpx.data.probing import Snapshot
 from lightning_dpx.data.sliced_loader import (
     Context,
     Cursor,
@@ -25,9 +35,11 @@ from lightning_dpx.data.sliced_loader import (
     as_micro_batches,
 )
 from lightning_dpx.data.slicing import RowRange
-from lightning_dpx.data.turns import has_own_generator, in_turns
+from lightning_dpx.data.turns import in_turns
 from lightning_dpx.errors import IdleDevicesWarning
 from lightning_dpx.seeding import derive_seed
+
+_MANY_ROWS = 1024
 
 
 class _PendingBatch(NamedTuple):
@@ -57,6 +69,10 @@ class _RequestSampler:
 
 
 class IndexedLoader(SlicedLoader):
+    """The sliced loader of a map-style dataset."""
+
+    loads_ahead = False  # Some rank has workers.
+
     def __init__(self, loader: DataLoader, name: str, context: Context, order: Order, *, sharded: bool) -> None:
         super().__init__(loader, name, context)
         self.order = order
@@ -66,14 +82,30 @@ class IndexedLoader(SlicedLoader):
         if sharded:
             self.global_batch_size = order.batch_size and order.batch_size * context.group.size
         self.collates_rows_alone = collates_rows_alone(loader) and not fetches_in_batches(loader.dataset)
-        self._takes_turns = context.group.size > 1 and not has_own_generator(loader.collate_fn)
+        self._pool = Pool(context.group, f"reading the {name} loader", self._say_that_all_load_all)
+        self._copied: Snapshot | None = None  # What the workers that the strategy has added are loading from.
         self._sample_requests = _RequestSampler(self)
         self._copy: DataLoader | None = None
+        self._has_loaded = False
 
     @property
     def can_reshard(self) -> bool:
         """A DistributedSampler deals one permutation out to the ranks in turn."""
         return any(isinstance(part, DistributedSampler) for part in self.order.parts)
+
+    @property
+    def _shares_loading(self) -> bool:
+        return self.context.group.size > 1 and self._pool.is_open
+
+    @property
+    def _takes_turns(self) -> bool:
+        """Turns load ahead, and each collates only some batches. Workers do both anyway."""
+        return self._shares_loading and self.loads_ahead
+
+    @property
+    def _pools_samples(self) -> bool:
+        is_plain = type(self.loader).__iter__ is DataLoader.__iter__  # Another may load ahead, or in a thread.
+        return self._shares_loading and not self.loads_ahead and is_plain and not only_looks_up(self.dataset)
 
     def set_epoch(self, epoch: int) -> None:
         super().set_epoch(epoch)
@@ -95,22 +127,38 @@ class IndexedLoader(SlicedLoader):
         if self._sharded:
             return in_lockstep(self, self._global_batches(start._replace(samples=None)), start)
         if self.collates_whole and self._takes_turns:
-            return in_turns(self, self._global_batches(start), self._load_whole)
+            return self._in_turns(start)
         return self._global_batches(start)
 
-    def _load_whole(self, global_batch: GlobalBatch) -> None:
-        """For a batch that cannot be sent."""
-        assert global_batch.load is not None
-        self._takes_turns = False
+    def _in_turns(self, start: Cursor) -> Iterator[GlobalBatch]:
+        def stop_sending(global_batch: GlobalBatch) -> None:
+            self._pool.is_open = False
+            self._say_that_all_load_all()
+            _load_whole(global_batch)
+
+        for global_batch in in_turns(self, self._global_batches(start), stop_sending):
+            if global_batch.form == "cut" and self._workers_are_stale():
+                _load_whole(global_batch)
+            yield global_batch
+
+    def _say_that_all_load_all(self) -> None:
         self.context.notes.warn(
             f"loaded whole {self.name}",
             f"A batch of the {self.name} loader cannot be pickled, or is too large to send, so every rank loads and "
             "collates all of it. The result is the same, but loading does not get faster with more devices.",
             IdleDevicesWarning,
         )
-        whole = [RowRange(0, global_batch.size)]
-        global_batch.micro_batches = as_micro_batches([whole], global_batch.load(whole))
-        global_batch.form = "whole"
+
+    def _workers_are_stale(self) -> bool:
+        if self._copied is None or not self._copied.is_stale:
+            return False
+        self.context.notes.warn(
+            f"stale workers {self.name}",
+            f"The {self.name} dataset or its collator changes within an epoch, which the workers that the strategy has "
+            "added cannot see. Such batches are loaded again without them. The result is the same, but it comes "
+            "sooner with the option num_workers=0.",
+        )
+        return True
 
     def _batches(self, epoch: int | None, start: Cursor) -> Iterator[Any]:
         seed = derive_seed(self.pass_seed(epoch, start.lap), "order")
@@ -133,7 +181,7 @@ class IndexedLoader(SlicedLoader):
                 yield self._global_batch(requests.popleft(), [], start.lap, next(numbers))
 
         batches = []
-        for batch in self._loader_copy():
+        for batch in self._start_pass(start):
             yield from dealt_to_others()
             if not requests:
                 raise self.refusal("its __iter__ yields batches that its sampler did not ask for")
@@ -144,6 +192,22 @@ class IndexedLoader(SlicedLoader):
         yield from dealt_to_others()
         if requests:
             raise self.refusal("its __iter__ leaves out batches that its sampler asked for")
+
+    def _start_pass(self, start: Cursor) -> Iterator[object]:
+        loader = self._loader_copy()
+        # Every rank loads other samples, so its workers get other seeds.
+        seed = derive_seed(self.pass_seed(self.epoch, start.lap), "workers", self.context.group.rank)
+        assert loader.generator is not None
+        loader.generator.manual_seed(seed)
+        if self.workers and not self.loader.num_workers:
+            self._copied = Snapshot(self.loader)
+        is_first_pass, self._has_loaded = not self._has_loaded, True
+        batches: Iterator[object] = iter(loader)
+        if self.workers:
+            return batches
+        if is_first_pass and self._shares_loading and self.context.group.rank == 0 and not self._sharded:
+            batches = say_if_state_shapes_samples(self, batches)
+        return batches if (self.order.batch_size or 0) < _MANY_ROWS else _without_full_collections(batches)
 
     def _issue(self, start: Cursor, requests: deque[_PendingBatch]) -> Iterator[SampleRequest]:
         layout = self.context.layout
@@ -168,10 +232,13 @@ class IndexedLoader(SlicedLoader):
                 row_ranges = []
             request = _PendingBatch(indices, seed, position, row_ranges, layout.micro_batch_size, is_dealt, form)
             requests.append(request)
-            yield from _sample_requests(request)
+            is_pooled = form == "whole" and self._pools_samples and not (self._sharded or is_dealt)
+            yield from _sample_requests(request, self._pool if is_pooled else None)
             position += size
 
     def _global_batch(self, request: _PendingBatch, batches: list[object], lap: int, done: int) -> GlobalBatch:
+        if request.form != "cut" and batches and self._workers_are_stale():
+            batches = self._load(request, list(chain.from_iterable(request.row_ranges)))
         if not is_index_list(request.indices):
             micro_batches = [[MicroBatch(batch, 0, count_rows(batch) or 1)] for batch in batches]
             rows = sum(micro_batch.rows for (micro_batch,) in micro_batches)
@@ -202,7 +269,11 @@ class IndexedLoader(SlicedLoader):
 
     def _load(self, request: _PendingBatch, row_ranges: list[RowRange]) -> list[object]:
         sample_requests = _sample_requests(request._replace(row_ranges=[row_ranges]))
-        return list(request_loader(self.loader, sample_requests, num_workers=0))
+        was_current = self._copied is not None and not self._copied.is_stale
+        batches = list(request_loader(self.loader, sample_requests, num_workers=0))
+        if was_current:  # What loading itself changes, such as a cache, leaves the workers' copies good.
+            self._copied = Snapshot(self.loader)
+        return batches
 
     def _recut(self, request: _PendingBatch) -> list[list[MicroBatch]]:
         row_ranges = self.context.layout.row_ranges(len(request.indices), sharded=self._sharded)
@@ -223,8 +294,34 @@ class IndexedLoader(SlicedLoader):
         return self._copy
 
 
-def _sample_requests(request: _PendingBatch) -> list[SampleRequest]:
-    if not is_index_list(request.indices):
-        return [SampleRequest(request.indices, request.seed, request.position)] if request.row_ranges else []
+def _sample_requests(request: _PendingBatch, pool: Pool | None = None) -> list[SampleRequest]:
+    indices, seed, position, *_ = request
+    if not is_index_list(indices):
+        return [SampleRequest(indices, seed, position)] if request.row_ranges else []
     windows = [row_range.window for row_ranges in request.row_ranges for row_range in row_ranges]
-    return [SampleRequest(request.indices[window], request.seed, request.position + window.start) for window in windows]
+    return [SampleRequest(indices[window], seed, position + window.start, pool) for window in windows]
+
+
+def _load_whole(global_batch: GlobalBatch) -> None:
+    assert global_batch.load is not None
+    whole = [RowRange(0, global_batch.size)]
+    global_batch.micro_batches = as_micro_batches([whole], global_batch.load(whole))
+    global_batch.form = "whole"
+
+
+def _without_full_collections(batches: Iterator[object]) -> Iterator[object]:
+    """While a batch loads, let Python's cycle collector look only at the youngest objects.
+
+    Thousands of live samples would count as long-lived, and set off collections of the whole process, which take as
+    long as the loading. What a sample leaves behind is still collected.
+    """
+    while True:
+        youngest, *older = gc.get_threshold()
+        gc.set_threshold(youngest, 2**30)
+        try:
+            batch = next(batches)
+        except StopIteration:
+            return
+        finally:
+            gc.set_threshold(youngest, *older)
+        yield batch

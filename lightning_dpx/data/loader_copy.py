@@ -9,9 +9,11 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils.data import DataLoader, StackDataset, Subset, TensorDataset, default_collate
+from torch.utils.data import DataLoader, StackDataset, Subset, TensorDataset, default_collate, default_convert
 
-from lightning_dpx.data.sample_seeds import SampleSeeder
+from lightning_dpx.data.generators import HeldGenerators, set_worker_seed
+from lightning_dpx.data.pooling import Pool
+from lightning_dpx.data.sample_seeds import SampleSeeder, load_with_seeds
 from lightning_dpx.data.small_batches import collate_for_sending
 from lightning_dpx.seeding import derive_seed, seed_host
 
@@ -22,6 +24,7 @@ class SampleRequest(NamedTuple):
     indices: Any
     seed: int
     position: int  # Of the first sample in the epoch.
+    pool: Pool | None = None  # Through which the ranks share the loading. Only without workers.
 
 
 class DatasetProxy:
@@ -55,29 +58,81 @@ def fetches_in_batches(dataset: Any) -> bool:
     return callable(getattr(dataset, "__getitems__", None))
 
 
-def _never_draws(dataset: object) -> bool:
-    return _never_draws(dataset.dataset) if type(dataset) is Subset else type(dataset) in (TensorDataset, list)
+def only_looks_up(dataset: object) -> bool:
+    """Whether a dataset is one of the containers whose samples cost nothing, and take no draws."""
+    return only_looks_up(dataset.dataset) if type(dataset) is Subset else type(dataset) in (TensorDataset, list)
 
 
 class SeededDataset(DatasetProxy):
-    """A map-style dataset indexed by requests."""
+    """A map-style dataset indexed by requests, which seeds the global generators and its own for each sample."""
 
     _seeder: SampleSeeder
+    _held: HeldGenerators
+    _latest: tuple[Callable[[], object], int]  # Loads the latest request again, and its seed.
 
     def __init__(self, dataset: object) -> None:
-        batched = fetches_in_batches(dataset)
-        super().__init__(dataset, _batched=batched, _draws=not _never_draws(dataset), _seeder=SampleSeeder())
+        held = HeldGenerators("dataset", dataset)
+        super().__init__(dataset, _batched=fetches_in_batches(dataset), _seeder=SampleSeeder(), _held=held)
 
     def __getitem__(self, request: SampleRequest) -> object:
-        seed_host(derive_seed(request.seed, request.position))
-        return self._dataset[request.indices]
+        return self._fetch(request, partial(self._at_once, self._dataset.__getitem__, request))
 
     def __getitems__(self, request: SampleRequest) -> object:
-        dataset = self._dataset
-        if self._batched or not self._draws:
-            seed_host(derive_seed(request.seed, request.position))
-            return dataset.__getitems__(request.indices) if self._batched else [dataset[i] for i in request.indices]
-        return self._seeder.load(dataset, *request)
+        if self._batched:
+            return self._fetch(request, partial(self._at_once, self._dataset.__getitems__, request))
+        if only_looks_up(self._dataset):
+            return self._fetch(request, partial(self._looked_up, request))
+        if request.pool is None:
+            return self._fetch(request, partial(self._one_by_one, request, slice(0, None)))
+        own_rows = partial(self._one_by_one, request)
+        return self._fetch(request, partial(request.pool.samples, len(request.indices), own_rows))
+
+    def _fetch(self, request: SampleRequest, load: Callable[[], object]) -> object:
+        vars(self).update(_latest=(load, derive_seed(request.seed, request.position)))
+        return load()
+
+    def _seed(self, seed: int) -> None:
+        seed_host(seed)
+        set_worker_seed(seed)
+        self._held.seed(seed)
+
+    def _looked_up(self, request: SampleRequest) -> list[object]:
+        seed_host(derive_seed(request.seed, request.position))  # For the collate function.
+        return [self._dataset[index] for index in request.indices]
+
+    def _at_once(self, fetch: Callable[[Any], object], request: SampleRequest) -> object:
+        def load() -> object:
+            self._seed(derive_seed(request.seed, request.position))
+            return fetch(request.indices)
+
+        return self._held.run(load)
+
+    def _one_by_one(self, request: SampleRequest, rows: slice) -> list[object]:
+        place = self._dataset, request.indices[rows], request.seed, request.position + rows.start
+        return self._held.run(
+            lambda: load_with_seeds(*place, self._seed) if self._held.may_draw else self._seeder.load(*place)
+        )
+
+
+class _SeededCollate(DatasetProxy):
+    """A collate function whose own generators are seeded for each batch of a ``SeededDataset``."""
+
+    _held: HeldGenerators
+    _source: SeededDataset
+
+    def __init__(self, collate: object, source: SeededDataset) -> None:
+        super().__init__(collate, _held=HeldGenerators("collate_fn", collate), _source=source)
+
+    def __call__(self, samples: object) -> object:
+        load_again, seed = self._source._latest
+        unused = [samples]
+
+        def collate() -> object:
+            loaded = unused.pop() if unused else load_again()  # The first call may have changed them.
+            self._held.seed(seed)
+            return self._dataset(loaded)
+
+        return self._held.run(collate)
 
 
 def _exit_when_parent_asks(parent: int) -> None:
@@ -97,7 +152,7 @@ def _start_worker(user_init: Callable[[int], None] | None, worker_id: int) -> No
 
 
 def worker_settings(loader: DataLoader, num_workers: int, collate: Callable[..., object]) -> dict[str, Any]:
-    """The attributes that make a loader read with this many of our workers."""
+    """The attributes that make a loader read with this many of our workers. Their seeds come from its generator."""
     settings: dict[str, Any] = {
         "num_workers": num_workers,
         "collate_fn": collate,
@@ -154,6 +209,9 @@ def request_loader(loader: DataLoader, sample_requests: Any, **changes: Any) -> 
         dataset = SeededDataset(_Columns(loader.dataset))
         loader = copy.copy(loader)
         vars(loader).update(collate_fn=_as_it_is)
+    elif loader.collate_fn not in (default_collate, default_convert):
+        loader = copy.copy(loader)
+        vars(loader).update(collate_fn=_SeededCollate(loader.collate_fn, dataset))
     slot = "sampler" if loader.batch_sampler is None else "batch_sampler"
     return copy_loader(loader, dataset=dataset, **{slot: sample_requests}, **changes)
 

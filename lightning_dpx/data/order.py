@@ -1,11 +1,9 @@
 """An epoch's global batches of indices, as a function of one seed."""
 
-import random
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, count, islice
 from typing import Any, Generic, TypeVar
 
-import numpy as np
 import torch
 from torch.utils.data import (
     BatchSampler,
@@ -17,13 +15,13 @@ from torch.utils.data import (
     WeightedRandomSampler,
 )
 
+from lightning_dpx.data.generators import GENERATORS, reseed
 from lightning_dpx.data.sliced_loader import Cursor, length_of
 from lightning_dpx.seeding import derive_seed, seed_host
 
 T = TypeVar("T")
 
 _TORCH_SAMPLERS = (BatchSampler, RandomSampler, SequentialSampler, SubsetRandomSampler, WeightedRandomSampler)
-_GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 # Indices are drawn in runs of a fixed length, so that the order does not depend on the batch size.
 _DRAWS_PER_SEED = 256
 
@@ -37,8 +35,11 @@ def chunks(items: Iterable[T], size: int, *, drop_last: bool = False) -> Iterato
 class Seeded(Generic[T]):
     """Iterates with the global generators seeded before each item: draws in between change nothing."""
 
-    def __init__(self, items: Iterable[T], seed: int, *, first: int = 0) -> None:
-        seed_host(derive_seed(seed, "iter"))
+    def __init__(
+        self, items: Iterable[T], seed: int, *, first: int = 0, set_seed: Callable[[int], None] = seed_host
+    ) -> None:
+        self._set_seed = set_seed
+        set_seed(derive_seed(seed, "iter"))
         self.source = iter(items)  # Only ever given to next(): iter() would reset a stream that returns itself.
         self.count = first
         self._seed = seed
@@ -47,7 +48,7 @@ class Seeded(Generic[T]):
         return self
 
     def __next__(self) -> T:
-        seed_host(derive_seed(self._seed, self.count))
+        self._set_seed(derive_seed(self._seed, self.count))
         self.count += 1
         return next(self.source)
 
@@ -83,7 +84,7 @@ def sampler_parts(sampler: object) -> list[Any]:
         if isinstance(part, list | tuple | dict):
             todo += islice(part.values() if isinstance(part, dict) else part, 64)  # Longer ones hold indices.
         elif id(part) not in found and not isinstance(part, Dataset | torch.Tensor | type):
-            if isinstance(part, _GENERATORS):
+            if isinstance(part, GENERATORS):
                 found[id(part)] = part
             elif hasattr(part, "__iter__") and hasattr(part, "__dict__"):
                 found[id(part)] = part
@@ -91,13 +92,13 @@ def sampler_parts(sampler: object) -> list[Any]:
     return list(found.values())
 
 
-def _reseed(generator: Any, seed: int) -> None:
-    if isinstance(generator, torch.Generator):
-        generator.manual_seed(seed)
-    elif isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = type(generator.bit_generator)(seed).state
-    else:
-        generator.seed(seed)
+def _reseed_keeping_initial_seed(generator: Any, seed: int) -> None:
+    """A later loader with the same torch generator must still find the user's seed, which heads its state."""
+    if not isinstance(generator, torch.Generator):
+        reseed(generator, seed)
+        return
+    initial_seed = generator.get_state()[:8]
+    generator.set_state(torch.cat([initial_seed, generator.manual_seed(seed).get_state()[8:]]))
 
 
 class Order:
@@ -121,7 +122,7 @@ class Order:
 
     @property
     def is_torch_only(self) -> bool:
-        return all(type(part) in _TORCH_SAMPLERS or isinstance(part, _GENERATORS) for part in self.parts)
+        return all(type(part) in _TORCH_SAMPLERS or isinstance(part, GENERATORS) for part in self.parts)
 
     @property
     def may_keep_state(self) -> bool:
@@ -151,8 +152,8 @@ class Order:
 
     def seed_private_generators(self, seed: int) -> None:
         for number, part in enumerate(self.parts):
-            if isinstance(part, _GENERATORS):
-                _reseed(part, derive_seed(seed, "generator", number))
+            if isinstance(part, GENERATORS):
+                _reseed_keeping_initial_seed(part, derive_seed(seed, "generator", number))
 
     def batches(self, seed: int, start: Cursor) -> Iterator[Any]:
         if self._regular:

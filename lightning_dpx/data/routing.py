@@ -2,17 +2,20 @@
 
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
-from lightning_dpx.data.fingerprint import dataset_checksums
+from lightning_dpx.data.agreement import check_same_data, check_same_lengths
+from lightning_dpx.data.generators import own_seed
 from lightning_dpx.data.indexed import IndexedLoader
 from lightning_dpx.data.lockstep import agree_on_length
-from lightning_dpx.data.order import Order
-from lightning_dpx.data.sliced_loader import Context, SlicedLoader, length_of
+from lightning_dpx.data.order import Order, sampler_parts
+from lightning_dpx.data.probing import open_file, probe
+from lightning_dpx.data.sliced_loader import Context, SlicedLoader
 from lightning_dpx.data.streams import libraries
 from lightning_dpx.data.streams.batches import BatchStream
 from lightning_dpx.data.streams.samples import SampleStream
 from lightning_dpx.data.tuning import search_workers
 from lightning_dpx.errors import ConfigurationError
 from lightning_dpx.plan import LoaderPlan, Verdict
+from lightning_dpx.seeding import derive_seed
 
 
 def slice_loader(loader: object, name: str, context: Context, *, opted_out: bool, declared: int | None) -> SlicedLoader:
@@ -22,10 +25,11 @@ def slice_loader(loader: object, name: str, context: Context, *, opted_out: bool
         sliced = _indexed_loader(loader, name, context, opted_out, declared)
     else:
         sliced = _stream_loader(loader, name, context, opted_out, declared)
+    sliced.own_seed = context.group.broadcast(f"setting up the {name} loader", _own_seed(loader))
     if sliced.verdict != "sliced":
         agree_on_length(sliced)
     elif not isinstance(sliced, IndexedLoader):
-        _check_same_data(sliced)
+        check_same_lengths(sliced)
     if sliced.trains and sliced.length == 0:
         context.notes.warn(
             f"empty {name}",
@@ -43,6 +47,15 @@ def own_batch_size(loader: object) -> int | None:
         if isinstance(size := getattr(holder, "batch_size", None), int):
             return size
     return None
+
+
+def _own_seed(loader: object) -> int | None:
+    """One number for the seeds of a loader's ``generator`` and of those in its sampler."""
+    if not isinstance(loader, DataLoader):
+        return None
+    parts = [loader.generator, *sampler_parts([loader.sampler, loader.batch_sampler])]
+    seeds = {seed for seed in map(own_seed, parts) if seed is not None}
+    return derive_seed(*sorted(seeds)) if seeds else None
 
 
 def _growth(loader: object, context: Context, declared: int | None) -> tuple[int, int | None, str]:
@@ -70,7 +83,7 @@ def _indexed_loader(
         order = Order(loader, times=times, batch_size=batch_size, keep_last=keep_last)
         sliced = IndexedLoader(loader, name, context, order, sharded=False)
         sliced.reason = reason
-        _check_same_data(sliced)
+        check_same_data(sliced)
     if context.options.num_workers == "auto":
         if context.measured_workers is not None:
             sliced.workers = min(context.measured_workers, sliced.length or context.measured_workers)
@@ -78,7 +91,23 @@ def _indexed_loader(
             sliced.workers = search_workers(sliced).workers if context.tunes_workers else 0
     elif context.options.num_workers is not None:
         sliced.workers = context.options.num_workers
+    adds_workers = sliced.workers and not loader.num_workers and sliced.length != 0
+    mine = sliced.workers, _why_no_workers(loader) if adds_workers else None
+    counts, reasons = zip(*context.group.exchange(f"setting up the {name} loader", mine))
+    if reason := next(filter(None, reasons), None):
+        sliced.workers = 0
+        context.notes.add(f"no workers {name}", f"No workers are added to the {name} loader, because {reason}.")
+    sliced.loads_ahead = any(counts) and not reason
     return sliced
+
+
+def _why_no_workers(loader: DataLoader) -> str | None:
+    """What would make workers give other samples than this process does."""
+    if path := open_file(loader):
+        return f"they would share the position of the open file {path}"
+    if (found := probe(loader)) is None:
+        return "loading fails in a worker"
+    return f"loading changes {found.own_state[0]}, of which each would have its own" if found.own_state else None
 
 
 def _stream_loader(loader: object, name: str, context: Context, opted_out: bool, declared: int | None) -> SlicedLoader:
@@ -89,7 +118,7 @@ def _stream_loader(loader: object, name: str, context: Context, opted_out: bool,
         sliced = SampleStream(loader, name, context, global_batch, is_divided=batch_size is not None)
     else:
         sliced = BatchStream(loader, name, context, is_divided=batch_size is not None)
-    sliced.decide(*_stream_verdict(sliced, opted_out))
+    sliced.declare(*_stream_verdict(sliced, opted_out))
     return sliced
 
 
@@ -120,30 +149,6 @@ def _is_sharded_by_litdata(sliced: SlicedLoader) -> bool:
         f"size) {[sorted(own) for own in shards[:4]]}. Part of the data would never be read. Make it in setup() or in "
         "the dataloader hook."
     )
-
-
-def _check_same_data(sliced: SlicedLoader) -> None:
-    name = sliced.name
-    context = sliced.context
-    if context.group.size == 1:
-        return
-    mine = (sliced.samples, sliced.global_batch_size, length_of(sliced), *dataset_checksums(sliced.dataset))
-    samples, sizes, lengths, splits, contents = zip(*context.group.exchange(f"setting up the {name} loader", mine))
-    for what, values in (("dataset's length", samples), ("batch size", sizes), ("number of batches", lengths)):
-        if len(set(values)) > 1:
-            raise ConfigurationError(
-                f"The {name} {what} differs between ranks: {list(values)}. Slicing needs the same data on every rank. "
-                "Build the same loader everywhere or, if you shard it yourself, pass "
-                "Trainer(use_distributed_sampler=False)."
-            )
-    remedy = "Call seed_everything(...) first, pass a seeded generator, or build it in setup(), which is seeded."
-    if len(set(splits)) > 1:
-        raise ConfigurationError(
-            f"The {name} dataset is another subset on each rank, as after a random_split without a seed before the "
-            f"Trainer started. Validation samples would leak into training. {remedy}"
-        )
-    if len(set(contents)) > 1:
-        context.notes.warn(f"content {name}", f"The {name} dataset holds other values on each rank. {remedy}")
 
 
 def _note_limits(sliced: SlicedLoader) -> None:

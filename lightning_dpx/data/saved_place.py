@@ -14,6 +14,8 @@ class LoaderRecord:
     global_batch: int | None
     shards: int | None = None  # 1 for data that the strategy slices.
     workers: int | None = None  # Of a stream, whose batches they shape.
+    seed: int | None = None  # Of the loader's own generators, where that shapes its order.
+    unseeded_epoch: int | None = None  # Of a stream: one that an earlier format began without seeding its workers.
 
 
 @dataclass(frozen=True)

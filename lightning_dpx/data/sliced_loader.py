@@ -101,6 +101,7 @@ class SlicedLoader(ABC):
     length: int | None = None
     global_batch_size: int | None = None
     has_own_state = False
+    own_seed: int | None = None  # Of the generators that the user has given the loader and its sampler.
     may_deal = False
     collates_rows_alone = False  # A slice, collated by itself, is sure to be those rows of the collated batch.
     unwraps = False  # For a step that fetches for itself: yield plain batches, and keep the latest one.
@@ -201,7 +202,7 @@ class SlicedLoader(ABC):
         return False
 
     def record(self) -> LoaderRecord:
-        return LoaderRecord(self.samples, self.global_batch_size, self.shards, None)
+        return LoaderRecord(self.samples, self.global_batch_size, self.shards, seed=self.own_seed)
 
     def between_passes(self) -> Bookmark | None:
         """Where the next pass would start."""
@@ -216,6 +217,7 @@ class SlicedLoader(ABC):
 
     def resume(self, saved: SavedPlace) -> None:
         self._saved = saved
+        self.own_seed = saved.record.seed  # Like the run's seed, it is the checkpoint's.
         self.compare_with_checkpoint()
 
     def compare_with_checkpoint(self) -> None:
@@ -251,7 +253,8 @@ class SlicedLoader(ABC):
         """One pass over the loader."""
 
     def pass_seed(self, epoch: int | None, lap: int) -> int:
-        return derive_seed(self.context.seed, self.name, epoch or 0, lap)
+        own = () if self.own_seed is None else (self.own_seed,)
+        return derive_seed(self.context.seed, self.name, epoch or 0, lap, *own)
 
     def refusal(self, because: str) -> ConfigurationError:
         message = (

@@ -5,6 +5,7 @@ copying a few kilobytes of labels, masks or tokens.
 """
 
 import io
+import math
 import pickle
 from collections.abc import Callable
 from multiprocessing.reduction import ForkingPickler
@@ -21,16 +22,26 @@ def _rebuild(data: bytearray, dtype: torch.dtype, shape: tuple[int, ...]) -> Ten
     return torch.frombuffer(data, dtype=dtype).view(shape).clone()
 
 
+def _by_value(value: object, most_bytes: float) -> Any:
+    if type(value) is not Tensor or value.layout != torch.strided or value.is_nested or value.is_quantized:
+        return NotImplemented
+    plain = value.is_cpu and value.is_contiguous() and not (value.requires_grad or value.is_conj() or value.is_neg())
+    if not (plain and 0 < value.nbytes <= most_bytes):
+        return NotImplemented
+    flat = value.as_strided((value.numel(),), (1,))
+    return _rebuild, (bytearray(flat.view(torch.uint8).numpy().data), value.dtype, tuple(value.shape))
+
+
 class _Pickler(ForkingPickler):
     def reducer_override(self, value: object) -> Any:
-        if type(value) is not Tensor or value.layout != torch.strided or value.is_nested or value.is_quantized:
-            return NotImplemented
-        plain = (
-            value.is_cpu and value.is_contiguous() and not (value.requires_grad or value.is_conj() or value.is_neg())
-        )
-        if not (plain and 0 < value.nbytes <= _MOST_BYTES):
-            return NotImplemented
-        return _rebuild, (bytearray(value.reshape(-1).view(torch.uint8).numpy().data), value.dtype, tuple(value.shape))
+        return _by_value(value, _MOST_BYTES)
+
+
+class RowPickler(pickle.Pickler):
+    """Pickles only a tensor's own entries. torch would add the whole tensor of which it is a row."""
+
+    def reducer_override(self, value: object) -> Any:
+        return _by_value(value.contiguous() if type(value) is Tensor and not value.is_sparse else value, math.inf)
 
 
 class _Parcel:

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import json
+import math
 import os
 import pickle
 import platform
@@ -10,6 +11,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import count, islice
 from pathlib import Path
 
@@ -22,7 +24,9 @@ from torch.utils.data import DataLoader, Subset
 from lightning_dpx.data.indexed import IndexedLoader
 from lightning_dpx.data.loader_copy import SampleRequest, request_loader, stop_workers
 from lightning_dpx.data.order import Order, is_index_list
+from lightning_dpx.data.probing import in_worker
 from lightning_dpx.data.sliced_loader import Cursor
+from lightning_dpx.data.slicing import Layout
 from lightning_dpx.machine import cpus_per_process, free_memory, free_shared_memory, usable_cpus
 from lightning_dpx.seeding import derive_seed
 
@@ -133,26 +137,44 @@ def _most_workers(measured: _Measurement, workers: int, processes: int) -> int:
     return int(min(limits))
 
 
-def _endless_requests(sliced: IndexedLoader, order: Order, seed: int) -> Iterator[SampleRequest]:
+def _endless_requests(layout: Layout, order: Order, seed: int, *, sharded: bool) -> Iterator[SampleRequest]:
     """This process's rows of real batches. Each trial has its own order, lest it read what the last one cached."""
     for lap in count():
         for indices in order.batches(derive_seed(seed, lap), Cursor()):
             if is_index_list(indices):
-                row_ranges = sliced.context.layout.row_ranges(len(indices), sharded=sliced.verdict == "sharded")
+                row_ranges = layout.row_ranges(len(indices), sharded=sharded)
                 indices = [index for own in row_ranges for row_range in own for index in indices[row_range.window]]
             yield SampleRequest(indices, seed, lap)
 
 
 def _measure(sliced: IndexedLoader, order: Order, workers: int, seconds: float, deadline: float) -> _Measurement:
-    sample_requests = _endless_requests(sliced, order, derive_seed("tuning", workers))
-    loader = request_loader(
-        sliced.loader, sample_requests, num_workers=workers, persistent_workers=True, pin_memory=False
-    )
+    group = sliced.context.group
+    seed = derive_seed("tuning", workers)
+    requests = partial(_endless_requests, sliced.context.layout, order, seed, sharded=sliced.verdict == "sharded")
+    time_loading = partial(_time_loading, sliced.loader, requests, workers, seconds, deadline)
+    if workers:
+        return time_loading(partial(group.barrier, "tuning workers"))
+    group.barrier("tuning workers")
+    try:  # In this process, loading could advance the dataset's state, or open files that workers would then share.
+        return in_worker(sliced.loader, partial(time_loading, bool))
+    except Exception:  # Then workers are of no use. If the data itself is at fault, the error comes again in the run.
+        return _Measurement(math.inf, 1.0, _WORKER_BYTES, 0)
+
+
+def _time_loading(
+    original: DataLoader,
+    requests: Callable[[], Iterator[SampleRequest]],
+    workers: int,
+    seconds: float,
+    deadline: float,
+    wait_for_ranks: Callable[[], object],
+) -> _Measurement:
+    loader = request_loader(original, requests(), num_workers=workers, persistent_workers=True, pin_memory=False)
     batches = iter(loader)
     try:
         sizes: list[int] = []
         apply_to_collection(next(batches), torch.Tensor, lambda tensor: sizes.append(tensor.nbytes))
-        sliced.context.group.barrier("tuning workers")
+        wait_for_ranks()
         # Workers fill their queues while others start. Those batches arrive at once and would flatter the count.
         for _ in range(workers * ((loader.prefetch_factor or 0) + 1) - 1):
             if time.monotonic() > deadline:

@@ -1,34 +1,19 @@
-"""For the global view, a collator must see the whole batch. Ranks take turns at it, so each sample is loaded once.
+"""For the global view, a collator must see the whole batch. Ranks with workers take turns at it.
 
 In a round, each rank loads and collates one global batch. Then they send each other their rows of them.
 """
 
 import pickle
-import random
 from collections.abc import Callable, Iterator
-from functools import partial
 from itertools import accumulate, islice
 
-import numpy as np
-import torch
 from torch import Tensor
 
 from lightning_dpx.data.cutting import map_leaves, row_dim, tensors_in
+from lightning_dpx.data.pooling import MOST_BYTES
 from lightning_dpx.data.sliced_loader import GlobalBatch, MicroBatch, SlicedLoader
 
-MOST_BYTES = 2**30  # Of a global batch's tensors. A rank holds a few copies of it.
-_GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
-_TOO_LARGE = b"too large"
-_UNPICKLABLE = b"unpicklable"
-
-
-def has_own_generator(collate: object) -> bool:
-    """Such a collator must see every batch, to draw what it does on one device."""
-    held = dict(getattr(collate, "__dict__", {})) | dict(getattr(getattr(collate, "__self__", None), "__dict__", {}))
-    values = [*held.values(), *(cell.cell_contents for cell in getattr(collate, "__closure__", None) or ())]
-    if isinstance(collate, partial):
-        values += [*collate.args, *collate.keywords.values()]
-    return held.get("seed") is not None or any(isinstance(value, _GENERATORS) for value in values)
+_UNSENDABLE = b"unsendable"
 
 
 def in_turns(
@@ -50,15 +35,7 @@ def _share(sliced: SlicedLoader, batches: list[GlobalBatch], load_whole: Callabl
     if group.rank < len(batches) and (own := batches[group.rank]).form == "cut":
         messages = _messages(own, context.layout.slices(own.size))
     for batch, message in zip(batches, group.all_to_all(f"reading the {sliced.name} loader", messages)):
-        if message == _TOO_LARGE and context.view.may_change:
-            reason = f"a batch of the {sliced.name} loader has more than {MOST_BYTES >> 20} MiB"
-            context.view.take_slices(reason)
-            context.notes.warn(
-                "large batch",
-                f"Each slice is collated on its own from here on, because {reason}. Dropout, and collation that looks "
-                "across samples, then depend on the device count. Use a smaller batch with accumulate_grad_batches.",
-            )
-        elif message in (_TOO_LARGE, _UNPICKLABLE):
+        if message == _UNSENDABLE:
             load_whole(batch)
         elif message:
             rows, batch.cut_dims = pickle.loads(message)
@@ -72,7 +49,7 @@ def _messages(loaded: GlobalBatch, sizes: tuple[int, ...]) -> list[bytes]:
     whole = loaded.micro_batches[0][0].batch
     tensors = tensors_in(whole)
     if sum(tensor.numel() * tensor.element_size() for tensor in tensors) > MOST_BYTES:
-        return [_TOO_LARGE] * len(sizes)
+        return [_UNSENDABLE] * len(sizes)
     dims = [row_dim(tensor, [loaded.size]) if loaded.size > 1 else None for tensor in tensors]
 
     def message(start: int, rows: int) -> bytes:
@@ -82,4 +59,4 @@ def _messages(loaded: GlobalBatch, sizes: tuple[int, ...]) -> list[bytes]:
     try:
         return list(map(message, accumulate(sizes, initial=0), sizes))
     except (pickle.PicklingError, TypeError, AttributeError):
-        return [_UNPICKLABLE] * len(sizes)
+        return [_UNSENDABLE] * len(sizes)

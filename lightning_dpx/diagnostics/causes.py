@@ -18,8 +18,7 @@ BATCH_GROWS = Cause(
 )
 SAMPLES = Cause(
     "the loader gives other samples on several devices",
-    "build the same loader on every rank, without a DistributedSampler, a private generator or anything that reads "
-    "the rank",
+    "build the same loader on every rank, without a DistributedSampler or anything that reads the rank",
 )
 NOT_STOCKS_DATA = Cause(
     "on one device already, the strategy gets other data from the loader than stock Lightning does",
@@ -80,3 +79,10 @@ READS_THE_WORLD = Cause(
     "look for world_size, num_devices, the rank, and collectives of your own",
 )
 UNKNOWN = Cause("a slice gives another result than its rows do in the whole batch, for a reason that was not found")
+
+
+def dataset_state(paths: list[str]) -> Cause:
+    return Cause(
+        f"the dataset keeps state of its own ({', '.join(paths[:3])}), and each rank loads only its own rows",
+        "derive that value from the sample's index, or draw it from a generator, which the strategy seeds",
+    )

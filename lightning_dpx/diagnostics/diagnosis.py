@@ -18,6 +18,8 @@ def explain(pair: Pair, first: Difference) -> Cause:
     notes = pair.many.notes
     if first.kind == "samples":
         return _of_samples(pair, first)
+    if pair.many.dataset_state:
+        return causes.dataset_state(pair.many.dataset_state)
     if first.kind == "validation values" and any(topic.startswith("sharded val") for topic in notes):
         return causes.SAMPLES
     if "outside parameters" in notes and first.kind == "gradients":

@@ -95,6 +95,7 @@ class Recording:
 
     # For finding a cause.
     energy: dict[int, float] = field(default_factory=dict)  # By batch: the inputs' sum of squares, after collation.
+    dataset_state: list[str] = field(default_factory=list)  # Paths of what loading changes, and samples depend on.
     has_own_collation: bool = False
     parts: dict[Moment, list[dict[str, Sketch]]] = field(default_factory=dict)  # Each slice's own gradient.
 

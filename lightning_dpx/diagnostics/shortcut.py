@@ -15,8 +15,9 @@ from typing import TYPE_CHECKING, Any
 from torch.utils.data import DataLoader, IterableDataset, default_collate, default_convert
 
 from lightning_dpx.data.fingerprint import content_checksum, row_checksums
-from lightning_dpx.data.loader_copy import fetches_in_batches
+from lightning_dpx.data.loader_copy import fetches_in_batches, only_looks_up
 from lightning_dpx.data.merging import count_rows
+from lightning_dpx.data.probing import probe
 from lightning_dpx.data.sliced_loader import Cursor, GlobalBatch, SlicedLoader, length_of
 from lightning_dpx.diagnostics.observations import Pass, Recording, SeenBatch
 from lightning_dpx.diagnostics.trial import Trial
@@ -66,11 +67,11 @@ class Shortcut:
         if isinstance(processed, SlicedLoader):
             vars(processed)["read"] = partial(self._read_sliced, name, processed, processed.read)
             self._recording.has_own_collation |= _has_own_collation(loader)
+            if self._trial.devices > 1 and _is_map_style(loader) and not only_looks_up(loader.dataset):
+                found = probe(loader)
+                self._recording.dataset_state += [] if found is None else found.state_in_samples
             return processed
-        reach = STREAM_REACH
-        if _is_map_style(loader):
-            reach = 0
-            loader.num_workers = loader.timeout = 0  # As in the other trials.
+        reach = 0 if _is_map_style(loader) else STREAM_REACH
         return _StockLoader(processed, partial(self._shorten, name, length_of(processed), reach=reach))
 
     def _read_sliced(

@@ -64,6 +64,7 @@ def verify(
             "Return the loader from its val_dataloader()."
         )
     seed = 0 if options.get("seed") is None else options["seed"]
+    workers = None if options.get("num_workers") == "auto" else options.get("num_workers")
     trial = Trial(
         model=model,
         data=data,
@@ -71,7 +72,7 @@ def verify(
         strategy="dpx_dp" if strategy == "dpx_dp" else "dpx_ddp",
         devices=devices,
         steps=steps,
-        options={**options, "seed": seed, "num_workers": 0, "pin_memory": False},
+        options={**options, "seed": seed, "num_workers": workers, "pin_memory": False},
         settings=trainer or {},
         progress=Progress("verify", progress),
     )

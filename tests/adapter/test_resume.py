@@ -299,7 +299,7 @@ def test_a_newer_format_is_refused(tmp_path):
     checkpoint = torch.load(FIXTURE, weights_only=True)
     checkpoint["lightning_dpx"]["version"] = 99
     torch.save(checkpoint, tmp_path / "new.ckpt")
-    assert_all_fail(attempt("ddp", 2, **FULL, ckpt_path=tmp_path / "new.ckpt"), "version 99", "version 3")
+    assert_all_fail(attempt("ddp", 2, **FULL, ckpt_path=tmp_path / "new.ckpt"), "version 99", "version 4")
 
 
 FIXTURE_RUN = {**FULL, "accumulate_grad_batches": 2, "val_check_interval": 3}

@@ -9,10 +9,12 @@ from lightning_dpx.data.lockstep import in_lockstep
 from lightning_dpx.data.saved_place import LoaderRecord, SavedPlace
 from lightning_dpx.data.sliced_loader import Context, Cursor, GlobalBatch, SlicedLoader
 from lightning_dpx.data.streams.overlap import OverlapWatch
-from lightning_dpx.data.streams.own_state import OwnState, own_state
+from lightning_dpx.data.streams.own_state import OwnState, is_stateful, own_state
 from lightning_dpx.data.streams.reader import Item, Reader, peek
+from lightning_dpx.data.streams.seeds import PassSeeds
 from lightning_dpx.errors import say
 from lightning_dpx.plan import Verdict
+from lightning_dpx.seeding import derive_seed
 
 
 class StreamLoader(SlicedLoader):
@@ -26,6 +28,8 @@ class StreamLoader(SlicedLoader):
         self.has_own_state = state.exists
         self._reader = Reader(self._open, state)
         self._seed = 0  # Of the pass under way.
+        self._is_known_as_sharded = False  # From the start, and not by its first items.
+        self._unseeded_epoch: int | None = None
         self._bookmark: Bookmark | None = None  # Where the next pass starts, after a resume.
         self._overlap: OverlapWatch | None = None
 
@@ -33,8 +37,21 @@ class StreamLoader(SlicedLoader):
     def _open(self, taken: Mapping[int, int]) -> Iterator[Item]:
         """Start the loader, whose workers have given ``taken`` items of this pass before."""
 
+    def _seeds(self, seed: int) -> PassSeeds:
+        """Ranks and workers may shuffle alike and then split the stream, so its own generators get one seed."""
+        if self._unseeded_epoch is not None and self.epoch == self._unseeded_epoch:
+            return PassSeeds(seed, None, None)
+        rank = self.context.group.rank if self._is_known_as_sharded else 0
+        keeps_own = self._is_known_as_sharded or self.has_own_state or is_stateful(self.dataset)
+        return PassSeeds(seed, derive_seed(seed, "workers", rank), None if keeps_own else seed)
+
     def _start_pass(self) -> object:
         return iter(self.loader)
+
+    def declare(self, verdict: Verdict, reason: str) -> None:
+        """The verdict before anything is read."""
+        self._is_known_as_sharded = verdict == "sharded"
+        self.decide(verdict, reason)
 
     def decide(self, verdict: Verdict, reason: str) -> None:
         self.verdict = verdict
@@ -111,7 +128,7 @@ class StreamLoader(SlicedLoader):
     # Resuming
 
     def record(self) -> LoaderRecord:
-        return replace(super().record(), workers=self.workers)
+        return replace(super().record(), workers=self.workers, unseeded_epoch=self._unseeded_epoch)
 
     def between_passes(self) -> Bookmark | None:
         return self._reader.between_passes()
@@ -125,6 +142,7 @@ class StreamLoader(SlicedLoader):
         if self.verdict == "undecided" and shards == group.size:
             self.decide("sharded", "as at the checkpoint")
         super().resume(saved)
+        self._unseeded_epoch = saved.record.unseeded_epoch
         rank = 0 if shards == 1 else group.rank
         if shards not in (1, group.size) or rank >= len(saved.bookmarks):
             return

@@ -6,10 +6,10 @@ from typing import NoReturn
 
 from lightning_dpx.data.fingerprint import row_checksums, sparse_checksum
 from lightning_dpx.data.merging import count_rows
-from lightning_dpx.data.order import Seeded
 from lightning_dpx.data.sliced_loader import Context, Cursor, GlobalBatch, MicroBatch, length_of
 from lightning_dpx.data.streams.base import StreamLoader
 from lightning_dpx.data.streams.reader import Item
+from lightning_dpx.data.streams.seeds import StreamSeeder
 from lightning_dpx.plan import Verdict
 
 
@@ -20,6 +20,7 @@ class BatchStream(StreamLoader):
         super().__init__(loader, name, context, is_divided=is_divided)
         self.length = length_of(loader)
         self.global_batch_size = self._own_size
+        self._seeder = StreamSeeder(loader)
 
     @property
     def is_too_small_to_slice(self) -> bool:
@@ -43,7 +44,7 @@ class BatchStream(StreamLoader):
         raise self.refusal("it hands over finished batches")
 
     def _open(self, taken: Mapping[int, int]) -> Iterator[Item]:
-        for batch in Seeded(self.loader, self._seed, first=taken.get(0, 0)):
+        for batch in self._seeder.items(self._seeds(self._seed), self._seed, 0, taken.get(0, 0)):
             size = count_rows(batch) or 1
             rows = row_checksums(batch, size) if self._compares_rows else ()
             yield Item(size, sparse_checksum(batch), micro_batches=[batch], row_checksums=rows)

@@ -17,6 +17,7 @@ from lightning_dpx.data.streams import libraries
 from lightning_dpx.data.streams.base import StreamLoader
 from lightning_dpx.data.streams.own_state import is_stateful
 from lightning_dpx.data.streams.reader import Item, Samples, peek
+from lightning_dpx.data.streams.seeds import StreamSeeder
 from lightning_dpx.data.streams.workers import Collation, Cutter, Orders, SeededStream, uncollated
 from lightning_dpx.patching import Patches, attributes_set
 from lightning_dpx.plan import Verdict
@@ -30,6 +31,7 @@ class SampleStream(StreamLoader):
         self.global_batch_size = global_batch
         self.length = length_of(loader)
         self._orders = Orders(self.workers)
+        self._seeder = StreamSeeder(loader.dataset)
         collate, self._wrap_collate = libraries.split_collate(loader.collate_fn)
         self.collates_rows_alone = collate is default_collate
         self._cutter = Cutter(collate, context.layout, self._orders)
@@ -78,9 +80,15 @@ class SampleStream(StreamLoader):
     def _rerouted(self) -> Iterator[None]:
         """An iterator made in here gets our dataset and collation. The loader itself goes on seeing its own."""
         loader = self._source
-        dataset = SeededStream(loader.dataset, self._orders, is_read_again=libraries.is_torchdata_loader(loader))
+        dataset = SeededStream(self._seeder, self._orders, is_read_again=libraries.is_torchdata_loader(loader))
         settings = worker_settings(loader, self.workers, self._wrap_collate(self._cutter))
         settings.update(dataset=dataset, pin_memory=self.pins_memory, drop_last=loader.drop_last and not self._regroups)
+        if self.workers:
+            self._seeder.before_workers_start()
+        # Workers that outlive a pass start alike in whichever epoch, so that a resume finds them as they were.
+        seed = self._seeds(self.pass_seed(0, 0) if loader.persistent_workers else self._seed).workers
+        if seed is not None:
+            settings["generator"].manual_seed(seed)
 
         def make_iterator(make: Callable[[], object]) -> object:
             with attributes_set(loader, settings):
@@ -108,7 +116,7 @@ class SampleStream(StreamLoader):
             return iter(self._source)
 
     def _open(self, taken: Mapping[int, int]) -> Iterator[Item]:
-        self._orders.begin_pass(self._seed, taken)
+        self._orders.begin_pass(self._seeds(self._seed), taken)
         self._instruct_workers()
         with self._rerouted():  # A loader whose __iter__ is a generator makes its iterator at the first item.
             _, items = peek(iter(self._source))
@@ -195,7 +203,8 @@ class SampleStream(StreamLoader):
         if group.rank != 0:
             items = iter(())
             self.close()
-            self._orders.begin_pass(self.pass_seed(self.epoch, start.lap), {})  # Collation is seeded from it.
+            seeds = self._seeds(self.pass_seed(self.epoch, start.lap))
+            self._orders.begin_pass(seeds, {})  # Collation is seeded from them.
         while (item := group.broadcast(f"reading the {self.name} loader", next(items, None))) is not None:
             yield item
 

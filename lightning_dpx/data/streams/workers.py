@@ -9,11 +9,12 @@ import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
 from lightning_dpx.data.fingerprint import content_checksum, sparse_checksum
+from lightning_dpx.data.generators import HeldGenerators
 from lightning_dpx.data.loader_copy import DatasetProxy
-from lightning_dpx.data.order import Seeded
 from lightning_dpx.data.slicing import Layout, RowRange
 from lightning_dpx.data.streams.own_state import is_stateful
 from lightning_dpx.data.streams.reader import Item, Samples
+from lightning_dpx.data.streams.seeds import PassSeeds, StreamSeeder
 from lightning_dpx.seeding import derive_seed, seed_host
 
 
@@ -26,15 +27,16 @@ class Collation(IntEnum):
 class Orders:
     """What a sliced loader tells its workers. It lies in shared memory, since workers can outlive a pass."""
 
-    _SEED, _COLLATION, _COMPARES_ROWS, _TAKEN = range(4)
+    _SEEDS = slice(0, 3)
+    _COLLATION, _COMPARES_ROWS, _TAKEN = range(3, 6)
 
     def __init__(self, workers: int) -> None:
         self._slots = torch.zeros(self._TAKEN + max(1, workers), dtype=torch.int64, device="cpu")
         if workers:
             self._slots.share_memory_()
 
-    def begin_pass(self, seed: int, taken: Mapping[int, int]) -> None:
-        self._slots[self._SEED] = seed
+    def begin_pass(self, seeds: PassSeeds, taken: Mapping[int, int]) -> None:
+        self._slots[self._SEEDS] = torch.tensor([-1 if seed is None else seed for seed in seeds], device="cpu")
         for worker in range(len(self._slots) - self._TAKEN):
             self._slots[self._TAKEN + worker] = taken.get(worker, 0)
 
@@ -43,8 +45,9 @@ class Orders:
         self._slots[self._COMPARES_ROWS] = compares_rows
 
     @property
-    def seed(self) -> int:
-        return int(self._slots[self._SEED])
+    def seeds(self) -> PassSeeds:
+        items, *others = self._slots[self._SEEDS].tolist()
+        return PassSeeds(items, *(None if seed < 0 else seed for seed in others))
 
     @property
     def collation(self) -> Collation:
@@ -72,16 +75,18 @@ class SeededStream(DatasetProxy, IterableDataset):
     """Seeds each sample by its place in its worker's stream."""
 
     _orders: Orders
+    _seeder: StreamSeeder
     _is_read_again: bool
 
-    def __init__(self, dataset: object, orders: Orders, *, is_read_again: bool) -> None:
+    def __init__(self, seeder: StreamSeeder, orders: Orders, *, is_read_again: bool) -> None:
         """``is_read_again``: the loader resumes a dataset that has no state by reading it from the start."""
-        super().__init__(dataset, _orders=orders, _is_read_again=is_read_again)
-        _share_state(dataset, self)
+        super().__init__(seeder.stream, _seeder=seeder, _orders=orders, _is_read_again=is_read_again)
+        _share_state(seeder.stream, self)
 
     def __iter__(self) -> Iterator[Any]:
         worker = _worker_id()
-        items = Seeded(self._dataset, derive_seed(self._orders.seed, worker))
+        seeds = self._orders.seeds
+        items = self._seeder.items(seeds, derive_seed(seeds.items, worker), worker)
         _share_state(items.source, items)
         if is_stateful(self._dataset) or is_stateful(items.source) or not self._is_read_again:
             items.count = self._orders.taken(worker)
@@ -93,6 +98,7 @@ class Cutter:
 
     def __init__(self, collate: Callable[[list[object]], object], layout: Layout, orders: Orders) -> None:
         self._collate = collate
+        self._held = HeldGenerators("collate_fn", collate)
         self._layout = layout
         self._orders = orders
 
@@ -111,9 +117,13 @@ class Cutter:
     def collate(self, item: Item, row_ranges: list[RowRange]) -> list[object]:
         assert item.samples is not None
         micro_batches = []
-        for row_range in row_ranges:
-            seed_host(derive_seed(self._orders.seed, item.checksum, row_range.start))
-            micro_batches.append(self._collate(item.samples.items[row_range.window]))
+        self._held.refresh()
+        with self._held.borrowed():
+            for row_range in row_ranges:
+                seed = derive_seed(self._orders.seeds.items, item.checksum, row_range.start)
+                seed_host(seed)
+                self._held.seed(seed)
+                micro_batches.append(self._collate(item.samples.items[row_range.window]))
         return micro_batches
 
 

@@ -1,0 +1,171 @@
+"""Learn how a dataset behaves by loading from its copy in a short-lived worker. The original stays as it is."""
+
+import io
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch.utils._pytree import tree_leaves
+from torch.utils.data import DataLoader, SequentialSampler
+
+from lightning_dpx.data.fingerprint import content_checksum, sparse_checksum, thinned
+from lightning_dpx.data.holdings import MOST_ITEMS, PLAIN, Holdings
+from lightning_dpx.data.loader_copy import DatasetProxy, SampleRequest, copy_loader, request_loader
+from lightning_dpx.data.order import Order
+from lightning_dpx.data.sliced_loader import Cursor
+
+T = TypeVar("T")
+
+_PLACES = 4  # In the epoch, at which a probe loads.
+_ROWS = 4  # At each.
+_PATIENCE = 300  # Seconds. A dataset that does not survive a fork may hang in its worker.
+_MOST_BYTES = 2**18  # Of a NumPy array whose changes in place are noticed.
+
+
+class _Calling(DatasetProxy):
+    _function: Callable[[], object]
+
+    def __getitem__(self, index: int) -> object:
+        return self._function()
+
+
+def in_worker(loader: DataLoader, function: Callable[[], T]) -> T:
+    """Call a function in a new worker of this loader, after its ``worker_init_fn``."""
+    dataset: Any = _Calling(loader.dataset, _function=function)
+    single = DataLoader(dataset, None, sampler=[0], collate_fn=_boxed, worker_init_fn=loader.worker_init_fn)
+    vars(single).update(num_workers=1, timeout=_PATIENCE)
+    single.multiprocessing_context = loader.multiprocessing_context
+    ((result,),) = copy_loader(single, num_workers=1)
+    return result
+
+
+def _boxed(result: object) -> tuple[object]:
+    return (result,)
+
+
+def _holdings(loader: DataLoader) -> Holdings:
+    return Holdings(dataset=loader.dataset, collate_fn=loader.collate_fn)
+
+
+def _summary(value: Any) -> object:
+    """Equal for equal values, also in another process. Of large ones it reads an even spread."""
+    kind = type(value)
+    if kind in PLAIN or issubclass(kind, np.generic) or kind.__module__ in ("itertools", "pathlib"):
+        return repr(value)
+    if issubclass(kind, np.ndarray) or (kind is torch.Tensor and value.layout == torch.strided):
+        return value.shape, sparse_checksum(_spread(value) if value.ndim else value)
+    if hasattr(kind, "iloc"):  # pandas
+        return len(value), content_checksum(_spread(value.iloc, len(value)).to_numpy())
+    if kind in (list, tuple):  # The items of a short one have summaries of their own.
+        return len(value), sparse_checksum(_spread(value)) if len(value) > MOST_ITEMS else None
+    if issubclass(kind, dict):
+        return len(value), content_checksum([key for key in islice(value, MOST_ITEMS) if type(key) in PLAIN])
+    return None
+
+
+def _spread(rows: Any, count: int | None = None) -> Any:
+    return rows[:: max(1, (len(rows) if count is None else count) // MOST_ITEMS)]
+
+
+def summaries(holdings: Holdings, *, with_transforms: bool = True) -> dict[str, object]:
+    """A small value for each path, to compare with another moment's or another rank's."""
+    return {held.path: _summary(held.value) for held in holdings.found if with_transforms or not held.in_transform}
+
+
+class Snapshot:
+    """What a loader's dataset and collator hold at one moment, such as when workers copy them."""
+
+    def __init__(self, loader: DataLoader) -> None:
+        self._holdings = _holdings(loader)
+        self._arrays = [held.value for held in self._holdings.found if type(held.value) in (torch.Tensor, np.ndarray)]
+        self._marks = list(map(_mark, self._arrays))
+
+    @property
+    def is_stale(self) -> bool:
+        return self._holdings.is_stale or self._marks != list(map(_mark, self._arrays))
+
+
+def _mark(array: Any) -> int:
+    """A number that a write in place changes."""
+    if isinstance(array, torch.Tensor):
+        return 0 if array.is_inference() else array._version
+    return zlib.crc32(array.tobytes()) if array.nbytes <= _MOST_BYTES else 0
+
+
+def open_file(loader: DataLoader) -> str | None:
+    """The path to a file that is open for reading, whose position forked workers would share."""
+    for path, file, *_ in _holdings(loader).found:
+        is_file = type(file) in (io.FileIO, io.BufferedReader, io.BufferedRandom, io.TextIOWrapper)
+        if is_file and not file.closed and file.readable():
+            return path
+    return None
+
+
+@dataclass(frozen=True)
+class Probe:
+    """What loading the same few samples twice, with the same seeds, has shown."""
+
+    values: list[Any]  # Of the first load: some entries of each array, or else one checksum.
+    repeats: bool
+    own_state: list[str]  # Paths of what went on changing. Caches, and a transform's latest parameters, do not.
+
+    @property
+    def state_in_samples(self) -> list[str]:
+        """The dataset's own state, if its samples may depend on that."""
+        return [] if self.repeats else [path for path in self.own_state if not path.startswith("collate_fn")]
+
+
+def probe(loader: DataLoader) -> Probe | None:
+    """None if the dataset does not work in a worker."""
+    try:
+        return in_worker(loader, partial(_probe, loader))
+    except Exception:  # If the data itself is at fault, the error comes again in the run.
+        return None
+
+
+def _probe(loader: DataLoader) -> Probe:
+    requests = [SampleRequest(indices, 0, place * _ROWS) for place, indices in enumerate(_few_batches(loader))]
+    batches = request_loader(loader, requests, num_workers=0, pin_memory=False)
+    first = _values(list(batches))
+    before = summaries(_holdings(loader))
+    second = _values(list(batches))
+    after = summaries(_holdings(loader))
+    return Probe(first, are_close(first, second), [path for path in before if before[path] != after.get(path)])
+
+
+def _few_batches(loader: DataLoader) -> list[Any]:
+    """The first rows of some real batches. Those of an unshuffled epoch are spread over it."""
+    order = Order(loader, keep_last=True)
+    order.seed_private_generators(0)
+    if loader.batch_size and type(loader.sampler) is SequentialSampler:
+        numbers = {place * (len(loader) - 1) // (_PLACES - 1) for place in range(_PLACES)}
+        batches = [next(order.batches(0, Cursor(0, number, None))) for number in sorted(numbers)]
+    else:
+        batches = list(islice(order.batches(0, Cursor()), _PLACES))
+    return batches if loader.batch_sampler is None else [list(indices)[:_ROWS] for indices in batches]
+
+
+def _values(batch: object) -> list[Any]:
+    """Strings are left out where there are arrays: each node may have the files in another folder."""
+    arrays = [thinned(leaf) for leaf in tree_leaves(batch) if isinstance(leaf, torch.Tensor)]
+    found = [torch.tensor(each.tolist()) for each in arrays if each is not None]
+    return found or [torch.tensor(content_checksum(batch))]
+
+
+def are_close(first: list[Any], second: list[Any]) -> bool:
+    """Up to the rounding of values that each rank has computed on its own device."""
+
+    def is_close(one: torch.Tensor, other: torch.Tensor) -> bool:
+        if (one.shape, one.dtype) != (other.shape, other.dtype):
+            return False
+        if not one.is_floating_point():
+            return torch.equal(one, other)
+        one, other = one.nan_to_num(0, 0, 0), other.nan_to_num(0, 0, 0)
+        return bool((one - other).norm() <= 1e-2 * (one - one.mean()).norm())
+
+    return len(first) == len(second) and all(map(is_close, first, second))

@@ -37,7 +37,7 @@ def test_each_rank_trains_with_rank_0s_buffers_of_any_type(kind, view):
         model = PlainSGD()
         model.register_buffer("empty", torch.empty(0, 2, dtype=torch.int16))
         for name, buffer in unusual(int(os.environ.get("LOCAL_RANK", 0))).items():
-            model.register_buffer(name, buffer, persistent=name != "csr")
+            model.register_buffer(name, buffer)
         fitted = trainer(kind, 2, precision="32-true")
         fitted.fit(model, loader(), loader())
         fitted.save_checkpoint("last.ckpt")

@@ -9,7 +9,6 @@ import math
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
-from numbers import Real
 from typing import TYPE_CHECKING, Any
 
 import lightning.pytorch
@@ -37,7 +36,7 @@ class _Net(_Module):
         super().__init__()
         if type(width) is not int or not 1 <= width <= 4096:
             raise ConfigurationError(f"width={width!r} is not valid. Pass a whole number from 1 to 4096.")
-        if type(lr) is bool or not isinstance(lr, Real) or not 0 <= lr < math.inf:
+        if type(lr) is bool or not isinstance(lr, int | float) or not 0 <= lr < math.inf:
             raise ConfigurationError(f"lr={lr!r} is not valid. Pass a number of at least 0.")
         self.lr = lr
         self.features = nn.Sequential(_block(1, width, 1), _block(width, 2 * width, 2), nn.Flatten())

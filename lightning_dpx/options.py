@@ -79,6 +79,7 @@ class Options:
         )
         is_number = isinstance(self.stall_timeout, Real) and not isinstance(self.stall_timeout, bool)
         self._require("stall_timeout", is_number and 0 < self.stall_timeout < math.inf, "a number of seconds above 0")
+        self._require("stall_timeout", self.stall_timeout <= 10**9, "at most 10**9 seconds")
         self._check_scaling()
         self._check_view()
 

@@ -10,7 +10,6 @@ from typing import Any
 import hydra
 from hydra.core.config_search_path import ConfigSearchPath
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Transformer
 from hydra.core.plugins import Plugins
 from hydra.core.utils import JobReturn, JobStatus
 from hydra.errors import HydraException
@@ -56,14 +55,13 @@ def _readable(override: str) -> str:
     return override
 
 
-def _check_sweep(overrides: list[str]) -> None:
-    jobs = 1
+def _check_ranges(overrides: list[str]) -> None:
+    """Hydra's basic sweeper lists all jobs before it starts one."""
     for parsed in OverridesParser.create().parse_overrides(overrides):
-        if parsed.is_range_sweep() or parsed.is_choice_sweep():
-            choices = parsed.sweep_iterator(Transformer.identity)
-            jobs *= len(list(islice(choices, MAX_JOBS + 1)))
-        if jobs > MAX_JOBS:
-            raise ConfigurationError(f"{parsed.input_line} takes the sweep past the limit of {MAX_JOBS:,} jobs.")
+        if parsed.is_range_sweep() and list(islice(parsed.sweep_iterator(), MAX_JOBS, MAX_JOBS + 1)):
+            raise ConfigurationError(
+                f"{parsed.input_line} is past the limit of {MAX_JOBS:,} jobs. Pass a shorter range."
+            )
 
 
 def _set_search_path(folder: Path | None) -> None:
@@ -99,7 +97,7 @@ def run_with_hydra(
     keeper = [f"+hydra.callbacks.dpx._target_={__name__}.KeepSweepRecord"] * ("--multirun" in flags)
     try:
         overrides = [*_OUTPUT, *keeper, *map(_readable, overrides)]
-        _check_sweep(overrides)
+        _check_ranges(overrides)
         sys.argv = [typed[0], *flags, *overrides]
         hydra.main(None, "config", version_base="1.3")(job)()
     except RecursionError:

@@ -12,6 +12,17 @@ from lightning_dpx.cli.settings import from_other_groups
 from lightning_dpx.errors import ConfigurationError
 
 
+def _as_list(key: str, value: object, kind: type) -> list[object]:
+    """One object, a list, or a mapping by name, as config groups give it."""
+    items = list(value.values()) if isinstance(value, dict) else value if isinstance(value, list) else [value]
+    for item in items:
+        if not isinstance(item, kind | None):
+            raise ConfigurationError(
+                f"{key} has {item!r}, which is no {kind.__module__}.{kind.__name__}. Give a _target_."
+            )
+    return [item for item in items if item is not None]
+
+
 @dataclass(frozen=True)
 class Job:
     """The strategy, model and data of a config, and the arguments for its Trainer."""
@@ -35,8 +46,12 @@ class Job:
             raise ConfigurationError(f"{type(model).__name__} is written in {own}. Pass strategy.namespace={own}.")
         data = instantiate(config.data, _convert_="all") if config.data else None
         elsewhere = ("_target_", *from_other_groups(config))
-        settings = {name: value for name, value in config.trainer.items() if name not in elsewhere}
-        return cls(config, lightning, strategy, model, data, instantiate(settings, _convert_="all"))
+        given = {name: value for name, value in config.trainer.items() if name not in elsewhere}
+        settings = instantiate(given, _convert_="all")
+        for name, kind in (("callbacks", lightning.Callback), ("logger", lightning.loggers.Logger)):
+            if not isinstance(settings.get(name), bool | None):
+                settings[name] = _as_list(f"trainer.{name}", settings[name], kind)
+        return cls(config, lightning, strategy, model, data, settings)
 
     def trainer(self, **settings: object) -> Any:
         """The config's Trainer class, built with these arguments."""

@@ -36,7 +36,7 @@ _KEYS = [
     *("seed", "resume", "allow_changes", "hardware", "strategy", "trainer", "model", "data", "max_epochs", "max_steps"),
 ]
 # The modules whose ValueErrors are about an argument of the Trainer or of an optimizer.
-_CHECKS_SETTINGS = re.compile(r"(lightning\.pytorch|pytorch_lightning)\.(trainer|loops)\.|torch\.optim\.")
+_CHECKS_SETTINGS = re.compile(r"(lightning\.pytorch|pytorch_lightning)\.(trainer|loops|core\.hooks)|torch\.optim\.")
 _NO_OUTPUT_FOLDER = ["hydra.run.dir=.", "hydra/job_logging=none"]
 
 
@@ -120,7 +120,8 @@ def _short(error: BaseException) -> str:
     if isinstance(cause, OmegaConfBaseException) and "To append" not in text:
         text += f"\n{cause}"
     text = text.replace("ConfigurationError raised while resolving interpolation: ", "")
-    if unknown := re.search(r"Key '(\w+)' (is )?not in", f"{text} {cause}"):
+    unknown = re.search(r"Key '(\w+)' (is )?not in", f"{text} {cause}")
+    if unknown and unknown[1] not in _KEYS:
         text += f"\n{nearest(unknown[1], _KEYS).strip()}"
     lines = (line for line in text.splitlines() if line.strip())
     return "\n".join(

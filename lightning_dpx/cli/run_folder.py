@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import uuid
 from dataclasses import asdict, dataclass, field
 from itertools import count
@@ -10,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from lightning_dpx.checkpoint.entry import Checkpoint
-from lightning_dpx.checkpoint.files import is_file, writing
+from lightning_dpx.checkpoint.files import PathLike, is_file, writing
 from lightning_dpx.checkpoint.latest import EARLIER_RUNS, furthest_of, latest_checkpoint, list_checkpoints, try_header
 from lightning_dpx.errors import ConfigurationError
 
@@ -50,16 +51,18 @@ class RunFolder:
         inside = [path for path in list_checkpoints(self.path) if not self._is_of_nested_run(path)]
         if (record := self.record) is None:
             return inside
-        found = {os.path.realpath(path): path for path in inside}
-        for folder in record.checkpoint_folders:
-            found = {os.path.realpath(path): path for path in list_checkpoints(folder)} | found
+        elsewhere = [path for folder in record.checkpoint_folders for path in list_checkpoints(folder)]
 
         def belongs(path: str) -> bool:
             if (header := try_header(path)) is not None and KEY in header:
                 return bool(header[KEY]["id"] == record.id)
             return path in inside and (header is None or record.resume == "auto")
 
-        return sorted(filter(belongs, found.values()))
+        return sorted(filter(belongs, {*inside, *elsewhere}))
+
+    def holds(self, path: PathLike) -> bool:
+        """Whether a path lies in this folder, and is no link to somewhere else."""
+        return "://" not in str(path) and Path(path).resolve().is_relative_to(self.path.resolve())
 
     def _is_of_nested_run(self, checkpoint: str) -> bool:
         folder = run_folder_of(checkpoint)
@@ -84,7 +87,7 @@ class RunFolder:
         for path in files:
             moved = target / path.relative_to(self.path)
             moved.parent.mkdir(parents=True, exist_ok=True)
-            path.rename(moved)
+            shutil.move(path, moved)
 
     def write(self, name: str, text: str) -> None:
         with writing(self.path / name) as file:

@@ -13,6 +13,7 @@ from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf, open_dict
 
 from lightning_dpx.cli import schema
+from lightning_dpx.cli.config_files import MAX_DEPTH
 from lightning_dpx.cli.recording import RecordedConfig, leaves
 from lightning_dpx.errors import ConfigurationError, say
 from lightning_dpx.machine import external_launch
@@ -40,13 +41,27 @@ _COUNTS = {
     "num_sanity_val_steps": (-1, _ENDLESS, True),
     "reload_dataloaders_every_n_epochs": (0, _ENDLESS, False),
 }
-_SWITCHES = ("enable_checkpointing", "enable_progress_bar", "enable_model_summary", "benchmark", "inference_mode")
+_NUMBERS = ("gradient_clip_val", "overfit_batches", *(f"limit_{stage}_batches" for stage in ("train", "val", "test")))
+_SWITCHES = (
+    "enable_checkpointing",
+    "enable_progress_bar",
+    "enable_model_summary",
+    "benchmark",
+    "inference_mode",
+    "detect_anomaly",
+    "deterministic",
+    "sync_batchnorm",
+    "barebones",
+)
 
 
 def prepare(config: DictConfig) -> RecordedConfig:
     """Complete, resolve and check ``config`` in place, and return it in the form that files may hold."""
     _complete(config)
     written = OmegaConf.to_container(config)
+    for path, _ in leaves(written):
+        if len(path) > MAX_DEPTH:
+            raise ConfigurationError(f"{path[0]} is nested deeper than the limit of {MAX_DEPTH} levels. Flatten it.")
     with if_longer_than(MAX_RESOLVING_SECONDS, _give_up):
         # Resolving in place would let strings that each repeat the one before fill the memory at once.
         OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
@@ -88,10 +103,13 @@ def _give_up() -> None:
     os._exit(BAD_INPUT)
 
 
-def _require_count(key: str, value: object, least: int, most: int) -> None:
+def _count(key: str, value: object, least: int, most: int) -> int:
+    """The value as a whole number within these bounds."""
+    value = schema.as_number(value)
     if type(value) is not int or not least <= value <= most:
         wanted = f"at least {least}" + (f" and at most {most:,}" if most < _ENDLESS else "")
         raise ConfigurationError(f"{key}={value!r} is not valid. Pass a whole number of {wanted}.")
+    return value
 
 
 def count_devices(hardware: DictConfig) -> int:
@@ -109,16 +127,15 @@ def _check_hardware(config: DictConfig) -> None:
     if hardware.devices in ("auto", -1):
         hardware.devices = schema.read_machine("devices", hardware.accelerator)
     if OmegaConf.is_list(hardware.devices):
-        for index in hardware.devices:
-            _require_count("an index in hardware.devices", index, 0, MAX_DEVICES)
+        hardware.devices = [_count("an index in hardware.devices", each, 0, MAX_DEVICES) for each in hardware.devices]
         if hardware.accelerator == "cpu" or not 0 < len(set(hardware.devices)) == len(hardware.devices):
             raise ConfigurationError(
                 f"hardware.devices={hardware.devices} is not valid on {hardware.accelerator}. Pass a count or, "
                 "on cuda, a list of different GPU indices."
             )
     else:
-        _require_count("hardware.devices", hardware.devices, 1, MAX_DEVICES)
-    _require_count("hardware.num_nodes", hardware.num_nodes, 1, MAX_DEVICES // count_devices(hardware))
+        _count("hardware.devices", hardware.devices, 1, MAX_DEVICES)
+    _count("hardware.num_nodes", hardware.num_nodes, 1, MAX_DEVICES // count_devices(hardware))
     if hardware.backend not in (None, "gloo", "mpi", "ucc") + ("nccl",) * (hardware.accelerator != "cpu"):
         raise ConfigurationError(
             f"hardware.backend={hardware.backend} does not run on {hardware.accelerator}. Pass gloo, or null."
@@ -140,23 +157,23 @@ def from_other_groups(config: DictConfig) -> dict[str, object]:
 def _check_trainer(config: DictConfig, arguments: list[str]) -> None:
     """Lightning checks few of these, and takes any text for true."""
     decided = from_other_groups(config)
-    for name, value in config.trainer.items():
+    for name, value in list(config.trainer.items()):
         key = f"trainer.{name}"
         if name not in (*arguments, "_target_"):
             raise ConfigurationError(f"{key} is no argument of Lightning's Trainer.{nearest(str(name), arguments)}")
         if name in decided and schema.as_number(value) != decided[name]:
             raise ConfigurationError(f"{key} differs from the hardware and strategy groups. Set it there.")
         if name in _COUNTS and not (value is None and _COUNTS[name][2]):
-            _require_count(key, value, *_COUNTS[name][:2])
-        if name in _SWITCHES and not isinstance(value, bool | None):
+            config.trainer[name] = _count(key, value, *_COUNTS[name][:2])
+        if name in _SWITCHES and not isinstance(value, bool | None) and (name, value) != ("deterministic", "warn"):
             raise ConfigurationError(f"{key}={value!r} is not valid. Pass true or false, without quotes.")
-        if name == "gradient_clip_val" and not (value is None or (type(value) in (int, float) and value >= 0)):
+        if name in _NUMBERS and not (value is None or (type(value) in (int, float) and value >= 0)):
             raise ConfigurationError(f"{key}={value!r} is not valid. Pass a number of at least 0, or null.")
 
 
 def _check_top_level(config: DictConfig, written: object, trainer_arguments: list[str]) -> None:
     if config.seed is not None:
-        _require_count("seed", config.seed, 0, 2**32 - 1)
+        config.seed = _count("seed", config.seed, 0, 2**32 - 1)
     if not OmegaConf.is_list(config.allow_changes):
         raise ConfigurationError(f"allow_changes={config.allow_changes} is not a list. Pass allow_changes=[KEY,KEY].")
     interpolations = " ".join(text for _, text in leaves(written) if isinstance(text, str) and "${" in text)
@@ -178,7 +195,7 @@ def check_machine(config: DictConfig) -> None:
     devices = count_devices(hardware)
     needed = devices if isinstance(hardware.devices, int) else max(hardware.devices) + 1
     if hardware.accelerator == "cpu":
-        _require_count("on the CPU, hardware.devices", devices, 1, MAX_CPU_DEVICES)
+        _count("on the CPU, hardware.devices", devices, 1, MAX_CPU_DEVICES)
     elif torch.cuda.device_count() < needed:
         raise ConfigurationError(
             f"hardware.devices={hardware.devices} needs {needed} GPUs, and {torch.cuda.device_count()} are "

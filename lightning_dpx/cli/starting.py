@@ -4,8 +4,9 @@ import os
 import re
 from dataclasses import dataclass, replace
 
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
+from lightning_dpx.checkpoint import entry
 from lightning_dpx.checkpoint.entry import Checkpoint
 from lightning_dpx.checkpoint.latest import try_header
 from lightning_dpx.cli.recording import RecordedConfig
@@ -57,14 +58,14 @@ def choose_start(config: DictConfig, recorded: RecordedConfig, folder: RunFolder
         raise ConfigurationError(f"resume={checkpoint} is damaged, or is no checkpoint with an optimizer's state.")
     step = header["global_step"]
     earlier = config_of(checkpoint, header)
-    changes = {} if earlier is None else recorded.changes_since(earlier)
+    changes = _evident_changes(config, header) if earlier is None else recorded.changes_since(earlier)
     changes = {key: values for key, values in changes.items() if not key.startswith(("resume", "allow_changes"))}
     _check_length(config.trainer, checkpoint, header)
     _check_changes(changes, [str(key) for key in config.allow_changes], checkpoint, header)
 
     message = f"resuming from step {step} of {checkpoint}, in {folder.path}"
     if earlier is None:
-        message += ". It has no record of its config, and its seed and optimizer settings replace this config's"
+        message += ". It has no record of its config, and its optimizer's settings replace this config's"
     elif changes:
         message += f", with {_describe(changes)}"
     this = {"step": step, "checkpoint": checkpoint, "changes": {key: list(pair) for key, pair in changes.items()}}
@@ -84,6 +85,24 @@ def _describe(changes: Changes) -> str:
     return ", ".join(f"{key}={new} (was {old})" for key, (old, new) in changes.items())
 
 
+def _evident_changes(config: DictConfig, header: Checkpoint) -> Changes:
+    """Where a checkpoint has no config, its seed and rates still show what it would override."""
+    changes: Changes = {}
+    seed = config.seed if config.strategy.seed is None else config.strategy.seed
+    if seed is not None and (saved := header.get(entry.KEY, {}).get("seed")) not in (None, seed):
+        changes["seed"] = (saved, seed)
+    names = ("max_lr", "initial_lr", "lr")
+    rates = [group[name] for group in _groups(header) for name in names if isinstance(group.get(name), float)]
+    for key in ("model.lr", "model.learning_rate", "model.optimizer.lr"):
+        if rates and (rate := OmegaConf.select(config, key)) not in (None, *rates):
+            changes[key] = (rates[0], rate)
+    return changes
+
+
+def _groups(header: Checkpoint) -> list[dict[str, object]]:
+    return [group for state in header["optimizer_states"] for group in state.get("param_groups", ())]
+
+
 def _check_length(trainer: DictConfig, checkpoint: str, header: Checkpoint) -> None:
     for name, reached in (("max_epochs", header["epoch"]), ("max_steps", header["global_step"])):
         if (limit := trainer.get(name)) is not None and 0 <= limit < reached:
@@ -94,8 +113,7 @@ def _check_length(trainer: DictConfig, checkpoint: str, header: Checkpoint) -> N
 
 
 def _check_changes(changes: Changes, allowed: list[str], checkpoint: str, header: Checkpoint) -> None:
-    groups = [group for state in header["optimizer_states"] for group in state.get("param_groups", ())]
-    saved = [*groups, *header.get("lr_schedulers", ())]
+    saved = [*_groups(header), *header.get("lr_schedulers", ())]
     restored = {"learning_rate", *(name for state in saved if isinstance(state, dict) for name in state)}
 
     def is_overridden(key: str) -> bool:

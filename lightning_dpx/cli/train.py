@@ -118,9 +118,9 @@ class Recorder:
             self.replaced = []
             say(f"dpx: moved the folder's earlier run to {self.earlier}")
         record = self.start.record
-        folders = [getattr(callback, "dirpath", None) for callback in trainer.checkpoint_callbacks]
-        folders += [trainer.default_root_dir] * (Path(trainer.default_root_dir) != self.folder.path)
-        record.checkpoint_folders = sorted({*record.checkpoint_folders, *map(str, filter(None, folders))})
+        folders = [trainer.default_root_dir, *(getattr(each, "dirpath", None) for each in trainer.checkpoint_callbacks)]
+        elsewhere = (str(folder) for folder in folders if folder and not self.folder.holds(folder))
+        record.checkpoint_folders = sorted({*record.checkpoint_folders, *elsewhere})
         plan = json.dumps(trainer.strategy.plan.to_dict(), indent=2)
         own = {"plan.json": plan, "run.json": as_json(record), "config.yaml": self.config.yaml}
         for name, text in (own | self.hydras_files).items():
@@ -133,7 +133,7 @@ def _trainer(job: Job, recorder: Recorder) -> Trainer:
     assert isinstance(hardware, dict)
     callbacks = job.lightning.callbacks
     settings = dict(job.settings)
-    own = _as_list(settings.pop("callbacks", None))
+    own = list(settings.pop("callbacks", None) or ())
     own.append(
         callbacks.LambdaCallback(
             setup=recorder.setup, on_train_start=recorder.on_train_start, on_fit_end=recorder.on_fit_end
@@ -151,12 +151,6 @@ def _trainer(job: Job, recorder: Recorder) -> Trainer:
         **{name: hardware[name] for name in ("accelerator", "devices", "num_nodes")},
         **{"default_root_dir": str(folder), "logger": logger, **settings},
     )
-
-
-def _as_list(value: object) -> list[object]:
-    if isinstance(value, dict):
-        return list(value.values())
-    return list(value) if isinstance(value, list) else [value] * bool(value)
 
 
 @contextmanager

@@ -138,6 +138,22 @@ def test_checkpoints_in_a_shared_folder_elsewhere_resume_their_own_run():
     assert "resuming from step 3" in train(*own)
 
 
+def test_a_copy_of_a_folder_goes_on_from_its_own_checkpoints():
+    train(stop=3)
+    shutil.copytree("run", "copy")
+    train()
+    assert "resuming from step 3" in train(folder="copy")
+
+
+def test_a_checkpoint_without_a_config_still_shows_its_rate_and_seed():
+    train(stop=3)
+    checkpoint = torch.load(latest_checkpoint("run"))
+    del checkpoint["dpx_train"]
+    torch.save(checkpoint, "lone.ckpt")
+    message = train("+resume=lone.ckpt", "model.lr=0.2", "+seed=1", folder="other", status=2)
+    assert "seed=1 (was 0), model.lr=0.2 (was 0.1)" in message
+
+
 def test_a_folder_whose_name_looks_like_a_chain_of_urls():
     train(folder="lr::0.1", stop=5)
     assert torch.load(latest_checkpoint("lr::0.1"))["global_step"] == 5
@@ -180,6 +196,7 @@ model:
 def test_hyperparameters_with_objects_resume_in_their_own_folder():
     partial = "+model.optimizer={_target_:torch.optim.Adam,_partial_:true}"
     train(partial, "+model.out=${hydra:runtime.output_dir}", stop=3)
+    assert "runs code" in train(partial, "+model.out=${hydra:runtime.output_dir}", "+resume=run", folder="b", status=2)
     assert "resuming from step 3" in train(partial, "+model.out=${hydra:runtime.output_dir}")
 
 

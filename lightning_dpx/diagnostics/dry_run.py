@@ -48,6 +48,12 @@ class _PlannedError(Exception):
     pass
 
 
+def silent_logger(namespace: str, folder: str) -> object:
+    """A logger that takes whatever a model's hooks send to ``self.logger``, and whose folder is ``folder``."""
+    dummy = find(namespace, "loggers.logger.DummyLogger")
+    return type("SilentLogger", (dummy,), dict.fromkeys(("log_dir", "save_dir", "root_dir"), folder))()
+
+
 def plan_run(
     model: object,
     data: object,
@@ -87,13 +93,8 @@ def plan_run(
     strategy.calls.seed_option = options.seed
     settings = {**settings, **BARE_TRAINER, "callbacks": None, "devices": 1, "strategy": strategy}
     with tempfile.TemporaryDirectory(prefix="dpx-") as scratch:
-
-        class SilentLogger(find(namespace, "loggers.logger.DummyLogger")):  # type: ignore[misc]
-            """Takes whatever the model's hooks send to ``self.logger``."""
-
-            log_dir = save_dir = root_dir = scratch
-
-        settings |= {"logger": False if settings.get("barebones") else SilentLogger(), "default_root_dir": scratch}
+        logger = False if settings.get("barebones") else silent_logger(namespace, scratch)
+        settings |= {"logger": logger, "default_root_dir": scratch}
         trainer = importlib.import_module(namespace).Trainer(**settings)
         with job.connected_alone("gloo"), suppress(_PlannedError):  # A DistributedSampler asks for a group.
             trainer.fit(model, data)

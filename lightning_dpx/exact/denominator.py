@@ -62,6 +62,12 @@ def read_terms(loss: Tensor, rows: int) -> list[Term]:
     return sorted(terms, key=lambda term: order.index(term.source)) or [Term("rows", rows)]
 
 
+def is_plain_cross_entropy(loss: Tensor) -> bool:
+    """Whether the loss is torch's mean over labels alone, whose gradient is 0 and not NaN where there is no label."""
+    node = None if loss.grad_fn is None else _behind_views(loss.grad_fn)
+    return node is not None and _name(node) in _LABEL_LOSSES and node._saved_weight is None
+
+
 def _name(node: Node) -> str:
     return type(node).__name__.partition("Backward")[0]
 

@@ -4,14 +4,14 @@ The rule is that of ``shares.py``, which has the last word once the backward is 
 """
 
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import cache
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from lightning_dpx.comm.rank import Rank
-from lightning_dpx.exact.denominator import Node, Term, inputs_of, is_product_or_quotient, result_shape
+from lightning_dpx.exact.denominator import Term
 from lightning_dpx.exact.shares import UNITS, unit_of
 
 Number = Tensor | float
@@ -84,26 +84,3 @@ def start_share(rank: Rank, losses: Sequence[CountedLoss], *, skips_nonfinite: b
         return GPUShare(torch.where(has_one_unit, by_weight, by_rows), counted)
 
     return cache(finish)
-
-
-def shield(loss: Tensor, scale: Tensor) -> None:
-    """Where ``scale`` is 0, the loss may be 0 / 0. Keep that NaN from flowing back, to other ranks or micro-batches.
-
-    The CPU reads the scale, and leaves such a backward out. Here the last divisions and products wipe their gradients.
-    """
-    seen: set[Node] = set()
-    todo = [loss.grad_fn] if loss.grad_fn is not None else []
-    while todo:
-        if (node := todo.pop()) in seen or not inputs_of(node):
-            continue
-        seen.add(node)
-        if is_product_or_quotient(node):
-            node.register_hook(partial(_wipe, scale))
-        if all(size == 1 for size in result_shape(node)):
-            todo += inputs_of(node)
-
-
-def _wipe(scale: Tensor, gradients: Sequence[Tensor | None], _: object) -> tuple[Tensor | None, ...]:
-    return tuple(
-        each if each is None else torch.where(scale == 0, each.nan_to_num(0, 0, 0), each) for each in gradients
-    )

@@ -225,6 +225,11 @@ class StepReport:
             return 0.0
         return self._guess.scale(rows, terms[0], is_only=is_last and len(self._micro_batches) == 1)
 
+    @property
+    def last_may_lack_weight(self) -> bool:
+        """Whether the latest micro-batch's denominator is 0, or has not been read."""
+        return any(is_on_gpu(term.denominator) or not term.denominator for term in self._micro_batches[-1].terms[:1])
+
     def _share(self) -> float:
         shares = self.outcome().shares
         return sum(map(shares.of, self._on_host))

@@ -6,8 +6,8 @@ from contextlib import AbstractContextManager, nullcontext
 from torch import Tensor
 
 from lightning_dpx.comm.rank import Rank
+from lightning_dpx.exact.denominator import is_plain_cross_entropy
 from lightning_dpx.exact.gather import backward_without_loss
-from lightning_dpx.exact.gpu_shares import shield
 from lightning_dpx.exact.reports import LATE_GRADIENTS
 from lightning_dpx.exact.step_report import StepReport
 from lightning_dpx.parallel.base import Parallelism
@@ -62,7 +62,12 @@ class Backward:
         overlaps = sent and self._gradients.can_overlap and not self._request.may_fail
         if rank.group.runs_ahead and (overlaps or (sent and rank.forward.coupled)):
             report.weigh_on_gpu()
-        scaled = self._scaled(rank, loss, report.scale_of_last(is_last=is_last), with_hooks=is_first_rank)
+        scale = report.scale_of_last(is_last=is_last)
+        # A loss of 0 / 0 would send NaN to other ranks or micro-batches, so a GPU is asked whether this is one.
+        may_be_nan = isinstance(scale, Tensor) and report.last_may_lack_weight
+        if may_be_nan and loss is not None and not is_plain_cross_entropy(loss) and not scale:
+            loss, scale = (backward_without_loss(rank, loss), 1.0) if rank.forward.coupled else (loss, 0.0)
+        scaled = self._scaled(rank, loss, scale, with_hooks=is_first_rank)
         with self._gradients.overlapping(report.early_correction) if overlaps else nullcontext():
             if scaled is not None:
                 with around():
@@ -78,8 +83,6 @@ class Backward:
             scale = 1.0
         if loss is None:
             return None
-        if isinstance(scale, Tensor):
-            shield(loss, scale)
         if self._request.accumulation != 1:
             loss = loss / self._request.accumulation
         loss = self._framework.prepare_loss(loss, with_hooks=with_hooks)

@@ -162,7 +162,9 @@ OTHER_LIBRARIES = {
     "_iterator _get_iterator": lambda: DataLoader([]),
     "_workers _shutdown_workers": lambda: iter(DataLoader([], num_workers=1)),
     "_input_metadata _saved_dim _saved_self_sym_sizes": lambda: node(lambda x: x.mean(0)),
-    "_saved_self _saved_reduction _saved_total_weight": lambda: node(lambda x: F.nll_loss(x, torch.zeros(3).long())),
+    "_saved_self _saved_reduction _saved_total_weight _saved_weight": lambda: node(
+        lambda x: F.nll_loss(x, torch.zeros(3).long())
+    ),
     "_saved_other": lambda: node(lambda x: x / 2),
     "_computed _defaults _device _forward_cache _reductions _should_unsync _sync_dist _update_count": tm.SumMetric,
     "_groups _groups_checked": lambda: tm.MetricCollection([tm.SumMetric()]),

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from adapter.test_evaluation import Scored
-from exact.test_losses import FOUND, GAN, UNEVEN, contrastive
+from exact.test_losses import FOUND, GAN, UNEVEN, contrastive, each, kept
 from lightning.pytorch.callbacks import ModelCheckpoint
 from ranks import on_ranks
 from torch import nn
@@ -52,6 +52,20 @@ def test_a_slice_without_labels_does_not_spread_its_nan(middle, micro_batch_size
     model = lambda: with_loss(FOUND["sum / mask.sum()"])(middle())  # noqa: E731
     options = {"micro_batch_size": micro_batch_size, "bucket_cap_mb": 1e-5}
     assert_matches_stock("ddp", 3, options, model=model, accumulate_grad_batches=2, **UNEVEN)
+
+
+DEEP_DIVISIONS = {
+    "a division in the middle": lambda s, b: (each(s, b) / kept(b).sum() * kept(b)).sum(),
+    "class weights of 0": lambda s, b: F.cross_entropy(s(b[0]), kept(b).long(), torch.tensor([0.0, 1, 1]).to(b[0])),
+}
+
+
+@pytest.mark.slices
+@pytest.mark.parametrize("name", DEEP_DIVISIONS)
+@pytest.mark.parametrize(("middle", "micro_batch_size"), [(nn.Identity, 2), (lambda: nn.BatchNorm1d(6), None)])
+def test_a_nan_from_deep_in_a_loss_without_weight_does_not_spread(name, middle, micro_batch_size):
+    options = {"micro_batch_size": micro_batch_size, "loss_weight": lambda batch: kept(batch).sum()}
+    assert_matches_stock("ddp", 3, options, model=lambda: with_loss(DEEP_DIVISIONS[name])(middle()), **UNEVEN)
 
 
 class Convolutional(PlainSGD):
@@ -113,7 +127,7 @@ def test_predictions_come_in_order(kind):
             return batch[2] - gather_batch(batch[2]).min()
 
     def predict():
-        return [each.tolist() for each in trainer(kind, 2).predict(Centring(), loader(9, 4))]
+        return [batch.tolist() for batch in trainer(kind, 2).predict(Centring(), loader(9, 4))]
 
     assert on_ranks(predict, 2 if kind == "ddp" else 1)[0] == [[0, 1, 2, 3], [0, 1, 2, 3], [0]]
 

@@ -12,6 +12,7 @@ from typing_extensions import override
 
 from lightning_dpx.adapter import tuner
 from lightning_dpx.adapter.launch import CallState, Launcher, ScriptLauncher, SpawnLauncher
+from lightning_dpx.adapter.versions import warn_if_torch_is_untested
 from lightning_dpx.adapter.writers import with_atomic_writer
 from lightning_dpx.parallel.processes import DDPSettings
 
@@ -39,6 +40,7 @@ class AdaptedStrategy(ParallelStrategy):
 
     @override
     def _configure_launcher(self) -> None:
+        warn_if_torch_is_untested()
         self._launcher = Launcher(self.calls, self.run_here)  # type: ignore[assignment]
 
     @property
@@ -78,6 +80,7 @@ class AdaptedDDPStrategy(AdaptedStrategy, DDPStrategy):
 
     @override
     def _configure_launcher(self) -> None:
+        warn_if_torch_is_untested()
         tuner.allow_batch_size_search(self.namespace)
         launcher: Launcher
         if self._start_method == "popen":

@@ -1,16 +1,43 @@
-"""Where Lightning 2.4 to 2.6 differ. Each function asks the object in hand, so the two namespaces may differ too."""
+"""The versions of torch that have been run, and where Lightning 2.4 to 2.6 differ.
+
+Each function about Lightning asks the object in hand, so the two namespaces may differ too.
+"""
 
 from __future__ import annotations
 
 import dataclasses
 import importlib
+from functools import cache
 from typing import TYPE_CHECKING, Any
+
+import torch
+
+from lightning_dpx.errors import DPXWarning, warn
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
     from lightning.pytorch.callbacks import EarlyStopping
     from lightning.pytorch.loops.loop import _Loop
     from lightning.pytorch.loops.progress import _ReadyCompletedTracker
+
+_NEWEST_TORCH = (2, 14)
+
+
+class UntestedVersionWarning(DPXWarning):
+    """torch is newer than any version on which this package has been run."""
+
+
+@cache
+def warn_if_torch_is_untested() -> None:
+    """Warn, once a process, if torch's minor version is newer than the newest that has been run."""
+    if tuple(map(int, torch.__version__.split(".")[:2])) > _NEWEST_TORCH:
+        newest = ".".join(map(str, _NEWEST_TORCH))
+        warn(
+            f"torch {torch.__version__} is newer than {newest}, the newest version that lightning_dpx has run on. "
+            "It relies on private parts of torch, so a run may fail, or depend on the device count. Check your model "
+            f"with lightning_dpx.verify, update lightning_dpx, or install torch {newest}.",
+            UntestedVersionWarning,
+        )
 
 
 def callback_class(namespace: str, name: str) -> type[Any] | None:

@@ -13,6 +13,7 @@ import pytorch_lightning
 import torch
 import torch.nn.functional as F
 import torchmetrics as tm
+from packaging.version import Version
 from ranks import ROOT
 from torch.utils.data import DataLoader
 from toys import Stream, rows
@@ -108,12 +109,12 @@ OBJECTS = {
         {}, None, 0
     ),
 }
-# Not in every supported version, or set only in a run: the source that has the feature must spell the name so.
+# Not in every supported version, or set only in a run: from that version on, the class must spell the name so.
 SPELLED = {
-    "_broadcast_sigterm_tensor": ("loops.training_epoch_loop", "sigterm_tensor"),
-    "_val_check_time_interval": ("loops.training_epoch_loop", "monotonic"),
-    "_accumulate_grad_batches": ("callbacks.stochastic_weight_avg", "class"),
-    "_swap_models": ("callbacks.weight_averaging", "class"),
+    "_broadcast_sigterm_tensor": ("loops._TrainingEpochLoop", "2.5.6"),
+    "_val_check_time_interval": ("loops._TrainingEpochLoop", "2.6"),
+    "_accumulate_grad_batches": ("callbacks.StochasticWeightAveraging", "2.4"),
+    "_swap_models": ("callbacks.WeightAveraging", "2.6"),
 }
 
 
@@ -205,9 +206,10 @@ def test_attributes_exist(namespace):
 @NAMESPACES
 @pytest.mark.parametrize("name", SPELLED)
 def test_names_of_later_features_are_spelled_as_we_do(namespace, name):
-    module, feature = SPELLED[name]
-    source = inspect.getsource(pytest.importorskip(f"{namespace.__name__}.{module}"))
-    assert (name in source) == (feature in source)
+    owner, since = SPELLED[name]
+    if Version(namespace.__version__) < Version(since):
+        pytest.skip(f"Lightning {namespace.__version__} is older than {since}")
+    assert re.search(rf"\.{name}\b", inspect.getsource(attrgetter(owner)(namespace)))
 
 
 @pytest.mark.parametrize("names", OTHER_LIBRARIES)

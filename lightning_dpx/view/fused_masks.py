@@ -47,8 +47,9 @@ class FusedDropout:
         inputs = [each.expand(split.outer * len(rows) * split.inner, -1, -1, -1) for each in inputs]
         if mask is not None and mask.requires_grad and not any(each.requires_grad for each in inputs):
             inputs[0] = inputs[0].detach().requires_grad_()  # Otherwise the kernel keeps nothing for a backward.
+        inputs.append(None if mask is None else mask.expand(_mask_shape(mask, inputs[1])))
         calls = list(self._calls(rows, split))
-        columns = (_pieces(each, list(map(len, calls))) for each in (*inputs, _as_4d(mask, inputs[1])))
+        columns = (_pieces(each, list(map(len, calls))) for each in inputs)
         results = [self.call(call.start, *own) for call, *own in zip(calls, *columns)]
         return results[0] if len(results) == 1 else torch.cat(results)
 
@@ -86,11 +87,12 @@ def plan_dropout(
     query, key, value, mask = operands
     if not query.is_cuda or query.ndim != 4 or query.dtype == torch.float64:
         return None
-    one_row = [None if each is None else _one_row(each) for each in (query, key, value, _as_4d(mask, key))]
+    one_row = [_one_row(each, each.shape) for each in (query, key, value)]
+    one_row += [] if mask is None else [_one_row(mask, _mask_shape(mask, key))]
     arguments = {"dropout_p": rate, "is_causal": is_causal, **how}
 
     def choose() -> SDPBackend:
-        return SDPBackend(torch._fused_sdp_choice(*one_row, **arguments))  # type: ignore[arg-type, call-arg]
+        return SDPBackend(torch._fused_sdp_choice(*one_row, **arguments))  # type: ignore[arg-type]
 
     preferred = kernel = choose()
     if preferred == SDPBackend.MATH:
@@ -126,13 +128,15 @@ def computed_dtype(tensor: Tensor) -> torch.dtype:
     return torch.get_autocast_dtype(kind) if is_cast else tensor.dtype
 
 
-def _one_row(tensor: Tensor) -> Tensor:
-    shape = 1, *tensor.shape[1:]
-    return torch.empty(shape, dtype=computed_dtype(tensor), device=tensor.device, requires_grad=tensor.requires_grad)
+def _one_row(tensor: Tensor, shape: Sequence[int]) -> Tensor:
+    """A stand-in for an operand of that shape, to ask torch with."""
+    dtype = computed_dtype(tensor)
+    return torch.empty(1, *shape[1:], dtype=dtype, device=tensor.device, requires_grad=tensor.requires_grad)
 
 
-def _as_4d(mask: Tensor | None, key: Tensor) -> Tensor | None:
-    return None if mask is None else mask.expand(*[1] * (4 - mask.ndim), *mask.shape[:-1], key.shape[2])
+def _mask_shape(mask: Tensor, key: Tensor) -> list[int]:
+    """The kernels want four dimensions, and do not broadcast the last."""
+    return [*[1] * (4 - mask.ndim), *mask.shape[:-1], key.shape[2]]
 
 
 def _pieces(tensor: Tensor | None, sizes: list[int]) -> list[Any]:

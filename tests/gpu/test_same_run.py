@@ -228,7 +228,7 @@ def test_masks_come_from_one_kernel_and_are_those_of_the_cpu():
 
 
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
-def test_dropout_in_attention_is_the_same(precision):
+def test_dropout_in_attention_is_the_same(kind, precision):
     def attend(self, batch):
         x = (batch[0].float()[:, None, :, None] * torch.ones(2, 4, 16, device=self.device)).tanh() * self.scale
         return F.scaled_dot_product_attention(x, x, x, dropout_p=0.5).float().square().mean()
@@ -238,9 +238,11 @@ def test_dropout_in_attention_is_the_same(precision):
         module.scale = nn.Parameter(torch.ones(16))
         return module
 
-    two, one = (fit("ddp", count, model=model, options={"seed": 0}, precision=precision) for count in (2, 1))
-    assert two["warnings"] == []
-    assert_close(two["weights"]["scale"], one["weights"]["scale"], tolerance=1e-6 if precision == "32-true" else 1e-4)
+    options = {"seed": 0, "view": "global"}
+    setup = {"model": model, "data": lambda: loader(10, 8), "options": options, "precision": precision}
+    three, one = (fit(kind, count, **setup) for count in (3, 1))  # The last batch leaves a device without rows.
+    assert three["warnings"] == []
+    assert_close(three["weights"]["scale"], one["weights"]["scale"], tolerance=1e-6 if precision == "32-true" else 1e-4)
 
 
 def test_types_that_nccl_lacks_are_gathered_added_up_and_copied():

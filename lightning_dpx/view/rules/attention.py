@@ -47,7 +47,7 @@ def _attention(
     operands = query, key, value, attn_mask
     dropout = None
     if dropout_p:
-        if x.split_.dim == 0:
+        if split.dim == -4:  # The fused kernels' batch.
             dropout = fused_masks.plan_dropout(operands, dropout_p, is_causal, how, x.view_.notes)
         if dropout is None:
             return first_sliced([_in_steps(*operands, dropout_p, is_causal, **how)])

@@ -43,7 +43,6 @@ from lightning_dpx.step.engine import StepEngine
 from lightning_dpx.step.views import Views
 from lightning_dpx.strategies.planning import Topology, make_plan
 from lightning_dpx.view.autograd import watching_autograd
-from lightning_dpx.view.blocks import hasten_blocks
 
 if TYPE_CHECKING:
     from lightning.pytorch import LightningModule, Trainer
@@ -246,7 +245,6 @@ class Assembly:
         look_at_code(trainer, views.training, views.evaluation)
         if views.training.is_global or views.evaluation.is_global:
             self._patches.enter_context(watching_autograd(lambda: views.view))
-            hasten_blocks(module, self._patches)
         self._hooks.scan(trainer)
         seed_lazy_layers(module, self._seeds.call, parallelism.home.device, self._patches)
         parallelism.set_up(self._patches, training=self.trains, manual_optimization=is_manual)

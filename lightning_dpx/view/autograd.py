@@ -14,12 +14,13 @@ from torch.utils._pytree import tree_map_only
 from lightning_dpx.comm.group import VIEW
 from lightning_dpx.errors import ViewError
 from lightning_dpx.patching import attributes_set
+from lightning_dpx.view.arguments import first_of
 from lightning_dpx.view.collectives import counted_once, plain_as_whole, sum_over_ranks, with_whole_gradient
 from lightning_dpx.view.parts import Parts, parts_of
 from lightning_dpx.view.pending import Pending, with_plain
 from lightning_dpx.view.rules.table import part, plain, rule
 from lightning_dpx.view.tensor import Sliced, View
-from lightning_dpx.view.whole import first_of, run_settled, run_whole, sliced_again
+from lightning_dpx.view.whole import run_settled, run_whole, sliced_again
 
 _TAG = f"{VIEW} autograd.grad"
 _FUNCTION: Any = torch.autograd.function._SingleLevelFunction

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_dpx.view import autograd
+from lightning_dpx.view.arguments import first_of
 from lightning_dpx.view.pending import Pending, with_plain
 from lightning_dpx.view.rules import (
     along,
@@ -25,7 +26,7 @@ from lightning_dpx.view.rules import (
 )
 from lightning_dpx.view.rules.table import RULES, NoRuleError, is_written_in_python, named
 from lightning_dpx.view.tensor import Sliced
-from lightning_dpx.view.whole import first_of, name_of, run_settled, run_whole
+from lightning_dpx.view.whole import name_of, run_settled, run_whole
 
 FAMILIES = (along, attention, attributes, autograd, draws, indexing, layers, losses, pointwise, products, shapes)
 _OF_AUTOGRAD = (torch.autograd.grad, torch.autograd.backward, Tensor.backward)  # They need the rows' graph.

@@ -5,10 +5,13 @@ and autograd brings its gradient back.
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from lightning_dpx.view.arguments import first_of, mapped
 
 
 class Parts(Tensor):
@@ -34,8 +37,7 @@ class Parts(Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: object, args: Sequence[Any] = (), kwargs: Any = None) -> object:
         kwargs = kwargs or {}
-        first = _first_parts([*args, *kwargs.values()])
-        assert first is not None
+        first = first_of(Parts, (args, kwargs))
         results = on_each_device(first.devices, lambda _, *own, **named: func(*own, **named), *args, **kwargs)
         is_unchanged = type(results) is Parts and all(new is old for new, old in zip(results.parts, first.parts))
         return first if is_unchanged else results
@@ -49,17 +51,9 @@ def on_each_device(devices: Sequence[torch.device], func: Callable[..., Any], /,
     """Call ``func`` with each device's index, and with the arguments as that device needs them."""
     results = []
     for index in range(len(devices)):
-        named = {name: _own(value, devices, index) for name, value in kwargs.items()}
-        results.append(func(index, *_own(args, devices, index), **named))
+        own, named = mapped((args, kwargs), partial(_own, devices, index))
+        results.append(func(index, *own, **named))
     return _as_one(results, devices)
-
-
-def _first_parts(values: Sequence[object]) -> Parts | None:
-    for value in values:
-        found = _first_parts(value) if isinstance(value, list | tuple) else value
-        if type(found) is Parts:
-            return found
-    return None
 
 
 def _moved(tensor: Tensor, first: torch.device, device: torch.device) -> Tensor:
@@ -67,13 +61,11 @@ def _moved(tensor: Tensor, first: torch.device, device: torch.device) -> Tensor:
     return tensor.to(device) if device != first and tensor.device == first else tensor
 
 
-def _own(value: Any, devices: Sequence[torch.device], index: int) -> Any:
+def _own(devices: Sequence[torch.device], index: int, value: Any) -> Any:
     if type(value) is Parts:
         return value.parts[index]
     if isinstance(value, Tensor):
         return _moved(value, devices[0], devices[index])
-    if type(value) in (list, tuple):
-        return type(value)(_own(each, devices, index) for each in value)
     return devices[index] if isinstance(value, torch.device) and value == devices[0] else value
 
 

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from lightning_dpx.comm.group import VIEW, Group
 from lightning_dpx.errors import ViewError
+from lightning_dpx.view.arguments import leaves, mapped
 from lightning_dpx.view.base import Census, Facade, new_facade
 from lightning_dpx.view.collectives import known_total, plain_as_whole, sum_over_ranks, whole_as_plain
 
@@ -20,7 +21,6 @@ _SMALL = 32  # Elements of a tensor that may wait.
 _EXACT_TYPES = (torch.float32, torch.float64, torch.int64, torch.bool)  # Autocast leaves operations on them alone.
 _HALF = 2**32  # An int64 travels as two halves, whose sums a float64 holds exactly.
 _LARGEST_FLOAT32 = torch.finfo(torch.float32).max
-_NESTED = (list, tuple, dict)
 _DETACHING = (torch.detach, Tensor.detach)
 TAG = f"{VIEW} sums"
 
@@ -76,29 +76,8 @@ def _is_tracked(value: object) -> bool:
     return isinstance(value, Tensor) and torch.is_grad_enabled() and value.requires_grad
 
 
-def _mapped(values: Any, change: Callable[[Tensor], Tensor]) -> Any:
-    """Of a call's arguments, or of a list or dict among them."""
-    if type(values) is dict:
-        return dict(zip(values, _mapped(list(values.values()), change)))
-    mapped = [
-        change(each) if isinstance(each, Tensor) else _mapped(each, change) if type(each) in _NESTED else each
-        for each in values
-    ]
-    return mapped if type(values) is list else tuple(mapped)
-
-
-def _tensors(values: Sequence[Any]) -> list[Tensor]:
-    found = []
-    for each in values:
-        if isinstance(each, Tensor):
-            found.append(each)
-        elif type(each) in (list, tuple):
-            found += _tensors(each)
-    return found
-
-
 def with_plain(values: Any) -> Any:
-    return _mapped([values], lambda each: each.as_plain() if type(each) is Pending else each)[0]
+    return mapped(values, lambda each: each.as_plain() if type(each) is Pending else each)
 
 
 class _Operation(NamedTuple):
@@ -167,14 +146,14 @@ class Sums:
 
     def defer(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any], *, in_place: bool) -> Pending | None:
         """The result of an operation that cannot fail on any values, or None if it has to run now."""
-        operands = _tensors(args)
+        operands = [each for each in leaves(args) if isinstance(each, Tensor)]
         if any(map(torch.is_tensor, kwargs.values())) or not all(map(self._may_wait, operands)):
             return None
         if in_place and type(args[0]) is not Pending:
             return None
         if in_place:  # Others may share its stand-in.
             args[0].local = args[0].local.clone()
-        stand_in = func(*_mapped(args, _stand_in), **kwargs)
+        stand_in = func(*mapped(args, _stand_in), **kwargs)
         if stand_in is NotImplemented or stand_in.dtype not in _EXACT_TYPES or stand_in.numel() > _SMALL:
             return None
 
@@ -186,7 +165,7 @@ class Sums:
         else:
             result = _pending(stand_in, self, is_tracked)
         operation = _Operation(
-            func, _mapped(args, self._as_of_now), kwargs, result, has_graph, torch.get_default_dtype()
+            func, mapped(args, self._as_of_now), kwargs, result, has_graph, torch.get_default_dtype()
         )
         self._operations.append(operation)
         return result
@@ -202,9 +181,9 @@ class Sums:
             return operand.sums is self and operand.value is None
         return not isinstance(operand, Facade) and operand.numel() <= _SMALL and operand.layout == torch.strided
 
-    def _as_of_now(self, operand: Tensor) -> Tensor:
+    def _as_of_now(self, operand: object) -> object:
         """A plain operand may be changed before the operation runs."""
-        if type(operand) is Pending:
+        if type(operand) is Pending or not isinstance(operand, Tensor):
             return operand
         with _own_saving():
             return plain_as_whole(operand.clone(), self.group, f"{TAG}, operand {len(self._operations)}")
@@ -264,7 +243,7 @@ class Sums:
                     torch.set_default_dtype(own_dtype)
                 if has_graph != torch.is_grad_enabled():
                     torch.set_grad_enabled(has_graph)
-                result.value = func(*_mapped(args, _value), **kwargs)
+                result.value = func(*mapped(args, _value), **kwargs)
         torch.set_default_dtype(default_dtype)
 
     def close(self) -> None:
@@ -276,8 +255,10 @@ class Sums:
             tensor.become(tensor.as_plain())
 
 
-def _stand_in(operand: Tensor) -> Tensor:
-    return operand.local if type(operand) is Pending else operand.detach()
+def _stand_in(operand: object) -> object:
+    if type(operand) is Pending:
+        return operand.local
+    return operand.detach() if isinstance(operand, Tensor) else operand
 
 
 def _value(operand: Any) -> Any:

@@ -12,16 +12,6 @@ from lightning_dpx.view.loans import share_memory
 from lightning_dpx.view.tensor import Sliced
 
 
-def first_of(kind: type, values: Any) -> Any:
-    """The first tensor of that class among the arguments of a call, or None."""
-    for value in values.values() if isinstance(values, dict) else values:
-        if type(value) is kind:
-            return value
-        if isinstance(value, list | tuple | dict) and (found := first_of(kind, value)) is not None:
-            return found
-    return None
-
-
 def name_of(func: Any) -> str:
     return str((func.__self__ if func.__name__ in ("__get__", "__set__") else func).__name__)
 

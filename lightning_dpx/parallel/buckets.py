@@ -17,6 +17,7 @@ class Bucket:
     def __init__(self, parameters: list[nn.Parameter], index: int) -> None:
         self._parameters = parameters
         self._index = index
+        self._kinds = [(parameter.dtype, parameter.shape) for parameter in parameters]
         sizes = [parameter.numel() for parameter in parameters]
         self.flat = parameters[0].new_zeros(sum(sizes) + len(sizes))
         self.values, self.flags = self.flat.split([sum(sizes), len(sizes)])
@@ -49,6 +50,10 @@ class Bucket:
 
     def is_last(self) -> bool:
         return self.last
+
+    def fits(self) -> bool:
+        """False once a parameter has got data of another type or shape, as ArcFace's does under autocast."""
+        return self._kinds == [(parameter.dtype, parameter.shape) for parameter in self._parameters]
 
     def hold(self) -> None:
         for number, (parameter, view) in enumerate(zip(self._parameters, self.views)):

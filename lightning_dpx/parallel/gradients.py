@@ -6,7 +6,9 @@ from contextlib import AbstractContextManager, nullcontext
 
 from torch import Tensor, nn
 
+from lightning_dpx.comm.rank import current_rank
 from lightning_dpx.exact.step_report import Correction
+from lightning_dpx.parallel.hooks import DeferredHooks
 
 
 class Gradients(ABC):
@@ -45,9 +47,16 @@ class LocalGradients(Gradients):
         """``parameters`` gives each parameter as the ranks' copies of it."""
         self._parameters = parameters
         self._held: list[tuple[Sequence[nn.Parameter], Tensor | None]] = []
+        self._user_hooks = DeferredHooks()
 
     def begin(self, *, sync: bool) -> None:
         self._held = [(copies, copies[0].grad) for copies in self._parameters()]
+        rank = current_rank()
+        in_pieces = rank is not None and rank.micro_batched
+        # Where one backward gives all of a gradient, a hook runs within it, and may free that at once.
+        self._user_hooks.hold(
+            copies[0] for copies, held in self._held if in_pieces or len(copies) > 1 or held is not None
+        )
         for copies, _ in self._held:
             copies[0].grad = None
 
@@ -70,3 +79,7 @@ class LocalGradients(Gradients):
                     total = total.add_(fresh, alpha=float(factor))
             copies[0].grad = total
         self._held = []
+        self._user_hooks.run()
+
+    def close(self) -> None:
+        self._user_hooks.drop()

@@ -14,9 +14,11 @@ from torch.utils.hooks import RemovableHandle
 
 from lightning_dpx.comm.processes import ProcessGroup
 from lightning_dpx.comm.tally import Tally
+from lightning_dpx.errors import ConfigurationError
 from lightning_dpx.exact.step_report import Correction
 from lightning_dpx.parallel.buckets import Bucket, CommunicationHook
 from lightning_dpx.parallel.gradients import Gradients
+from lightning_dpx.parallel.hooks import DeferredHooks
 
 _TAG = "exchanging gradients"
 
@@ -62,6 +64,12 @@ class BucketedGradients(Gradients):
         self._arrivals: set[nn.Parameter] = set()
         self._arrive_once: bool | None = None  # Known after one backward.
         self.stray = False  # A backward has run that the strategy did not see.
+        self._user_hooks = DeferredHooks(self._arrived)
+        if not group.are_alike("the order of the parameters", [name for name, _ in module.named_parameters()]):
+            raise ConfigurationError(
+                "The ranks' modules list their parameters in different orders or under different names, as when layers "
+                "are made in a loop over a set of strings. Loop over sorted(...), or set PYTHONHASHSEED=0."
+            )
         self._build()
 
     def _build(self) -> None:
@@ -96,6 +104,11 @@ class BucketedGradients(Gradients):
 
     def begin(self, *, sync: bool) -> None:
         self.cover(self._frozen)
+        if not all(bucket.fits() for bucket in self._buckets):
+            self._build()
+        if self._user_hooks.hold(self._bucket_of) and not sync:
+            self._group.barrier("hooks on accumulated gradients, which every rank must have")
+            sync = True
         self._sync = sync
         self._running = True
         self._sent = 0
@@ -173,10 +186,12 @@ class BucketedGradients(Gradients):
         self._receive(correction)
         self._running = self._has_overlapped = self.are_late = False
         self._unsynced = not self._sync
+        self._user_hooks.run()
 
     def complete(self) -> None:
         if self._unsynced:
             self.begin(sync=True)
+            self._user_hooks.drop()
             self.finish([Correction(0.0, False)])
 
     def _agree_on_places(self) -> None:
@@ -257,5 +272,6 @@ class BucketedGradients(Gradients):
             parameter.grad = total
 
     def close(self) -> None:
+        self._user_hooks.drop()
         while self._handles:
             self._handles.pop().remove()

@@ -34,6 +34,8 @@ if TYPE_CHECKING:
 
     RunHere = Callable[[Trainer, Callable[[], object]], object]
 
+_HASH_SEED = "PYTHONHASHSEED"
+
 
 @dataclass
 class CallState:
@@ -92,6 +94,12 @@ class Launcher:
         """Ranks pass a stop on to each other in their exchanges."""
 
 
+def _hash_seed() -> str:
+    """One for all the ranks that this process starts, so that they loop over a set of strings in one order."""
+    given = os.environ.get(_HASH_SEED, "")
+    return given if given.isdigit() else "0"
+
+
 def _share_cores(processes: int) -> None:
     """Like Lightning, but mindful of the cgroup's quota."""
     if "OMP_NUM_THREADS" not in os.environ and processes > 1:
@@ -136,6 +144,7 @@ class ScriptLauncher(Launcher):
         started = {}
         for local_rank in range(1, processes):
             variables = {**os.environ, "LOCAL_RANK": str(local_rank), children.PARENT_VARIABLE: str(os.getpid())}
+            variables[_HASH_SEED] = _hash_seed()
             started[node * processes + local_rank] = subprocess.Popen(command, env=variables, cwd=folder)
         children.adopt(started, job.disconnect)
 
@@ -191,9 +200,10 @@ class SpawnLauncher(Launcher):
 
     @contextmanager
     def _around_ranks(self) -> Iterator[None]:
-        names = ("MASTER_PORT", "OMP_NUM_THREADS", children.PARENT_VARIABLE)
+        names = ("MASTER_PORT", "OMP_NUM_THREADS", _HASH_SEED, children.PARENT_VARIABLE)
         environment = {name: os.environ.get(name) for name in names}
         os.environ[children.PARENT_VARIABLE] = str(os.getpid())
+        os.environ[_HASH_SEED] = _hash_seed()
         os.environ.setdefault("OMP_NUM_THREADS", str(cpus_per_process(self._strategy.num_processes)))
         handler = None
         if threading.current_thread() is threading.main_thread():

@@ -1,4 +1,4 @@
-"""Where autograd passes by ``__torch_function__``: custom functions, and gradients of plain tensors."""
+"""Where autograd passes by ``__torch_function__``: custom functions, hooks and the user's own backwards."""
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -9,22 +9,34 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction, Function
+from torch.nn import Module
 from torch.utils._pytree import tree_map_only
+from torch.utils.hooks import BackwardHook
 
 from lightning_dpx.comm.group import VIEW
 from lightning_dpx.errors import ViewError
 from lightning_dpx.patching import attributes_set
+from lightning_dpx.view import gradients, origins
 from lightning_dpx.view.arguments import first_of
-from lightning_dpx.view.collectives import counted_once, plain_as_whole, sum_over_ranks, with_whole_gradient
+from lightning_dpx.view.collectives import (
+    counted_once,
+    plain_as_whole,
+    whole_as_plain,
+    whole_behind,
+    with_whole_gradient,
+)
+from lightning_dpx.view.gradients import is_on_rows, true_gradient, with_true_gradients
 from lightning_dpx.view.parts import Parts, parts_of
 from lightning_dpx.view.pending import Pending, with_plain
-from lightning_dpx.view.rules.table import part, plain, rule
+from lightning_dpx.view.rules.attributes import DATA
+from lightning_dpx.view.rules.table import only_sliced, part, plain, rule
 from lightning_dpx.view.tensor import Sliced, View
 from lightning_dpx.view.whole import run_settled, run_whole, sliced_again
 
 _TAG = f"{VIEW} autograd.grad"
 _FUNCTION: Any = torch.autograd.function._SingleLevelFunction
-_REGISTER_HOOK = Tensor.register_hook
+_APPLY_ON_TENSORS = BackwardHook._apply_on_tensors
+_WARN_OF_OLD_HOOK = Module._maybe_warn_non_full_backward_hook
 
 CurrentView = Callable[[], View | None]
 
@@ -34,7 +46,11 @@ def watching_autograd(current: CurrentView) -> Iterator[None]:
     run = partial(_run_backward, current, torch.autograd._engine_run_backward)
     with ExitStack() as stack:
         stack.enter_context(attributes_set(torch.autograd, {"_engine_run_backward": run}))
-        _replace(stack, Tensor, "register_hook", lambda tensor, hook: _register_hook(current(), tensor, hook))
+        _replace(stack, Tensor, "register_hook", lambda tensor, hook: gradients.register_hook(current(), tensor, hook))
+        _replace(stack, Tensor, "retain_grad", lambda tensor: gradients.retain_grad(current(), tensor))
+        _replace(stack, Tensor, "data", DATA)
+        _replace(stack, BackwardHook, "_apply_on_tensors", lambda *args: _pass_module_hooks(current(), *args))
+        _replace(stack, Module, "_maybe_warn_non_full_backward_hook", lambda *args: _refuse_old_hook(current(), *args))
         if isinstance(vars(Function)["apply"], classmethod):
             # It calls on to this base class, also where a project has bound `apply` early.
             _replace(stack, _FUNCTION, "apply", classmethod(_apply))
@@ -55,8 +71,12 @@ def _replace(stack: ExitStack, owner: type, name: str, value: object) -> None:
 def start_of_backward(loss: Tensor, view: View) -> Tensor:
     """The loss, for a backward that starts from 1 on every rank."""
     if type(loss) is Pending and loss.plain is None:
-        return loss.known()
-    return plain_as_whole(plain(with_plain(loss), "the loss"), view.group, f"{VIEW} loss")
+        view.start = loss.known()
+    else:
+        loss = with_plain(loss)
+        whole = loss.whole if type(loss) is Sliced and loss.whole is not None else plain(loss, "the loss")
+        view.start = plain_as_whole(whole, view.group, f"{VIEW} loss")
+    return view.start
 
 
 # Custom functions
@@ -74,13 +94,17 @@ def _apply(function: Any, /, *args: Any, **kwargs: Any) -> object:
         return _checked(name, apply(*args, **kwargs), args)
     if first.whole is not None:
         return run_settled(apply, args, kwargs)
+    view = first.view_
+    view.loans.catch_up()
+    if view.names is not None:
+        view.sums.origin = origins.of_call(function, args, kwargs, view.names)
 
     def agreed(result: Tensor) -> Tensor:  # Its backward need not be linear.
         if type(result) is Sliced:
             return result
         return sliced_again(with_whole_gradient(result, first.view_.group, first.tag(name)), first)
 
-    return tree_map_only(Tensor, agreed, _checked(name, run_whole(name, apply, args, kwargs, stays_whole=True), args))
+    return tree_map_only(Tensor, agreed, _checked(name, run_whole(name, apply, args, kwargs, is_custom=True), args))
 
 
 def _refuse_unwatched(view: View | None, node: object) -> None:
@@ -103,50 +127,24 @@ def _checked(name: str, results: object, given: Sequence[object]) -> object:
     return results
 
 
-# Hooks
+# Hooks of modules
 
 
-def _add_hook(tensor: Tensor, hook: Callable[[Tensor], Any]) -> object:
-    with torch._C.DisableTorchFunction():  # Under a mode, torch's method would call ours again.
-        return _REGISTER_HOOK(tensor, hook)
+def _pass_module_hooks(view: View | None, owner: BackwardHook, attach: Callable[[Any], None], args: object) -> object:
+    run = partial(_APPLY_ON_TENSORS, owner)
+    if view is None or view.is_closed:
+        return run(attach, args)
+    return gradients.pass_module_hooks(view, run, attach, args)
 
 
-def _register_hook(view: View | None, tensor: Tensor, hook: Callable[[Tensor], Any]) -> object:
-    if type(tensor) is Sliced:
-        return _hook_on_rows(tensor, hook) if tensor.whole is None else _register_hook(view, tensor.whole, hook)
-    if type(tensor) is Pending:
-        if tensor.plain is None:
-            return _add_hook(tensor.known(), hook)
-        tensor = tensor.plain
-    # After settling, only some ranks may come here. A parameter's hook lasts longer than the view.
-    if view is None or view.group.size == 1 or view.is_settled or view.is_closed or tensor.is_leaf:
-        return _add_hook(tensor, hook)
-    return _add_hook(tensor, partial(on_true_gradient, view, hook))
-
-
-def on_true_gradient(view: View, hook: Callable[[Tensor], Any], gradient: Tensor) -> Tensor:
-    """Run a hook of a plain tensor, which need not be linear."""
-    total = sum_over_ranks(gradient, view.group, f"{VIEW} gradient for a hook, {list(gradient.shape)}")
-    changed = hook(total)
-    return counted_once(total if changed is None else changed, view.group)
-
-
-def _hook_on_rows(x: Sliced, hook: Callable[[Tensor], Any]) -> object:
-    split = x.split_
-    view = x.view_  # The hook must not keep `x` alive.
-    view.has_hooks = True
-
-    def on_rows(gradient: Tensor) -> Tensor | None:
-        changed = hook(Sliced(gradient, split, view))
-        return None if changed is None else part(with_plain(changed), split)
-
-    def on_parts(gradients: Sequence[Any]) -> None:
-        if hook(Sliced(Parts(gradients, split.rows.devices), split, view)) is not None:
-            raise ViewError("A hook changes a gradient, whose rows the other devices have already passed on.")
-
-    if type(x.local) is Parts:
-        return torch.autograd.graph.register_multi_grad_hook(x.local.parts, on_parts)
-    return _add_hook(x.local, on_rows)
+def _refuse_old_hook(view: View | None, module: Module, *args: Any) -> None:
+    """torch has just put the hook on one node of the local graph."""
+    if view is not None and not view.is_closed:
+        raise ViewError(
+            f"{type(module).__name__} has a hook from register_backward_hook, which would see one device's rows. Use "
+            "register_full_backward_hook."
+        )
+    _WARN_OF_OLD_HOOK(module, *args)
 
 
 # Backwards of the user's own
@@ -156,36 +154,45 @@ def _run_backward(
     current: CurrentView, run: Callable[..., Any], outputs: Any, seeds: Any, *args: Any, **kwargs: Any
 ) -> object:
     view = current()
-    if (
-        view is None or view.is_closed or view.backwards
-    ):  # Ours, or within another backward: its seeds are each rank's own already.
+    if view is None or view.is_closed or view.backwards:  # Then the seeds are each rank's own already.
         return run(outputs, seeds, *args, **kwargs)
     outputs = tuple(plain(each, "backward") for each in with_plain(outputs))
     seeds = tuple(_seed_of_plain(view, each) for each in with_plain(seeds))
     keeps_graph, makes_graph, inputs, *rest = args
-    with view.running_backward():
-        gradients = run(outputs, seeds, keeps_graph, makes_graph, tuple(_locals(inputs)), *rest, **kwargs)
-    return gradients if kwargs["accumulate_grad"] else tuple(_true_gradient(view, each) for each in gradients)
+    accumulates = kwargs["accumulate_grad"]
+    known = tuple(_locals(inputs) if accumulates else _inputs_of_grad(inputs))
+    if accumulates:
+        gradients.exchange_held_gradients(view, inputs)
+    with with_true_gradients(view, outputs):
+        found = run(outputs, seeds, keeps_graph, makes_graph, known, *rest, **kwargs)
+    return found if accumulates else tuple(_result_of_grad(view, *each) for each in zip(inputs, found))
 
 
 def _seed_of_plain(view: View, seed: Tensor | None) -> Tensor | None:
     return None if seed is None else counted_once(plain(seed, "backward"), view.group)
 
 
-def _true_gradient(view: View, gradient: Tensor | None) -> Tensor | None:
-    """What ``autograd.grad`` gives the user's code must not be this rank's part alone."""
-    return None if gradient is None else sum_over_ranks(gradient, view.group, _TAG)
+def _inputs_of_grad(inputs: Sequence[Any]) -> list[Any]:
+    for tensor in inputs:
+        if type(tensor) is Sliced:
+            gradients.check_observable(tensor)
+            gradients.check_graph(tensor.view_)
+    return [whole_behind(each) or each for each in _locals(inputs)]
 
 
-def _has_graph_on_rows(tensor: object) -> bool:
-    return type(tensor) is Sliced and (tensor.whole is None or tensor.local.requires_grad)
+def _result_of_grad(view: View, tensor: Any, gradient: Tensor | None) -> Tensor | None:
+    """What ``autograd.grad`` gives the user's code for a plain tensor must not be this rank's term alone."""
+    (known,) = _locals([tensor])
+    if gradient is None or (isinstance(known, Tensor) and known.is_leaf):  # A hook has summed it.
+        return gradient
+    return whole_as_plain(gradient, view.group, _TAG) if whole_behind(known) else true_gradient(view, gradient)
 
 
 def _locals(tensors: Sequence[Any]) -> list[Any]:
     """What autograd knows these tensors by. Each of a process's devices has one of its own."""
     known: list[Any] = []
     for tensor in tensors:
-        if _has_graph_on_rows(tensor):
+        if is_on_rows(tensor):
             known += parts_of(tensor.local)
         else:
             known.append(tensor.whole if type(tensor) is Sliced else tensor)
@@ -200,7 +207,7 @@ def _grad(func: Any, outputs: Sequence[Any], inputs: Sequence[Any], grad_outputs
     given = grad_outputs if isinstance(grad_outputs, tuple | list) else [grad_outputs] * len(outputs)
     seeds: list[Tensor | None] = []
     for output, seed in zip(outputs, with_plain(given)):
-        if not _has_graph_on_rows(output):
+        if not is_on_rows(output):
             seeds.append(
                 _seed_of_plain(view, torch.ones_like(output) if seed is None and output.numel() == 1 else seed)
             )
@@ -208,13 +215,15 @@ def _grad(func: Any, outputs: Sequence[Any], inputs: Sequence[Any], grad_outputs
             raise RuntimeError("grad can be implicitly created only for scalar outputs")
         else:
             seeds += parts_of(part(seed, output.split_))
-    with view.running_backward():
-        gradients = iter(func(_locals(outputs), _locals(inputs), seeds, **how))
+    view.loans.catch_up()
+    known = _inputs_of_grad(inputs)
+    with with_true_gradients(view, _locals(outputs)):
+        found = iter(func(_locals(outputs), known, seeds, **how))
 
     def result_for(tensor: Any) -> Tensor | None:
-        if not _has_graph_on_rows(tensor):
-            return _true_gradient(view, next(gradients))
-        own = [next(gradients) for _ in parts_of(tensor.local)]
+        if not is_on_rows(tensor):
+            return _result_of_grad(view, tensor, next(found))
+        own = [next(found) for _ in parts_of(tensor.local)]
         if own[0] is None:
             return None
         result = tensor.like(Parts(own, tensor.local.devices) if type(tensor.local) is Parts else own[0])
@@ -223,10 +232,33 @@ def _grad(func: Any, outputs: Sequence[Any], inputs: Sequence[Any], grad_outputs
     return tuple(map(result_for, inputs))
 
 
+def _whole(x: Sliced) -> Tensor:
+    return x.gathered("backward") if x.whole is None else x.whole
+
+
 @rule(Tensor.backward, torch.autograd.backward)
 def _backward(func: Any, outputs: Any, *args: object, inputs: Any = None, **kwargs: object) -> None:
     """The gradients of sliced inputs go to their rows."""
-    outputs, args, kwargs = tree_map_only(Sliced, partial(plain, doing="backward"), (outputs, args, kwargs))
+    outputs, args, kwargs = tree_map_only(Sliced, _whole, (outputs, args, kwargs))
     if inputs is not None:
         inputs = _locals([inputs] if isinstance(inputs, Tensor) else inputs)
     func(outputs, *args, inputs=inputs, **kwargs)
+
+
+@rule("grad")
+def _get_gradient(func: Any, x: Sliced) -> Tensor | None:
+    if x.whole is not None:
+        return x.whole_gradient()
+    gradient = x.local.grad
+    return None if gradient is None else x.like(gradient)
+
+
+@rule(Tensor.grad.__set__)  # type: ignore[union-attr]
+def _set_gradient(func: Any, x: Sliced, value: Tensor | None) -> None:
+    x = only_sliced(x)
+    if x.whole is None:
+        x.local.grad = None if value is None else part(value, x.split_).clone()
+    elif x.keeps_gradient:
+        x.gradient = _whole(value) if type(value) is Sliced else value
+    else:
+        x.whole.grad = _whole(value) if type(value) is Sliced else value

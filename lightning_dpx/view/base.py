@@ -2,6 +2,7 @@
 
 import contextlib
 import weakref
+from operator import attrgetter
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -13,12 +14,12 @@ class Facade(Tensor):
 
     global_shape: torch.Size
     local: Tensor
-    number: int  # Alike on all ranks, since they make the same calls.
+    number: int  # Its place in the census.
 
-    shape = property(lambda self: self.global_shape)
+    shape = property(attrgetter("global_shape"))
     ndim = property(lambda self: len(self.global_shape))
-    dtype = property(lambda self: self.local.dtype)
-    device = property(lambda self: self.local.device)
+    dtype = property(attrgetter("local.dtype"))
+    device = property(attrgetter("local.device"))
     is_nested = False
     is_sparse = False
 
@@ -31,37 +32,42 @@ class Facade(Tensor):
     def numel(self) -> int:
         return self.global_shape.numel()
 
-    def become(self, plain: Tensor) -> None:
+    def become(self, plain: Tensor, gradient: Tensor | None, *, is_leaf: bool) -> None:
         """Turn into that tensor, in place. If a graph still holds this one, it goes on standing for it."""
         unwatched = torch._C.DisableTorchFunctionSubclass()
         with contextlib.suppress(RuntimeError), torch.inference_mode(plain.is_inference()), unwatched:
-            torch.utils.swap_tensors(self, plain.view_as(plain))
+            alias = plain.detach().requires_grad_(plain.requires_grad) if is_leaf else plain.view_as(plain)
+            alias.grad = gradient
+            torch.utils.swap_tensors(self, alias)
 
 
 F = TypeVar("F", bound=Facade)
 
 
-def new_facade(cls: type[F], shape: torch.Size, local: Tensor) -> F:
-    self: F = Tensor._make_wrapper_subclass(cls, shape, dtype=local.dtype, device=local.device)
-    torch._C._set_throw_on_mutable_data_ptr(self)  # An extension gets an error, and no null pointer.
+_make_wrapper = Tensor._make_wrapper_subclass
+_forbid_memory = torch._C._set_throw_on_mutable_data_ptr  # An extension gets an error, and no null pointer.
+
+
+def new_facade(cls: type[F], shape: torch.Size, local: Tensor, census: "Census[F]") -> F:
+    """Most operations make one, so each lookup here counts."""
+    self: F = _make_wrapper(cls, shape, None, None, None, local.dtype, torch.strided, local.device)
+    _forbid_memory(self)
     self.global_shape = shape
     self.local = local
+    census.made.append(weakref.ref(self))
+    self.number = len(census.made)
     return self
 
 
 class Census(Generic[F]):
-    """Numbers tensors as they are made, and knows which are still alive."""
+    """Lists tensors as they are made, and knows which are still alive."""
 
     def __init__(self) -> None:
-        self._made: list[weakref.ref[F]] = []
-
-    def add(self, tensor: F) -> int:
-        self._made.append(weakref.ref(tensor))
-        return len(self._made)
+        self.made: list[weakref.ref[F]] = []
 
     def alive(self) -> list[F]:
-        return [tensor for reference in self._made if (tensor := reference()) is not None]
+        return [tensor for reference in self.made if (tensor := reference()) is not None]
 
     def forget(self) -> None:
         """A tensor with weak references cannot ``become`` another."""
-        self._made = []
+        self.made = []

@@ -1,5 +1,6 @@
 """Turn what a process has loaded into the global batch."""
 
+import dataclasses
 from collections.abc import Mapping, MutableMapping, Sequence
 from typing import Any
 
@@ -8,9 +9,10 @@ from torch import Tensor
 from lightning_dpx.comm.group import VIEW
 from lightning_dpx.data.cutting import map_leaves, row_dim
 from lightning_dpx.errors import ViewError
-from lightning_dpx.view import dispatch  # noqa: F401  It gives the tensors their operations.
+from lightning_dpx.view import dispatch, origins  # noqa: F401  The first gives the tensors their operations.
 from lightning_dpx.view.split import Rows, Split
 from lightning_dpx.view.tensor import Sliced, View
+from lightning_dpx.view.whole import cut_from
 
 
 def from_whole(batch: object, rows: Mapping[int, Rows], view: View) -> object:
@@ -18,15 +20,38 @@ def from_whole(batch: object, rows: Mapping[int, Rows], view: View) -> object:
 
     def cut(tensor: Tensor) -> Tensor:
         if type(tensor) is Sliced and tensor.whole is None:
-            return Sliced(tensor.local, tensor.split_, view)
+            tensor.view_.loans.catch_up([tensor.local])
+            taken_over = Sliced(tensor.local, tensor.split_, view)
+            taken_over.layout_ = tensor.layout_
+            return taken_over
         whole = tensor.whole if type(tensor) is Sliced else tensor
         assert whole is not None
         if (dim := row_dim(whole, rows)) is None:
             return whole
         split = Split(dim, rows[whole.shape[dim]])
-        return Sliced(split.cut(whole), split, view)
+        return cut_from(whole, split.take(whole), split, view)
 
-    return map_leaves(batch, cut)
+    return _with_origins(map_leaves(batch, cut), view)
+
+
+def _with_origins(batch: object, view: View, path: str = "") -> object:
+    """A tensor's origin is its key or place in the batch, since a dict's order may differ between ranks."""
+    if view.names is None:
+        return batch
+    if type(batch) is Sliced:
+        batch.origin = origins.of_text(path)
+    elif isinstance(batch, Mapping) or dataclasses.is_dataclass(batch):
+        fields = (
+            batch
+            if isinstance(batch, Mapping)
+            else {f.name: getattr(batch, f.name, None) for f in dataclasses.fields(batch)}
+        )
+        for key, field in fields.items():
+            _with_origins(field, view, f"{path}/{key if isinstance(key, str | int) else ''}")
+    elif isinstance(batch, list | tuple) and not _is_texts(batch):
+        for place, field in enumerate(batch):
+            _with_origins(field, view, f"{path}/{place}")
+    return batch
 
 
 def from_cut(batch: object, dims: Sequence[int | None], rows: Rows, view: View) -> object:
@@ -37,7 +62,7 @@ def from_cut(batch: object, dims: Sequence[int | None], rows: Rows, view: View) 
         dim = next(remaining)
         return tensor if dim is None else Sliced(tensor, Split(dim, rows), view)
 
-    return map_leaves(batch, wrap)
+    return _with_origins(map_leaves(batch, wrap), view)
 
 
 def _is_texts(field: Any) -> bool:
@@ -64,7 +89,7 @@ def from_slice(batch: Any, rows: Rows, view: View) -> object:
             raise ViewError(f"The rows of the {type(field).__name__} in this batch cannot be told.")
         return Sliced(field if rows.own else field[:0], Split(0, rows), view)
 
-    batch = map_leaves(batch, wrap, _is_field)
+    batch = _with_origins(map_leaves(batch, wrap, _is_field), view)
     if not texts:
         return batch
     columns = zip(*view.group.exchange(f"{VIEW} texts of a batch", texts))

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import GradientEdge
 
 from lightning_dpx.comm.group import Group
 from lightning_dpx.comm.rank import Rank
@@ -56,6 +57,14 @@ def known_total(term: Tensor, total: Tensor, group: Group, tag: str) -> Tensor:
 
 def whole_as_plain(whole: Tensor, group: Group, tag: str) -> Tensor:
     return _WholeAsPlain.apply(whole, group, tag) if group.size > 1 and _is_tracked(whole) else whole
+
+
+def whole_behind(tensor: object) -> GradientEdge | None:
+    """Of a result of ``whole_as_plain``: where its whole gradient arrives, also from operations that had waited."""
+    node = getattr(tensor, "grad_fn", None)
+    if node is None or type(node).__name__ != f"{_WholeAsPlain.__name__}Backward":
+        return None
+    return GradientEdge(*node.next_functions[0])
 
 
 def plain_as_whole(plain: Tensor, group: Group, tag: str) -> Tensor:

@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lightning_dpx.view import autograd
-from lightning_dpx.view.arguments import first_of
+from lightning_dpx.view import autograd, origins
+from lightning_dpx.view.arguments import first_of, leaves
 from lightning_dpx.view.pending import Pending, with_plain
 from lightning_dpx.view.rules import (
     along,
@@ -25,11 +25,16 @@ from lightning_dpx.view.rules import (
     shapes,
 )
 from lightning_dpx.view.rules.table import RULES, NoRuleError, is_written_in_python, named
-from lightning_dpx.view.tensor import Sliced
+from lightning_dpx.view.tensor import Sliced, State
+from lightning_dpx.view.thin import follow_layout
 from lightning_dpx.view.whole import name_of, run_settled, run_whole
 
 FAMILIES = (along, attention, attributes, autograd, draws, indexing, layers, losses, pointwise, products, shapes)
-_OF_AUTOGRAD = (torch.autograd.grad, torch.autograd.backward, Tensor.backward)  # They need the rows' graph.
+# These need the rows' graph, also in a replicated view.
+_OF_AUTOGRAD = frozenset(func for func, rule in RULES.items() if rule.__module__ == autograd.__name__)
+# The results of the other families are new tensors, whatever their operands' strides.
+_FOLLOW_STRIDES = frozenset(each.__name__ for each in (along, attributes, draws, indexing, pointwise, shapes))
+_CLOSED = State.CLOSED
 
 # On pending sums. Those that wait can neither fail on some values, nor draw.
 _WAITS = frozenset(
@@ -47,6 +52,7 @@ _ASKS_FOR_TYPE = frozenset(
 )
 _ASKS_FOR_VALUE = frozenset(named("item tolist grad_fn __bool__ __float__ __int__ __index__ __format__"))
 _IS_TRACKED = Tensor.requires_grad.__get__  # type: ignore[attr-defined]
+_GRADIENT = Tensor.grad.__get__  # type: ignore[union-attr]
 
 
 def on_sliced(cls: type, func: Any, kinds: Sequence[type], args: Sequence[Any] = (), kwargs: Any = None) -> object:
@@ -59,16 +65,25 @@ def on_sliced(cls: type, func: Any, kinds: Sequence[type], args: Sequence[Any] =
     view = first.view_
     if first.whole is not None and not view.backwards and func not in _OF_AUTOGRAD:
         return run_settled(func, args, kwargs)
+    if view.loans.in_use:
+        rows = [each.local for each in leaves((args, kwargs)) if type(each) is Sliced]
+        view.loans.catch_up(rows, is_assignment=func is Tensor.__setitem__)
+    if view.names is not None:
+        view.sums.origin = origins.of_call(func, args, kwargs, view.names)
     if (rule := RULES.get(func)) is not None and kwargs.get("out") is None:
-        if view.is_closed:
+        if view.state is _CLOSED and first.whole is None:
             view.check_open()
         try:
-            return rule(func, *args, **kwargs)
+            result = rule(func, *args, **kwargs)
         except NoRuleError:
             pass
         except TypeError as error:
             if error.__traceback__ is not None and error.__traceback__.tb_next is not None:
                 raise  # From the rule's body. Otherwise the call only spells its arguments in another way.
+        else:
+            if first.split_.rows.are_thin and rule.__module__ in _FOLLOW_STRIDES:
+                follow_layout(result, func, args, kwargs)
+            return result
     if is_written_in_python(func):
         return _body_of(func)(*args, **kwargs)
     return run_whole(name_of(func), func, args, kwargs)
@@ -88,6 +103,8 @@ def on_pending(cls: type, func: Any, kinds: Sequence[type], args: Sequence[Any] 
             return func(first.local)
         if func == _IS_TRACKED:
             return first.is_tracked if first.value is None else first.known().requires_grad
+        if func == _GRADIENT:
+            return first.retained_gradient()
         if func in _ASKS_FOR_VALUE:
             return func(first.known(), *args[1:], **kwargs)
     args, kwargs = with_plain((args, kwargs))

@@ -6,6 +6,7 @@ their own: their sums ride in the step's report.
 
 import math
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +17,7 @@ from lightning_dpx.errors import ViewError
 from lightning_dpx.view.arguments import leaves, mapped
 from lightning_dpx.view.base import Census, Facade, new_facade
 from lightning_dpx.view.collectives import known_total, plain_as_whole, sum_over_ranks, whole_as_plain
+from lightning_dpx.view.loans import Loans, share_memory
 
 _SMALL = 32  # Elements of a tensor that may wait.
 _EXACT_TYPES = (torch.float32, torch.float64, torch.int64, torch.bool)  # Autocast leaves operations on them alone.
@@ -32,6 +34,8 @@ class Pending(Facade):
     is_tracked: bool  # By autograd.
     value: Tensor | None = None  # Once the sums are known.
     plain: Tensor | None = None  # Once code outside has got it. From then on this counts, since it may be changed.
+    node: object = None  # While this is the `grad_fn` of `plain`, all of its gradient reaches `value`.
+    has_views = False  # Other pending tensors are views of it, or it is one of them.
 
     def known(self) -> Tensor:
         """Its value, to be read."""
@@ -44,7 +48,32 @@ class Pending(Facade):
         if self.plain is None:
             with torch.enable_grad():
                 self.plain = whole_as_plain(self.known(), self.sums.group, f"{TAG}, value {self.number}")
+            self.node = self.plain.grad_fn
+            if self.node is not None and self._has_other_readers():
+                self.sums.loans.freeze(self.plain, "A sum over the batch")
         return self.plain
+
+    def _has_other_readers(self) -> bool:
+        """Whether a write to ``plain`` would have to change the graph of a view, or a retained gradient."""
+        value = self.value
+        assert value is not None
+        others = [each.value for each in self.sums.census.alive() if each is not self] if self.has_views else []
+        return value.retains_grad or any(
+            other is not None and other.requires_grad and share_memory(other, value) for other in others
+        )
+
+    def with_whole_gradient(self) -> Tensor | None:
+        """The tensor at which every rank gets all of this one's gradient, unless ``plain`` has taken its place."""
+        known = self.known()
+        if self.plain is None:
+            return known if known.requires_grad else None
+        return self.value if self.node is not None and self.plain.grad_fn is self.node else None
+
+    def retained_gradient(self) -> Tensor | None:
+        tensor = self.with_whole_gradient()
+        if tensor is None:
+            tensor = self.known()
+        return tensor.grad if tensor.retains_grad or tensor.is_leaf else None
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: object, args: Sequence[Any] = (), kwargs: Any = None) -> object:  # type: ignore[override]
@@ -59,10 +88,9 @@ class Pending(Facade):
 
 
 def _pending(stand_in: Tensor, sums: "Sums", is_tracked: bool) -> Pending:
-    pending = new_facade(Pending, stand_in.shape, stand_in)
+    pending = new_facade(Pending, stand_in.shape, stand_in, sums.census)
     pending.sums = sums
     pending.is_tracked = is_tracked
-    pending.number = sums.census.add(pending)
     return pending
 
 
@@ -98,6 +126,14 @@ class _Total:
         self.number = number
 
 
+class _Term(NamedTuple):
+    """This rank's part of a sum."""
+
+    value: Tensor
+    total: Pending | _Total
+    origin: int
+
+
 def _ratio(total: _Total, count: _Total | int, dtype: torch.dtype) -> Tensor:
     return (total.value / (count.value if isinstance(count, _Total) else count)).to(dtype)
 
@@ -110,18 +146,20 @@ def _own_saving() -> torch.autograd.graph.saved_tensors_hooks:
 class Sums:
     """The pending sums of one step, and the operations that wait for them."""
 
-    def __init__(self, group: Group) -> None:
+    def __init__(self, group: Group, loans: Loans) -> None:
         self.group = group
+        self.loans = loans
+        self.origin = 0  # Of the operation under way, and so of its results and terms. See origins.py.
         self.census: Census[Pending] = Census()
-        self._terms: list[tuple[Tensor, Pending | _Total]] = []
+        self._terms: list[_Term] = []
         self._operations: list[_Operation] = []
 
     def add(self, term: Tensor, tag: Callable[[], str]) -> Tensor:
         """The sum of the ranks' terms."""
         if not self._may_ride(term):
-            return sum_over_ranks(term, self.group, tag())
+            return sum_over_ranks(term, self.group, f"{tag()}, by {self.origin % _HALF:x}")
         total = _pending(torch.ones_like(term), self, term.requires_grad)
-        self._terms.append((term, total))
+        self._terms.append(_Term(term, total, self.origin))
         return total
 
     def mean(self, term: Tensor, count: Tensor | int, dtype: torch.dtype, tag: Callable[[], str]) -> Tensor:
@@ -136,7 +174,7 @@ class Sums:
 
     def _total(self, term: Tensor, result: Pending) -> _Total:
         total = _Total(result.number)
-        self._terms.append((term, total))
+        self._terms.append(_Term(term, total, self.origin))
         return total
 
     def _may_ride(self, term: Tensor) -> bool:
@@ -164,6 +202,8 @@ class Sums:
             result.is_tracked |= is_tracked
         else:
             result = _pending(stand_in, self, is_tracked)
+            if is_tracked and type(args[0]) is Pending and share_memory(stand_in, args[0].local):
+                result.has_views = args[0].has_views = True
         operation = _Operation(
             func, mapped(args, self._as_of_now), kwargs, result, has_graph, torch.get_default_dtype()
         )
@@ -192,18 +232,28 @@ class Sums:
 
     @property
     def are_on_host(self) -> bool:
-        return all(term.is_cpu for term, _ in self._terms)
+        return all(term.is_cpu for term, *_ in self._terms)
+
+    def _sort_terms(self) -> int:
+        """Put them in an order that is alike on all ranks, and return a checksum of their origins."""
+        self._terms.sort(key=attrgetter("origin"))
+        return hash(tuple(term.origin for term in self._terms)) % _HALF
 
     def numbers(self) -> list[float]:
         """This rank's terms, for whoever adds them up and then calls ``finish``."""
-        numbers: list[float] = []
-        for term, _ in self._terms:
+        numbers: list[float] = [self._sort_terms()] if self._terms else []
+        for term, *_ in self._terms:
             numbers += [term.item()] if _is_one_float(term) else _packed(term).tolist()
         return numbers
 
     def finish(self, totals: Sequence[float]) -> None:
-        start = 0
-        for term, pending in self._terms:
+        if totals[0] != self._sort_terms() * self.group.size and not self.group.broken:
+            raise ViewError(
+                "The ranks have computed a sum over the batch from different tensors or numbers, as when they join "
+                "tensors in the order of a set of strings. Loop over sorted(...), or set PYTHONHASHSEED=0."
+            )
+        start = 1
+        for term, pending, _ in self._terms:
             if _is_one_float(term):
                 total = torch.full_like(term, _as_type(totals[start], term.dtype))
             else:
@@ -216,10 +266,11 @@ class Sums:
     def resolve(self) -> None:
         if not self._terms:
             return
-        for device in dict.fromkeys(term.device for term, _ in self._terms):
-            own = [pair for pair in self._terms if pair[0].device == device]
+        checksum = self._sort_terms()
+        for device in dict.fromkeys(term.device for term, *_ in self._terms):
+            own = [(term, total) for term, total, _ in self._terms if term.device == device]
             packed = torch.cat([_packed(term) for term, _ in own])
-            tag = f"{TAG}, {len(packed)} numbers up to value {own[-1][1].number}"
+            tag = f"{TAG}, {len(packed)} numbers of origin {checksum:x}"
             totals = self.group.start_all_reduce(tag, packed)().split([_width(term) for term, _ in own])
             for (term, pending), total in zip(own, totals):
                 self._take(term, pending, _unpacked(total, term))
@@ -252,7 +303,8 @@ class Sums:
         survivors = self.census.alive()
         self.census.forget()
         for tensor in survivors:
-            tensor.become(tensor.as_plain())
+            plain = tensor.as_plain()
+            tensor.become(plain, tensor.retained_gradient(), is_leaf=plain.is_leaf)
 
 
 def _stand_in(operand: object) -> object:

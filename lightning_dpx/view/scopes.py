@@ -1,19 +1,16 @@
 """What the view needs around a step's forward, and around its backward."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
-from functools import partial
-from typing import TypeVar
+from contextlib import contextmanager
 
 from torch import Tensor
 
+from lightning_dpx.comm.group import VIEW
 from lightning_dpx.errors import ViewError
-from lightning_dpx.view.autograd import on_true_gradient
+from lightning_dpx.view.gradients import check_graph, with_true_gradients
 from lightning_dpx.view.noise import cutting_noise
 from lightning_dpx.view.split import Rows
 from lightning_dpx.view.tensor import View
-
-T = TypeVar("T")
 
 
 @contextmanager
@@ -27,19 +24,18 @@ def in_forward(view: View, rows: Mapping[int, Rows]) -> Iterator[None]:
                 raise ViewError("TorchScript got a tensor of the batch, past Python.") from error
             raise
     view.loans.check()
+    if view.has_hooks:
+        check_graph(view)
+    if view.is_settled and not view.group.are_alike(f"{VIEW} hooks on gradients", view.late_hooks):
+        raise ViewError("Only some ranks add a hook on a gradient, or retain one. Do that on all ranks.")
 
 
 @contextmanager
 def in_backward(view: View, parameters: Sequence[Tensor]) -> Iterator[None]:
-    """Run the step's backward in here, so that hooks on ``parameters`` get the true gradient."""
-    with ExitStack() as stack:
-        stack.enter_context(view.running_backward())
-        for parameter in parameters if view.group.size > 1 else ():
-            if hooks := parameter._backward_hooks:  # They need not be linear.
-                stack.callback(_put_back, hooks, dict(hooks))
-                hooks.update({key: partial(on_true_gradient, view, hook) for key, hook in hooks.items()})
+    """Run the step's backward in here, so that hooks and ``.grad`` get the true gradient.
+
+    The gradients of ``parameters`` are left for the strategy to exchange.
+    """
+    start, view.start = view.start, None
+    with with_true_gradients(view, [] if start is None else [start], exchanged=parameters):
         yield
-
-
-def _put_back(hooks: dict[int, T], originals: dict[int, T]) -> None:
-    hooks.update({key: hook for key, hook in originals.items() if key in hooks})

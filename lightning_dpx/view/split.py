@@ -2,11 +2,15 @@
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
 
+from lightning_dpx.view.layout import Layout
 from lightning_dpx.view.parts import Parts, on_each_device
+
+_WITH_ALL_ROWS: WeakSet[torch.UntypedStorage] = WeakSet()  # Storages in which a rank's rows lie among the others.
 
 
 class Rows:
@@ -19,6 +23,7 @@ class Rows:
         self.devices = devices
         self.own = sizes[rank]
         self.total = sum(sizes)
+        self.are_thin = min(sizes) < 2 if devices else self.own < 2  # A device of this process has one row, or none.
         self._range = self._range_of(rank)
 
     def _range_of(self, index: int) -> range:
@@ -57,13 +62,34 @@ class Split(NamedTuple):
         return self.outer * self.rows.total * self.inner
 
     def at(self, dim: int) -> "Split":
-        return Split(dim, self.rows, self.outer, self.inner)
+        return self if dim == self.dim else Split(dim, self.rows, self.outer, self.inner)
 
     def cut(self, whole: Tensor) -> Tensor:
         """This process's part."""
         if self.outer == 1:
             return self.rows.make(lambda own: whole.narrow(self.dim, own.start * self.inner, len(own) * self.inner))
         return self.rows.make(lambda own: self.rows_back(self.rows_first(whole).narrow(0, own.start, len(own))))
+
+    def take(self, whole: Tensor) -> Tensor:
+        """This process's part, to be a sliced tensor's rows. It has the views that ``whole`` has."""
+        if len(self.rows.sizes) == 1:
+            return self.cut(whole)
+        if self.dim or whole.stride(0) < max(whole.stride()):
+            return self.cut(whole).clone()
+        _WITH_ALL_ROWS.add(whole.untyped_storage())
+        return self.cut(whole)
+
+    def global_layout(self, local: Tensor) -> Layout:
+        """From a part with several rows. Its storage is blocks of ``rows.own`` rows, and each grows to all rows."""
+        row = local.stride(self.dim) * self.inner
+        if not row or local.untyped_storage() in _WITH_ALL_ROWS:
+            return Layout(local.stride(), int(local.storage_offset()))
+
+        def grown(distance: int) -> int:
+            blocks, rest = divmod(distance, row * self.rows.own)
+            return blocks * row * self.rows.total + rest
+
+        return Layout(tuple(map(grown, local.stride())), grown(int(local.storage_offset())))
 
     def rows_first(self, tensor: Tensor) -> Tensor:
         """(..., dim, ...) as (rows, ..., outer, inner, ...)."""

@@ -1,72 +1,34 @@
-"""The sliced tensor, and the view that it belongs to."""
+"""The view: the sliced tensors and pending sums of one global batch."""
 
 import contextlib
 import gc
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator
+from enum import Enum, auto
 
-import torch
 from torch import Tensor
 
 from lightning_dpx.comm.group import VIEW
 from lightning_dpx.comm.rank import Forward, Rank
 from lightning_dpx.errors import IdleDevicesWarning, Notes, ViewError
-from lightning_dpx.view.base import Census, Facade, new_facade
-from lightning_dpx.view.collectives import join_rows
+from lightning_dpx.view import origins
+from lightning_dpx.view.base import Census
 from lightning_dpx.view.loans import Loans
 from lightning_dpx.view.pending import Sums
-from lightning_dpx.view.split import Rows, Split
+from lightning_dpx.view.replicate import Description, Key, by_key, describe, replicate
+from lightning_dpx.view.sliced import Sliced
+from lightning_dpx.view.split import Rows
+
+__all__ = ["Sliced", "State", "View"]
 
 _MUCH = 2**20  # Elements in one gather, from which it is said.
-_COPIES = ("_to_copy", "clone", "detach", "alias")  # What torch.tensor and torch.as_tensor call, past Python.
 
 
-class Sliced(Facade):
-    """Kernels and the backward see only ``local``, this process's rows. dispatch.py gives it its operations."""
+class State(Enum):
+    """The life of a view, in this order."""
 
-    split_: Split  # `split` and `view` are methods of Tensor.
-    view_: "View"
-    whole: Tensor | None = None  # Once the view has settled.
-
-    @staticmethod
-    def __new__(cls, local: Tensor, split: Split, view: "View") -> "Sliced":
-        dim, rows, outer, inner = split
-        shape = list(local.shape)
-        assert shape[dim] == outer * rows.own * inner, (shape, split)
-        shape[dim] = outer * rows.total * inner
-        self = new_facade(cls, torch.Size(shape), local)
-        self.split_ = split
-        self.view_ = view
-        self.number = view.census.add(self)
-        return self
-
-    def __init__(self, local: Tensor, split: Split, view: "View") -> None:
-        """All is done in ``__new__``."""
-
-    def __len__(self) -> int:
-        return self.global_shape[0]
-
-    def like(self, local: Tensor, split: Split | None = None) -> "Sliced":
-        """A result of an operation on this tensor."""
-        return Sliced.__new__(Sliced, local, split or self.split_, self.view_)
-
-    def tag(self, doing: str) -> str:
-        return f"{VIEW} {doing} of tensor {self.number}, {self.dtype} {list(self.global_shape)}"
-
-    def gathered(self, doing: str) -> Tensor:
-        view = self.view_
-        view.check_open()
-        whole = join_rows(self.local, self.split_, view.rank, self.tag(doing))
-        view.note_gather(doing, whole, self.split_.rows)
-        return whole
-
-    @classmethod
-    def __torch_dispatch__(cls, func: Any, types: object, args: Sequence[Any] = (), kwargs: Any = None) -> object:  # type: ignore[override]
-        if func.overloadpacket.__name__ not in _COPIES:
-            raise ViewError(f"{func} got a sliced tensor past Python, as from TorchScript or a C++ extension.")
-        (x,) = args
-        with torch.overrides.enable_reentrant_dispatch():
-            return x.like(func(x.local, **kwargs or {})) if x.whole is None else func(x.whole, **kwargs or {})
+    SHARDED = auto()  # Each rank works on its own rows.
+    REPLICATED = auto()  # All live tensors have been gathered, and no operation needs the other ranks.
+    CLOSED = auto()  # The step has ended.
 
 
 class View:
@@ -78,13 +40,24 @@ class View:
         self.group = rank.group
         self.notes = notes
         self.census: Census[Sliced] = Census()
-        self.sums = Sums(rank.group)
+        self.state = State.SHARDED
         self.loans = Loans()
+        self.sums = Sums(rank.group, self.loans)
+        self.names = origins.of_weights(rank) if rank.group.size > 1 else None  # Only processes need origins.
         self.on_gather: Callable[[Tensor], None] | None = None
         self.has_hooks = False  # On sliced tensors. They may keep a gradient.
-        self.is_settled = False
-        self.is_closed = False
+        self.late_hooks = 0  # Added once the view was replicated, when the ranks may have parted ways.
+        self.retained: list[Tensor] = []  # Plain tensors on which `retain_grad` was called.
+        self.start: Tensor | None = None  # Of the step's backward, until that runs.
         self.backwards = 0  # That are running. They work on local rows, also once the view has settled.
+
+    @property
+    def is_settled(self) -> bool:
+        return self.state is State.REPLICATED
+
+    @property
+    def is_closed(self) -> bool:
+        return self.state is State.CLOSED
 
     @contextlib.contextmanager
     def running_backward(self) -> Iterator[None]:
@@ -119,33 +92,48 @@ class View:
 
         False if some are alive on some ranks only. Those stand for their own rows from here on.
         """
-        if self.is_settled or self.backwards:
+        if self.state is not State.SHARDED or self.backwards:
             return True
         self.sums.resolve()
+        self.loans.catch_up()
+        are_alike = self.gather_live_tensors(doing)
+        self.state = State.REPLICATED
+        return are_alike
+
+    def gather_live_tensors(self, doing: str) -> bool:
+        """With their gradients. A backward adds to both, so a replicated view calls this again after each."""
         alive, by_rank = self._alive(doing)
-        if by_rank.count(by_rank[0]) < len(by_rank):  # The garbage collector may have been quicker on some ranks.
+        if not _have_same_keys(by_rank):  # The garbage collector may have been quicker on some ranks.
             alive.clear()
             gc.collect()
             alive, by_rank = self._alive(doing)
-        self.is_settled = True
-        everywhere = set(by_rank[0]).intersection(*by_rank)
-        for tensor in alive:
-            with torch.inference_mode(tensor.local.is_inference()), torch.enable_grad():
-                tensor.whole = tensor.gathered(doing) if tensor.number in everywhere else tensor.local
-        return by_rank.count(by_rank[0]) == len(by_rank)
+        everywhere = [key for key in by_rank[0] if all(key in theirs for theirs in by_rank)]
+        replicate([(alive.pop(key), by_rank[0][key]) for key in everywhere], self.loans, doing)
+        for tensor in alive.values():
+            if tensor.whole is None:
+                tensor.whole = tensor.local
+        return _have_same_keys(by_rank)
 
-    def _alive(self, doing: str) -> tuple[list[Sliced], list[list[int]]]:
-        """This rank's tensors, and the numbers of every rank's."""
-        alive = self.census.alive()
-        return alive, self.group.exchange(f"{VIEW} gathering for {doing}", [tensor.number for tensor in alive])
+    def _alive(self, doing: str) -> tuple[dict[Key, Sliced], list[dict[Key, Description]]]:
+        """This rank's tensors, and every rank's descriptions."""
+        alive = by_key(self.census.alive())
+        described = {key: describe(tensor) for key, tensor in alive.items()}
+        return alive, self.group.exchange(f"{VIEW} gathering for {doing}", described)
 
     def close(self) -> None:
         """What has been gathered becomes a plain tensor, in place."""
         self.sums.close()
-        self.is_closed = True
-        self.loans = Loans()
+        self.state = State.CLOSED
+        self.loans = self.sums.loans = Loans()
+        self.retained = []
+        self.start = None
         survivors = self.census.alive()
         self.census.forget()
         for tensor in survivors:
             if tensor.whole is not None:
-                tensor.become(tensor.whole)
+                is_leaf = tensor.whole.is_leaf or (tensor.keeps_gradient and tensor.local.is_leaf)
+                tensor.become(tensor.whole, tensor.whole_gradient(), is_leaf=is_leaf)
+
+
+def _have_same_keys(by_rank: list[dict[Key, Description]]) -> bool:
+    return all(theirs.keys() == by_rank[0].keys() for theirs in by_rank)

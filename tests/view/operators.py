@@ -3,6 +3,8 @@
 import random
 import re
 import warnings
+from dataclasses import dataclass, field
+from itertools import islice
 
 import torch
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
@@ -71,7 +73,10 @@ def _results_and_gradients(op, operands, structure, leaves, rank=0):
 
 
 def _compare(threads, op, sample, place, dim, outer, inner, *, alike_too):
-    """Slice the operand at ``place``, and with ``alike_too`` every other that has the same length there."""
+    """Slice the operand at ``place``, and with ``alike_too`` every other that has the same length there.
+
+    False if torch itself cannot run the sample, so that nothing was compared.
+    """
     leaves, structure = tree_flatten((sample.input, sample.args, sample.kwargs))
     length = leaves[place].shape[dim]
     sizes = Layout(RANKS, ()).slices(length // outer // inner)
@@ -92,7 +97,7 @@ def _compare(threads, op, sample, place, dim, outer, inner, *, alike_too):
     try:
         expected, expected_gradients = _results_and_gradients(op, own, structure, own)
     except Exception:  # The sample is for another device or type, or has no gradient.
-        return
+        return False
     by_rank = threads.run(on_rank)
     for results, _ in by_rank:
         if any(map(torch.is_tensor, tree_leaves(expected))):
@@ -102,6 +107,7 @@ def _compare(threads, op, sample, place, dim, outer, inner, *, alike_too):
     gradients = [sum(parts) for parts in zip(*(own for _, own in by_rank))]
     if all(each.isfinite().all() for each in expected_gradients):
         torch.testing.assert_close(gradients, expected_gradients, atol=1e-9, rtol=1e-9)
+    return True
 
 
 def _is_dense(value):
@@ -120,28 +126,43 @@ def _cases(op):
                     yield sample, place, dim, outer, inner
 
 
-def check(cases_each=None, share=1.0, seed=0):
-    """The number of cases, and the failures, for a ``share`` of the operators.
+@dataclass
+class Findings:
+    compared: int = 0
+    skipped: int = 0
+    with_rules: set = field(default_factory=set)  # The operators that were compared, and have reached a rule.
+    failures: list = field(default_factory=list)
 
-    An operator that reaches no rule in its first cases is left there.
-    """
+
+def check(cases_each=None, seed=0, names=None):
+    """Compare every operator, or those of ``names``. One that reaches no rule in its first cases is left there."""
     warnings.simplefilter("ignore")
     dispatch.RULES = Counting(dispatch.RULES)
     dice, threads = random.Random(seed), ReplicaThreads([CPU] * RANKS, timeout=20)
-    count, failures = 0, []
+    found = Findings()
+
+    def compare(op, cases, most):
+        compared = 0
+        for sample, *how in cases:
+            try:
+                has_run = _compare(threads, op, sample, *how, alike_too=dice.random() < 0.5)
+            except Exception as error:
+                found.failures.append(f"{op.full_name} {how} {sample.summary()}: {type(error).__name__}: {error}")
+                break
+            compared += has_run
+            found.skipped += not has_run
+            if compared == most:
+                break
+        found.compared += compared
+
     for op in operators():
-        if dice.random() > share:
+        if names is not None and op.name not in names:
             continue
         Counting.used = set()
-        cases = list(_cases(op))
-        dice.shuffle(cases)
-        for number, (sample, *how) in enumerate(cases[:cases_each]):
-            if number >= 2 and not Counting.used:
-                break
-            count += 1
-            try:
-                _compare(threads, op, sample, *how, alike_too=dice.random() < 0.5)
-            except Exception as error:
-                failures.append(f"{op.full_name} {how} {sample.summary()}: {type(error).__name__}: {error}")
-                break
-    return count, failures
+        compare(op, islice(_cases(op), 20), 1 if cases_each else 2)
+        if Counting.used:
+            found.with_rules.add(op.full_name)
+            cases = list(_cases(op))
+            dice.shuffle(cases)
+            compare(op, cases, cases_each)
+    return found

@@ -9,16 +9,27 @@ from lightning_dpx.comm.group import SoloGroup
 from lightning_dpx.comm.rank import Rank
 from lightning_dpx.errors import Notes
 from lightning_dpx.view.batch import from_whole
+from lightning_dpx.view.rules.table import RULES
 from lightning_dpx.view.split import Rows
 from lightning_dpx.view.tensor import Sliced, View
 from view import operators
 
 
 @pytest.mark.slow
-def test_a_seeded_part_of_torchs_operator_samples():
-    count, failures = on_ranks(lambda: operators.check(cases_each=6, share=0.25), timeout=280)[0]
-    assert failures == []
-    assert count > 300
+def test_every_operator_on_a_seeded_part_of_torchs_samples():
+    (found,) = on_ranks(lambda: operators.check(cases_each=3), timeout=280)
+    assert found.failures == []
+    assert len(found.with_rules) > 200
+    assert found.compared > 10 * found.skipped
+
+
+def test_the_operator_check_finds_wrong_values_and_gradients():
+    def with_wrong_rules():
+        RULES[torch.cumsum] = lambda func, x, *args, **kwargs: x.like(func(x.local, *args, **kwargs))
+        RULES[torch.sin] = lambda func, x: x.like(x.local.sin().detach() + x.local - x.local.detach())
+        return operators.check(names=["cumsum", "sin", "cos"]).failures
+
+    assert {failure.split()[0] for failure in on_ranks(with_wrong_rules)[0]} == {"cumsum", "sin"}
 
 
 def sliced(whole, sizes=None, rank=0):
@@ -45,15 +56,14 @@ def test_a_rank_holds_only_its_rows(change, shape, own):
 
 
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
-def test_a_write_through_a_view_across_the_batch_is_refused(mode):
+def test_a_view_across_the_batch_passes_its_writes_on_and_never_goes_stale(mode):
     with mode():
         x = sliced(torch.zeros(3, 2))
         first = x[0]
         with pytest.raises(DPXError, match="still in use"):
             x.add_(1)
         first.add_(1)
-        with pytest.raises(DPXError, match="was changed in place"):
-            x.view_.loans.check()
+        assert (x * 2).tolist() == [[2, 2], [0, 0], [0, 0]]
 
 
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from lightning_dpx.errors import ViewError
+from lightning_dpx.view.base import Facade
 from lightning_dpx.view.parts import parts_of
-from lightning_dpx.view.rules.table import need, only_sliced, part, plain, rule
+from lightning_dpx.view.rules.table import first_sliced, maybe_leaf, only_sliced, part, rule
 from lightning_dpx.view.tensor import Sliced
 
 
@@ -18,7 +19,7 @@ def _local(value: object) -> object:
 @rule(
     "is_cuda is_cpu is_mps is_xpu is_xla is_meta is_quantized is_mkldnn is_leaf layout itemsize "
     "requires_grad retains_grad grad_fn output_nr _version is_floating_point is_complex is_signed is_inference "
-    "element_size get_device result_type retain_grad",
+    "element_size get_device result_type",
 )
 def _same_as_for_its_rows(func: Any, *args: object) -> object:
     return func(*map(_local, args))
@@ -30,7 +31,8 @@ def _takes_only_its_type(func: Any, x: Sliced, *args: object, **kwargs: object) 
     x = only_sliced(x, (*args, *kwargs.values()))
     if func is Tensor.new_tensor or not args or type(args[0]) is not torch.Size or args[0] != x.shape:
         return func(parts_of(x.local)[0], *args, **kwargs)
-    return x.like(x.split_.rows.each(lambda _, local: func(local, local.shape, *args[1:], **kwargs), x.local))
+    local = x.split_.rows.each(lambda _, local: func(local, local.shape, *args[1:], **kwargs), x.local)
+    return maybe_leaf(x.like(local))
 
 
 @rule("data_ptr untyped_storage storage __dlpack__")
@@ -54,7 +56,7 @@ def _is_contiguous(func: Any, x: Sliced, memory_format: torch.memory_format = to
     return memory_format == torch.contiguous_format
 
 
-@rule("to type type_as float double half bfloat16 long int short bool byte cpu cuda pin_memory requires_grad_ detach_")
+@rule("to type type_as float double half bfloat16 long int short bool byte cpu cuda pin_memory detach_")
 def _convert(func: Any, x: Tensor, *args: object, **kwargs: object) -> object:
     models = [parts_of(each.local)[0] if type(each) is Sliced else each for each in args]  # Of the type and device.
     result = func(_local(x), *models, **kwargs)
@@ -66,30 +68,42 @@ def _convert(func: Any, x: Tensor, *args: object, **kwargs: object) -> object:
 @rule("contiguous clone detach data zeros_like ones_like full_like empty_like")
 def _copy(func: Any, x: Sliced, *args: object, **kwargs: object) -> Sliced:
     x = only_sliced(x, (*args, *kwargs.values()))
-    return x.like(func(x.local, *args, **kwargs))
+    result = x.like(func(x.local, *args, **kwargs))
+    return maybe_leaf(result) if kwargs else result
 
 
-@rule(Tensor.requires_grad.__set__)  # type: ignore[attr-defined]
-def _set_requires_grad(func: Any, x: Sliced, value: bool) -> None:
-    x.local.requires_grad = value
+@rule("requires_grad_", Tensor.requires_grad.__set__)  # type: ignore[attr-defined]
+def _set_requires_grad(func: Any, x: Sliced, requires_grad: bool = True) -> Sliced:
+    x.local.requires_grad_(requires_grad)
+    return maybe_leaf(x)
 
 
-@rule(Tensor.data.__set__)  # type: ignore[attr-defined]
+class _Data(property):
+    """``Tensor.data`` during a run. torch's setter asks only its target, and would take a facade's null pointer."""
+
+    __name__ = "data"
+
+
+_TORCHS_DATA: Any = Tensor.data
+
+
+def _assign_data(target: Tensor, value: Tensor) -> None:
+    if isinstance(value, Facade) and not isinstance(target, Facade):
+        value.__torch_function__(DATA.__set__, (Tensor, type(value)), (target, value))
+    else:
+        _TORCHS_DATA.__set__(target, value)
+
+
+DATA = _Data(_TORCHS_DATA.__get__, _assign_data)
+rule(DATA.__get__)(_copy)
+
+
+@rule(_TORCHS_DATA.__set__, DATA.__set__)
 def _set_data(func: Any, x: Tensor, value: Tensor) -> None:
-    if type(x) is not Sliced:
-        x.data = plain(value, "data")
-        return
-    need(value.shape == x.shape and value.dtype == x.dtype)
-    x.local.data = part(value, x.split_)
-
-
-@rule("grad")
-def _get_gradient(func: Any, x: Sliced) -> Sliced | None:
-    gradient = x.local.grad
-    return None if gradient is None else x.like(gradient)
-
-
-@rule(Tensor.grad.__set__)  # type: ignore[union-attr]
-def _set_gradient(func: Any, x: Sliced, value: Tensor | None) -> None:
-    x = only_sliced(x)
-    x.local.grad = None if value is None else part(value, x.split_)
+    x = first_sliced([x])  # A plain tensor becomes a view of the gathered value.
+    if value.shape != x.shape:
+        raise ViewError(f"A tensor of the batch gets data of shape {list(value.shape)}, and has {list(x.shape)}.")
+    is_alike = type(value) is Sliced and value.split_ == x.split_
+    x.local.data = part(value, x.split_) if is_alike else part(value, x.split_).clone()
+    x.layout_ = value.layout_ if type(value) is Sliced and is_alike else None
+    x.origin = x.view_.sums.origin

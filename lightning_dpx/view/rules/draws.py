@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from lightning_dpx.view import stream
-from lightning_dpx.view.rules.table import need, only_sliced, rule, writing
+from lightning_dpx.view.rules.table import maybe_leaf, need, only_sliced, rule, writing
 from lightning_dpx.view.tensor import Sliced
 
 _SELU_FLOOR = -1.7580993408473766
@@ -45,7 +45,7 @@ def _draw_like(func: Any, x: Tensor, *, dtype: Any = None, device: Any = None, r
     dtype = dtype or x.dtype
     need(dtype.is_floating_point)
     draw = stream.uniform if func is torch.rand_like else stream.normal
-    return x.like(draw(x, dtype).to(device or x.device).contiguous().requires_grad_(requires_grad))
+    return maybe_leaf(x.like(draw(x, dtype).to(device or x.device).contiguous().requires_grad_(requires_grad)))
 
 
 @rule(Tensor.uniform_)

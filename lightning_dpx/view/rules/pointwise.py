@@ -25,8 +25,10 @@ def on_parts(func: Any, args: tuple[object, ...], kwargs: dict[str, object]) -> 
     x = args[0] if args else None
     if type(x) is Sliced and len(args) < 3 and not kwargs:  # The usual calls, at the least cost.
         other = args[-1]
-        if other is x or type(other) in (int, float):
-            return x.like(func(*[x.local if each is x else each for each in args]))
+        if len(args) == 1:
+            return x.like(func(x.local))
+        if type(other) in (int, float):
+            return x.like(func(x.local, other))
         if type(other) is Sliced and other.split_ == x.split_ and other.ndim == x.ndim:
             return x.like(func(x.local, other.local))
     x = first_sliced((*args, *kwargs.values()))

@@ -15,6 +15,7 @@ from lightning_dpx.view.tensor import Sliced
 
 T = TypeVar("T")
 Arguments = tuple[object, ...]
+_ONLY_INTS = frozenset([int])
 
 
 def _on_ghost(func: Any, shape: Sequence[int], args: Arguments, kwargs: dict[str, object]) -> torch.Size:
@@ -30,7 +31,7 @@ def _remembered(work_out: Callable[..., T]) -> Callable[..., T]:
     def recall(*values: Any) -> T:
         args, kwargs = values[-2:]
         numbers = args[0] if len(args) == 1 and type(args[0]) in (tuple, torch.Size) else args
-        is_key = not kwargs and all(type(each) is int for each in numbers)
+        is_key = not kwargs and _ONLY_INTS.issuperset(map(type, numbers))
         return cached(*values[:-1]) if is_key else work_out(*values)
 
     return recall
@@ -62,7 +63,8 @@ def _reshape(func: Any, x: Tensor, /, *args: object, **kwargs: object) -> Sliced
     x = only_sliced(x)
     old_dim, rows, old_outer, old_inner = x.split_
     shape, dim, outer, inner = _reshaped(func, x.shape, old_dim, old_outer, old_inner, args, kwargs)
-    return x.like(x.local.reshape(shape), Split(dim, rows, outer, inner))
+    is_kept = dim == old_dim and outer == old_outer and inner == old_inner
+    return x.like(x.local.reshape(*shape), None if is_kept else Split(dim, rows, outer, inner))
 
 
 @rule("view_as reshape_as expand_as")

@@ -12,6 +12,7 @@ from lightning_dpx.view.tensor import Sliced
 
 Rule = TypeVar("Rule", bound=Callable[..., object])
 RULES: dict[object, Callable[..., object]] = {}  # Each takes the function, and then its arguments.
+HOLDS_ROWS = "dpx_holds_rows"
 
 
 class NoRuleError(Exception):
@@ -61,7 +62,7 @@ def first_sliced(values: Iterable[object]) -> Sliced:
 
 
 def only_sliced(x: object, others: Iterable[object] = ()) -> Sliced:
-    if type(x) is not Sliced or any(type(other) is Sliced for other in others):
+    if type(x) is not Sliced or (others and Sliced in map(type, others)):
         raise NoRuleError
     return x
 
@@ -109,7 +110,15 @@ def dims_of(x: Tensor, dims: Any) -> list[int]:
     return [dim % x.ndim for dim in dims]
 
 
+def maybe_leaf(x: Sliced) -> Sliced:
+    """For a rule that can switch ``requires_grad`` on. Other leaves of a graph have their gradients summed."""
+    if x.local.requires_grad:
+        vars(x.local)[HOLDS_ROWS] = True
+    return x
+
+
 def writing(x: Sliced) -> Tensor:
     """The rows that an in-place operation is about to change."""
     x.view_.loans.before_writing(x.local)
+    x.origin = x.view_.sums.origin + 1
     return x.local

@@ -1,0 +1,113 @@
+"""The sliced tensor: it has the global shape, and holds this process's rows."""
+
+import math
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from lightning_dpx.comm.group import VIEW
+from lightning_dpx.errors import ViewError
+from lightning_dpx.view.base import Facade, new_facade
+from lightning_dpx.view.collectives import join_rows
+from lightning_dpx.view.layout import Layout
+from lightning_dpx.view.parts import parts_of
+from lightning_dpx.view.split import Split
+
+if TYPE_CHECKING:
+    from lightning_dpx.view.tensor import View
+
+_COPIES = ("_to_copy", "clone", "detach", "alias")  # What torch.tensor and torch.as_tensor call, past Python.
+
+
+@lru_cache(4096)
+def _global_shape(local: torch.Size, dim: int, for_each_row: int, own: int, total: int) -> torch.Size:
+    assert local[dim] == for_each_row * own, (local, dim, for_each_row, own)
+    return torch.Size([*local[:dim], for_each_row * total, *local[dim + 1 :]])
+
+
+class Sliced(Facade):
+    """A tensor of the global batch, of which kernels and the backward see only ``local``, this process's rows.
+
+    dispatch.py gives it its operations.
+    """
+
+    split_: Split  # `split`, `view` and `layout` are Tensor's.
+    view_: "View"
+    origin: int  # See origins.py.
+    layout_: Layout | None = None  # Where too few rows are here to tell it. See thin.py.
+    # Once the view is replicated:
+    whole: Tensor | None = None
+    node: object = None  # While this is the `grad_fn` of `whole`, all of its gradient reaches `local`.
+    has_aliases = False
+    gradient: Tensor | None = None  # Gathered from the rows.
+
+    @staticmethod
+    def __new__(cls, local: Tensor, split: Split, view: "View") -> "Sliced":
+        dim, rows, outer, inner = split
+        shape = _global_shape(local.shape, dim, outer * inner, rows.own, rows.total)
+        self = new_facade(cls, shape, local, view.census)
+        self.split_ = split
+        self.view_ = view
+        sums = view.sums
+        self.origin = sums.origin = sums.origin + 1
+        return self
+
+    def __init__(self, local: Tensor, split: Split, view: "View") -> None:
+        """All is done in ``__new__``."""
+
+    def __len__(self) -> int:
+        return self.global_shape[0]
+
+    def like(self, local: Tensor, split: Split | None = None) -> "Sliced":
+        """A result of an operation on this tensor."""
+        return _new_sliced(Sliced, local, split or self.split_, self.view_)
+
+    def tag(self, doing: str) -> str:
+        return f"{VIEW} {doing} of a tensor of origin {self.origin % 2**32:x}, {self.dtype} {list(self.global_shape)}"
+
+    def gathered(self, doing: str, rows: Tensor | None = None) -> Tensor:
+        """The whole tensor, or the whole of other ``rows`` in its shape, such as its gradient."""
+        view = self.view_
+        view.check_open()
+        whole = join_rows(self.local if rows is None else rows, self.split_, view.rank, self.tag(doing))
+        view.note_gather(doing, whole, self.split_.rows)
+        return whole
+
+    def global_layout(self) -> Layout:
+        split = self.split_
+        local = parts_of(self.local)[0]
+        if self.layout_ is not None:
+            return self.layout_
+        if split.rows.own > 1:
+            return split.global_layout(local)
+        if split.dim == 0 and split.outer == 1:
+            return Layout((math.prod(local.shape[1:]), *local.stride()[1:]), int(local.storage_offset()))
+        return Layout(torch.empty(self.global_shape, device="meta").stride(), 0)
+
+    @property
+    def keeps_gradient(self) -> bool:
+        """Whether autograd leaves a ``.grad`` on the rows."""
+        return self.local.retains_grad or (self.local.is_leaf and self.local.requires_grad)
+
+    def whole_gradient(self) -> Tensor | None:
+        """``.grad``, once the view is replicated."""
+        assert self.whole is not None
+        if not self.keeps_gradient and (self.whole.is_leaf or self.whole.retains_grad):
+            return self.whole.grad
+        return self.gradient
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: object, args: Sequence[Any] = (), kwargs: Any = None) -> object:  # type: ignore[override]
+        if func.overloadpacket.__name__ not in _COPIES:
+            raise ViewError(f"{func} got a sliced tensor past Python, as from TorchScript or a C++ extension.")
+        (x,) = args
+        x.view_.loans.catch_up([x.local])
+        x.view_.sums.origin = x.origin
+        with torch.overrides.enable_reentrant_dispatch():
+            return x.like(func(x.local, **kwargs or {})) if x.whole is None else func(x.whole, **kwargs or {})
+
+
+_new_sliced = Sliced.__new__

@@ -1,9 +1,9 @@
 """Stop runs at random moments, start them again on other device counts, and compare their ends with unbroken runs.
 
-    python tests/soak.py [--kills 20] [--draws 300] [--seed 0] [--no-operators]
+    python tests/soak.py [--kills 20] [--draws 300] [--programs 1000] [--seed 0] [--no-operators]
 
 --kills is for one true script, killed again and again. --draws is for jobs with drawn settings and callbacks.
-Last, the global view's rules meet all of torch's operator samples.
+Last, the global view's rules meet all of torch's operator samples, and the view runs random programs.
 It takes minutes, so pytest does not collect it.
 """
 
@@ -20,7 +20,7 @@ import psutil
 import torch
 from ranks import ROOT, finish, run_script, start_script, survivors
 from restarts import assert_ends_as_unbroken, draw
-from view import operators
+from view import operators, programs
 
 JOB = ROOT / "tests" / "scripts" / "job.py"
 
@@ -78,6 +78,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser()
     parser.add_argument("--kills", type=int, default=20)
     parser.add_argument("--draws", type=int, default=300)
+    parser.add_argument("--programs", type=int, default=1000)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--no-operators", action="store_true")
     given = parser.parse_args()
@@ -85,6 +86,12 @@ if __name__ == "__main__":
     if given.kills:
         repeated_kills(given)
     if not given.no_operators:
-        count, failures = operators.check(seed=given.seed)
-        print(f"Of {count} sliced operator samples, {len(failures)} failed.")
+        found = operators.check(seed=given.seed)
+        print(
+            f"Of {found.compared} sliced operator samples, {len(found.failures)} failed. {found.skipped} were skipped."
+        )
+        assert not found.failures, "\n".join(found.failures)
+    for kind in ("ddp", "dp") if given.programs else ():
+        agreeing, failures = programs.check(kind, range(given.seed, given.seed + given.programs))
+        print(f"Of {given.programs} random programs under dpx_{kind}, {agreeing} agree, and {len(failures)} failed.")
         assert not failures, "\n".join(failures)

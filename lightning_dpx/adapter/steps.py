@@ -241,7 +241,8 @@ class Steps:
 
     def _completed(self, request: BackwardRequest) -> BackwardRequest:
         may_fail = self.trials.tries_batch_sizes or self.views.choice.is_on_trial
-        return replace(request, sync=self._syncs_gradients, may_fail=may_fail)
+        sync = self._syncs_gradients or self._hooks.any_of("on_after_backward")  # That hook may read `.grad`.
+        return replace(request, sync=sync, may_fail=may_fail)
 
     @contextmanager
     def with_backward(self, request: BackwardRequest) -> Iterator[None]:

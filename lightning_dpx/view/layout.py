@@ -1,5 +1,6 @@
 """Lay gathered tensors out in memory as one device has them. Strides decide whether ``reshape`` gives a view."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -36,7 +37,7 @@ def as_aliases(wholes: Sequence[Tensor], layouts: Sequence[Layout], graphs: Sequ
     """
     start = min(layout.offset for layout in layouts)
     memory = wholes[0].new_zeros(max(layout.end(whole.shape) for whole, layout in zip(wholes, layouts)) - start)
-    bases = dict.fromkeys(graphs, memory.data)
+    bases: dict[int, Tensor] = defaultdict(lambda: memory.data)
     members = list(zip(wholes, layouts, graphs))
     for whole, (strides, offset), graph in reversed(members):
         once = whole[tuple(slice(None if step else 1) for step in strides)]  # Without what `expand` repeats.

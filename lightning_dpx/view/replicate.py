@@ -58,11 +58,12 @@ def replicate(tensors: Sequence[tuple[Sliced, Description]], loans: Loans, doing
     for aliases in by_storage.values():
         with torch.inference_mode(aliases[0][0].local.is_inference()), torch.enable_grad():
             _replicate_aliases(aliases, loans, doing)
-    for tensor, description in tensors:
-        if description.has_gradient:
-            fresh = tensor.gathered(doing, tensor.local.grad)
-            tensor.local.grad = None
-            tensor.gradient = fresh if tensor.gradient is None else tensor.gradient + fresh
+    with_gradient = [tensor for tensor, description in tensors if description.has_gradient]
+    for tensor in with_gradient:
+        fresh = tensor.gathered(doing, tensor.local.grad)
+        tensor.gradient = fresh if tensor.gradient is None else tensor.gradient + fresh
+    for tensor in with_gradient:  # Several may have the same rows.
+        tensor.local.grad = None
 
 
 def _replicate_aliases(aliases: Sequence[tuple[Sliced, Description]], loans: Loans, doing: str) -> None:

@@ -25,7 +25,7 @@ ACTIONS = """
     a.mul_(2); a.add_(1); a.zero_(); a.add_(b); a.add_(s.scale); a.clamp_(min=0); a[0] = 3; a[:1] += 1; a[..., 0] *= 2
     a.data.mul_(3); a.detach().add_(1); a.detach().numpy()[..., 0] = 5; s.kept.data = a.detach() * 1
     with torch.no_grad(): a.sub_(1)
-    a.retain_grad(); a.retain_grad(); a.register_hook(s.note(PLACE)); a.register_hook(lambda g: g / (1 + g.norm()))
+    a.retain_grad(); a.retain_grad(); hook(a, s.note(PLACE)); hook(a, lambda g: g / (1 + g.norm()))
     s.trainer.is_global_zero; s.trainer.is_global_zero; s.trainer.is_global_zero; v.pop(PICK); loss = loss + weighed(a)
     s.seen[PLACE] = torch.autograd.grad(loss + weighed(a), a, retain_graph=True)[0]
     weighed(a).backward(retain_graph=True, inputs=[s.shift])
@@ -41,24 +41,33 @@ def weighed(tensor):
     return (tensor.clone() * weights).square().mean()
 
 
+def hook(tensor, function):
+    """torch crashes if the tensor had a hook as a leaf, and has since got a graph as a view."""
+    if "has_hook" not in vars(tensor):
+        tensor.has_hook = True
+        tensor.grad_fn, tensor.register_hook(function)
+
+
 class Program(pl.LightningModule):
-    def __init__(self, lines):
+    """Each step runs the next of ``programs``, and adds to ``results``."""
+
+    def __init__(self, programs):
         super().__init__()
-        self.lines, self.seen, self.values = lines, {}, []
+        self.programs, self.results = programs, []
         self.weight = torch.nn.Parameter(torch.arange(9.0, dtype=torch.float64).cos().view(3, 3))
         self.scale = torch.nn.Parameter(torch.tensor(0.7, dtype=torch.float64))
-        self.shift = torch.tensor([0.1, 0.2, 0.3], dtype=torch.float64, requires_grad=True)  # A leaf, and no parameter.
-        self.kept = torch.zeros((), dtype=torch.float64)
 
     def note(self, place):
         return lambda gradient: self.seen.update({place: gradient.clone()})
 
     def training_step(self, x):
+        self.shift = torch.tensor([0.1, 0.2, 0.3], dtype=torch.float64, requires_grad=True)  # A leaf, and no parameter.
+        self.kept, self.seen = torch.zeros((), dtype=torch.float64), {}
         x = x.clone()
-        names = {"s": self, "torch": torch, "weighed": weighed, "v": [x, x.clone() @ self.weight + 0]}
+        names = {"s": self, "torch": torch, "weighed": weighed, "hook": hook, "v": [x, x.clone() @ self.weight + 0]}
         names["loss"] = self.scale.square()
         del x
-        for line in self.lines:
+        for line in self.programs[len(self.results)]:
             exec(line, names)
             names["a"] = names["b"] = None
         self.values = names["v"]
@@ -68,7 +77,8 @@ class Program(pl.LightningModule):
 
     def on_after_backward(self):
         gradients = [each.grad for each in (*self.values, self.weight, self.scale, self.shift)]
-        self.result = [self.values, gradients, dict(sorted(self.seen.items())), self.kept]
+        gradients = [None if each is None else each.clone() for each in gradients]
+        self.results.append([self.values, gradients, dict(sorted(self.seen.items())), self.kept])
 
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), lr=0)
@@ -80,11 +90,11 @@ def batch_of(rows):
 
 def on_one_device(lines, rows):
     """What torch alone gives."""
-    program = Program(lines)
+    program = Program([lines])
     program.trainer = type("Trainer", (), {"is_global_zero": True})()
     program.training_step(batch_of(rows)).backward()
     program.on_after_backward()
-    return program.result
+    return program.results[0]
 
 
 def draw(seed):
@@ -108,16 +118,29 @@ def draw(seed):
     return lines, rows
 
 
-def _outcome(kind, lines, rows):
-    program = Program(lines)
+def _compared(result, lines, rows):
     try:
-        trainer(kind, 3, {"view": "global"}, max_steps=1).fit(program, DataLoader(batch_of(rows), rows))
-        assert_close(program.result, on_one_device(lines, rows))
-    except ViewError:
-        return "refused"
-    except Exception:
-        return traceback.format_exc(limit=-4)
+        assert_close(result, on_one_device(lines, rows))
+    except AssertionError as error:
+        return str(error)
     return "agrees"
+
+
+def _outcomes(kind, programs):
+    """One fit runs them all, and starts again after each that raises."""
+    found = []
+    while remaining := programs[len(found) :]:
+        model = Program([lines for lines, _ in remaining])
+        data = DataLoader(batch_of(7), batch_sampler=[range(rows) for _, rows in remaining])
+        ending = []
+        try:
+            trainer(kind, 3, {"view": "global"}, max_epochs=1).fit(model, data)
+        except ViewError:
+            ending = ["refused"]
+        except Exception:
+            ending = [traceback.format_exc(limit=-4)]
+        found += [_compared(result, *program) for result, program in zip(model.results, remaining)] + ending
+    return found
 
 
 def check(kind, seeds):
@@ -128,7 +151,7 @@ def check(kind, seeds):
 
     def run_all():
         warnings.simplefilter("ignore")
-        return [_outcome(kind, *program) for program in programs.values()]
+        return _outcomes(kind, list(programs.values()))
 
     by_program = list(zip(*on_ranks(run_all, 3 if kind == "ddp" else 1, timeout=60 + len(programs))))
     failures = [

@@ -1,5 +1,6 @@
 """Measurements beside the race: prediction, the worker tuner, per-sample seeding, dataset size, and memory."""
 
+import os
 import statistics
 import threading
 import time
@@ -9,13 +10,14 @@ from functools import partial
 from itertools import islice
 
 import lightning.pytorch as pl
+import numpy as np
 import torch
 import torch.distributed as dist
 from contenders import CONTENDERS, QUIET, Race, dpx
 from processes import measure, peak_megabytes
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
-from workloads import WORKLOADS, Jpegs, Transformer, Waiting, Workload, tokens, vectors
+from workloads import WORKLOADS, Jpegs, Lookups, Transformer, Waiting, Workload, tokens, vectors
 
 from lightning_dpx import DPXDDPStrategy, find_num_workers
 from lightning_dpx.data.loader_copy import SampleRequest, SeededDataset, request_loader
@@ -103,22 +105,59 @@ def prediction(accelerator: str, ranks: int, rounds: int) -> None:
         print(f"{statistics.median(gains):.2f} ({min(gains):.2f} to {max(gains):.2f}) times as fast as {peer}")
 
 
+class _Transformed(Dataset):
+    def __init__(self, transform: Callable[..., object], sample: object) -> None:
+        self.transform, self.sample = transform, sample
+
+    def __getitem__(self, index: int) -> object:
+        return self.transform(**self.sample) if isinstance(self.sample, dict) else self.transform(self.sample)
+
+
+def _ten_of_albumentations() -> Dataset:
+    os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # Its import would ask the network.
+    import albumentations as al
+
+    steps = [
+        al.RandomResizedCrop((224, 224)),
+        al.HorizontalFlip(),
+        al.VerticalFlip(),
+        al.Rotate(),
+        al.HueSaturationValue(),
+    ]
+    steps += [al.RandomBrightnessContrast(), al.RandomGamma(), al.GaussianBlur(), al.CoarseDropout(), al.Normalize()]
+    image = np.random.default_rng(0).integers(256, size=(256, 256, 3), dtype=np.uint8)
+    return _Transformed(al.Compose(steps), {"image": image})
+
+
+def _ten_of_monai() -> Dataset:
+    from monai import transforms as mt
+
+    steps = [mt.RandSpatialCrop(48), *(mt.RandFlip(0.5, axis) for axis in range(3)), mt.RandRotate90(0.5)]
+    steps += [mt.RandScaleIntensity(0.1, 0.5), mt.RandShiftIntensity(0.1, prob=0.5), mt.RandGaussianNoise(0.2)]
+    steps += [mt.RandAdjustContrast(0.2), mt.NormalizeIntensity()]
+    return _Transformed(mt.Compose(steps), torch.rand(1, 64, 64, 64))
+
+
 def seeding(rounds: int) -> None:
-    dataset, indices = Jpegs(256), list(range(256))
-    seeded = SeededDataset(dataset)
-    plain_times, seeded_times = [], []
-    for _ in range(5 * rounds):
-        for own, load in (
-            (plain_times, lambda: [dataset[index] for index in indices]),
-            (seeded_times, lambda: seeded.__getitems__(SampleRequest(indices, 0, 0))),
-        ):
-            began = time.perf_counter()
-            load()
-            own.append((time.perf_counter() - began) / len(indices) * 1e6)
-    plain, with_seeds = statistics.median(plain_times), statistics.median(seeded_times)
-    print(
-        f"\nA JPEG sample takes {plain:.0f} us, and {with_seeds:.0f} us with its seed ({with_seeds / plain:.2f} times)."
-    )
+    """A sample's CPU time in the strategy's loader and without it, in slices of a usual size."""
+    print("\n| sample | slice | plain | with its seeds | times |\n|---|---|---|---|---|")
+    for name, dataset, rows in (
+        ("one tensor lookup", Lookups(4096), 4096),
+        ("a JPEG with a random crop", Jpegs(32), 32),
+        ("ten transforms of albumentations, 256 x 256", _ten_of_albumentations(), 32),
+        ("ten transforms of MONAI, 64 x 64 x 64", _ten_of_monai(), 4),
+    ):
+        seeded, indices = SeededDataset(dataset), list(range(rows))
+        plain_times, seeded_times = [], []
+        for number in range(30 * rounds):
+            began = time.process_time()
+            [dataset[index] for index in indices]
+            between = time.process_time()
+            seeded.__getitems__(SampleRequest(indices, number, 0))
+            plain_times.append((between - began) / rows * 1e6)
+            seeded_times.append((time.process_time() - between) / rows * 1e6)
+        plain, with_seeds = statistics.median(plain_times), statistics.median(seeded_times)
+        print(f"| {name} | {rows} | {plain:.1f} us | {with_seeds:.1f} us | {with_seeds / plain:.2f} |", flush=True)
 
 
 def dataset_size(accelerator: str, ranks: int, rounds: int) -> None:

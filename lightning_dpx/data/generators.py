@@ -121,7 +121,7 @@ class HeldGenerators:
 
     def refresh(self) -> set[str]:
         """Look again, and return the paths of generators that are new."""
-        if self._holdings is not None and not self._holdings.is_stale:
+        if self._holdings is not None and not self._holdings.may_have_gained(GENERATORS):
             return set()
         self._holdings = Holdings(**{self._name: self._holder})
         known = {id(held.value) for held in self.found}

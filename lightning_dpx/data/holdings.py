@@ -3,9 +3,10 @@
 import argparse
 import sys
 from collections import UserDict, deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from enum import Enum
 from functools import partial
 from itertools import chain
 from operator import is_
@@ -18,10 +19,12 @@ from torch.utils.data import Dataset
 
 PLAIN = (bool, int, float, str, bytes, type(None))
 MOST_ITEMS = 64  # A longer container holds data, unless it begins with a dataset or a transform.
+_MOST_NEW = 256
 _DEEPEST = 16
 _DEEPEST_CALL = 3
 # Their objects are values, and their code keeps nothing that a sample depends on.
 _OPAQUE = sys.stdlib_module_names | {"numpy", "pandas", "pyarrow", "PIL"}
+_LOADING = ("__getitem__", "__getitems__", "__iter__", "__next__", "__call__")
 _LIGHTNING = {"lightning", "pytorch_lightning", "lightning_fabric"}
 _WITHOUT_OWN_GLOBALS = _OPAQUE | _LIGHTNING | {"torch", "lightning_dpx"}
 
@@ -48,7 +51,9 @@ class _Live:
 class Holdings:
     """All values that some objects hold at one moment, nearest first."""
 
-    def __init__(self, **roots: object) -> None:
+    def __init__(self, known: Container[int] = (), /, **roots: object) -> None:
+        """``known`` has the ids of values that need not be looked into."""
+        self._known = known
         self.found: list[Held] = []
         self._views: list[Iterable[object]] = []
         self._lengths: list[tuple[Any, int]] = []
@@ -63,6 +68,7 @@ class Holdings:
                 followed.add(path)
                 self._walk([Held(path, *self._watch(partial(_lightning_attribute, owner, name)).values())])
         self._before = list(chain.from_iterable(self._views))
+        self._ids = self._seen.union(map(id, self._before))
 
     @property
     def is_stale(self) -> bool:
@@ -70,6 +76,14 @@ class Holdings:
         now = list(chain.from_iterable(self._views))
         is_same = len(now) == len(self._before) and all(map(is_, now, self._before))
         return not is_same or any(len(container) != length for container, length in self._lengths)
+
+    def may_have_gained(self, kinds: tuple[type, ...]) -> bool:
+        """Whether a new value of these kinds may be held by now. It looks only into what has been replaced since."""
+        new = [value for value in chain.from_iterable(self._views) if id(value) not in self._ids]
+        if not 0 < len(new) <= _MOST_NEW:
+            return bool(new)
+        found = Holdings(self._ids, **{str(number): value for number, value in enumerate(new)}).found
+        return any(issubclass(type(held.value), kinds) and id(held.value) not in self._ids for held in found)
 
     def _walk(self, level: list[Held]) -> None:
         for _ in range(_DEEPEST):
@@ -86,7 +100,7 @@ class Holdings:
 
     def _parts(self, held: Held) -> list[Held]:
         path, value, in_transform, step = held
-        if id(value) in self._seen:
+        if id(value) in self._seen or id(value) in self._known:
             return []
         self._seen.add(id(value))
         kind = type(value)
@@ -128,8 +142,10 @@ class Holdings:
             self.names |= code.names
             return self._watch(partial(_of_code, value, code))
         is_opaque = _package(kind) in _OPAQUE and kind not in (SimpleNamespace, argparse.Namespace, UserDict)
-        if is_opaque or issubclass(kind, ModuleType | Tensor):
+        if is_opaque or issubclass(kind, ModuleType | Tensor | Enum):
             return {}
+        if _package(kind) == "omegaconf":  # Each node of a config has a dozen attributes beside its value.
+            return self._watch(lambda: {"value": vars(value).get("_content", vars(value).get("_val"))})
         own: Mapping[str, object] = {}
         with suppress(AttributeError):
             own = object.__getattribute__(value, "__dict__")
@@ -214,8 +230,11 @@ def _is_variable(value: object) -> bool:
 
 
 def _methods(kind: type) -> list[FunctionType]:
-    """Without the constructor, which does not run for a sample."""
-    members = (member for name, member in vars(kind).items() if name != "__init__")
+    """Those that may run for a sample. Most of an installed library's do not, and they name much of the library."""
+    is_installed = "-packages" in str(getattr(sys.modules.get(kind.__module__), "__file__", ""))
+    members = (
+        each for name, each in vars(kind).items() if name in _LOADING or not (is_installed or name == "__init__")
+    )
     unwrapped = (each.__func__ if isinstance(each, staticmethod | classmethod) else each for each in members)
     functions = (each.fget if isinstance(each, property) else each for each in unwrapped)
     return [each for each in functions if type(each) is FunctionType]

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.random import mtrand
 
 from lightning_dpx.patching import attributes_set
 from lightning_dpx.seeding import seed_host
@@ -61,8 +62,8 @@ def watch_draws(seed: int) -> Iterator[Watch]:
     watch = Watch()
     python: Any = random.getstate.__self__  # type: ignore[attr-defined]
     with ExitStack() as stack:
-        stack.callback(np.random.set_bit_generator, np.random.get_bit_generator())
-        np.random.set_bit_generator(_NUMPY_BITS)
+        stack.callback(mtrand.set_bit_generator, mtrand.get_bit_generator())
+        mtrand.set_bit_generator(_NUMPY_BITS)
         stack.callback(setattr, python, "__class__", type(python))
         python.__class__ = _PythonRandom
         for module in (torch, torch.random):

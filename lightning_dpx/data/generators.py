@@ -89,7 +89,7 @@ def set_global_states(states: list[Any]) -> None:
 def _seed_from(generator: Any, digest: bytes) -> None:
     """NumPy's default generator takes the 32 bytes as its state, at a tenth of the cost of seeding it."""
     if type(generator) is np.random.Generator and type(generator.bit_generator) is np.random.PCG64:
-        state = {"state": int.from_bytes(digest[:16], "little"), "inc": int.from_bytes(digest[16:], "little") | 1}
+        state: Any = {"state": int.from_bytes(digest[:16], "little"), "inc": int.from_bytes(digest[16:], "little") | 1}
         generator.bit_generator.state = {"bit_generator": "PCG64", "state": state, "has_uint32": 0, "uinteger": 0}
     else:
         reseed(generator, int.from_bytes(digest[:4], "little"))

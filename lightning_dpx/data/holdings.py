@@ -66,7 +66,7 @@ class Holdings:
         while fresh := [each for each in self._named_parts() if each[0] not in followed]:
             for path, owner, name in fresh:
                 followed.add(path)
-                self._walk([Held(path, *self._watch(partial(_lightning_attribute, owner, name)).values())])
+                self._walk([Held(path, self._watch(partial(_lightning_attribute, owner, name))[name])])
         self._before = list(chain.from_iterable(self._views))
         self._ids = self._seen.union(map(id, self._before))
 
@@ -162,6 +162,10 @@ def _package(thing: Any) -> str:
     return str(getattr(thing, "__module__", "")).partition(".")[0]
 
 
+def _is_installed(thing: Any) -> bool:
+    return "-packages" in str(getattr(sys.modules.get(thing.__module__), "__file__", ""))
+
+
 def _slots(value: object) -> dict[str, object]:
     found = {}
     for base in type(value).__mro__:
@@ -209,8 +213,9 @@ class _Code(NamedTuple):
                 if name not in namespace or name.startswith("__"):
                     continue
                 value = namespace[name]
-                if type(value) is FunctionType and depth:
-                    self.add(value, depth - 1)
+                if type(value) is FunctionType:
+                    if depth and (_package(value) == _package(function) or not _is_installed(value)):
+                        self.add(value, depth - 1)
                 elif _is_variable(value):
                     self.places[f"{namespace.get('__name__', '')}.{name}".replace("__mp_", "__")] = namespace, name
                 elif isinstance(value, type | ModuleType) and namespace is function.__globals__:  # As in config.level.
@@ -231,10 +236,8 @@ def _is_variable(value: object) -> bool:
 
 def _methods(kind: type) -> list[FunctionType]:
     """Those that may run for a sample. Most of an installed library's do not, and they name much of the library."""
-    is_installed = "-packages" in str(getattr(sys.modules.get(kind.__module__), "__file__", ""))
-    members = (
-        each for name, each in vars(kind).items() if name in _LOADING or not (is_installed or name == "__init__")
-    )
+    has_all = not _is_installed(kind)
+    members = (each for name, each in vars(kind).items() if name in _LOADING or (has_all and name != "__init__"))
     unwrapped = (each.__func__ if isinstance(each, staticmethod | classmethod) else each for each in members)
     functions = (each.fget if isinstance(each, property) else each for each in unwrapped)
     return [each for each in functions if type(each) is FunctionType]

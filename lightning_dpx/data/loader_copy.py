@@ -91,7 +91,7 @@ class SeededDataset(DatasetProxy):
         vars(self).update(_latest=(load, derive_seed(request.seed, request.position)))
         return load()
 
-    def _seed(self, seed: int) -> None:
+    def _seed_generators(self, seed: int) -> None:
         seed_host(seed)
         set_worker_seed(seed)
         self._held.seed(seed)
@@ -102,7 +102,7 @@ class SeededDataset(DatasetProxy):
 
     def _at_once(self, fetch: Callable[[Any], object], request: SampleRequest) -> object:
         def load() -> object:
-            self._seed(derive_seed(request.seed, request.position))
+            self._seed_generators(derive_seed(request.seed, request.position))
             return fetch(request.indices)
 
         return self._held.run(load)
@@ -110,7 +110,7 @@ class SeededDataset(DatasetProxy):
     def _one_by_one(self, request: SampleRequest, rows: slice) -> list[object]:
         place = self._dataset, request.indices[rows], request.seed, request.position + rows.start
         return self._held.run(
-            lambda: load_with_seeds(*place, self._seed) if self._held.may_draw else self._seeder.load(*place)
+            lambda: load_with_seeds(*place, self._seed_generators) if self._held.may_draw else self._seeder.load(*place)
         )
 
 

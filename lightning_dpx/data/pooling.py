@@ -38,7 +38,7 @@ class Pool:
             self.is_open = False
             self.on_failure()
             return load(slice(0, size))
-        pooled = []
+        pooled: list[object] = []
         for rank, message in enumerate(messages):
             theirs, states = (samples, None) if rank == self.group.rank else pickle.loads(message)
             pooled += theirs

@@ -94,10 +94,10 @@ def _indexed_loader(
     adds_workers = sliced.workers and not loader.num_workers and sliced.length != 0
     mine = sliced.workers, _why_no_workers(loader) if adds_workers else None
     counts, reasons = zip(*context.group.exchange(f"setting up the {name} loader", mine))
-    if reason := next(filter(None, reasons), None):
+    if obstacle := next(filter(None, reasons), None):
         sliced.workers = 0
-        context.notes.add(f"no workers {name}", f"No workers are added to the {name} loader, because {reason}.")
-    sliced.loads_ahead = any(counts) and not reason
+        context.notes.add(f"no workers {name}", f"No workers are added to the {name} loader, because {obstacle}.")
+    sliced.loads_ahead = any(counts) and not obstacle
     return sliced
 
 

@@ -10,7 +10,7 @@ import platform
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count, islice
 from pathlib import Path
@@ -157,8 +157,8 @@ def _measure(sliced: IndexedLoader, order: Order, workers: int, seconds: float, 
     group.barrier("tuning workers")
     try:  # In this process, loading could advance the dataset's state, or open files that workers would then share.
         return in_worker(sliced.loader, partial(time_loading, bool))
-    except Exception:  # Then workers are of no use. If the data itself is at fault, the error comes again in the run.
-        return _Measurement(math.inf, 1.0, _WORKER_BYTES, 0)
+    except Exception:  # Unless the data itself fails here too, it works only without workers.
+        return replace(time_loading(bool), rate=math.inf)
 
 
 def _time_loading(

@@ -115,6 +115,9 @@ HOLDERS = {
     "in containers": lambda: Subset(ConcatDataset([Drawing(lazily, generator=None) for _ in "ab"]), range(8, 24)),
     "albumentations": albumentations,
     "MONAI": with_monai,
+    "MONAI, on its base class": lambda: Drawing(
+        lambda self: self.noise(torch.zeros(1, 4)).double().sum(), noise=monai.transforms.RandGaussianNoise(1.0)
+    ),
 }
 
 
@@ -140,6 +143,17 @@ def test_draws_are_distinct_and_do_not_depend_on_slices_or_workers(name):
 def test_a_generator_that_worker_init_fn_replaces_is_seeded_too():
     make = HOLDERS["NumPy's Generator"]
     assert drawn(make(), 2, num_workers=2, worker_init_fn=seed_by_worker) == drawn(make(), 16)
+
+
+def test_a_spawned_worker_seeds_the_generators_of_its_own_copy():
+    dataset = monai.data.Dataset([torch.zeros(1, 4)] * 2, monai_pipeline())
+
+    def load(workers, context=None):
+        loader = monai.data.DataLoader(dataset, num_workers=workers, multiprocessing_context=context)
+        (batch,) = request_loader(loader, [SampleRequest([0, 1], 0, 0)], num_workers=workers)
+        return batch.tolist()
+
+    assert load(1, "spawn") == load(0)
 
 
 def test_a_generator_that_is_made_from_the_workers_seed_and_dropped():

@@ -4,7 +4,6 @@ Those of its transforms are seeded for each item. Those that the stream holds it
 or ranks may rely on shuffling alike before they split it. So they are seeded once a pass, and alike everywhere.
 """
 
-from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from lightning_dpx.data.generators import HeldGenerators, set_worker_seed, state_checksum
@@ -23,7 +22,7 @@ class PassSeeds(NamedTuple):
 class StreamSeeder:
     """Iterates one stream, in this process or in a worker, with its generators seeded."""
 
-    def __init__(self, stream: Iterable[Any]) -> None:
+    def __init__(self, stream: Any) -> None:
         self.stream = stream
         self._held = HeldGenerators("stream", stream)
         self._inherited: dict[str, int] | None = None

@@ -153,7 +153,12 @@ OTHER_LIBRARIES = {
     "_create_jit_fn": lambda: torch.cuda.jiterator,
     "_sync_ddp _sync_ddp_if_available _all_gather_ddp_if_available": lambda: lightning.fabric.utilities.distributed,
     "_SingleLevelFunction": lambda: torch.autograd.function,
-    "_has_any_global_hook": lambda: torch.nn.modules.module,
+    "_base _post_accumulate_grad_hooks": lambda: torch.ones(1),
+    "_cdata": lambda: torch.ones(1).untyped_storage(),
+    "_storage_Use_Count _functions": lambda: torch._C,
+    "_ops": lambda: torch,
+    "_apply_on_tensors": lambda: torch.utils.hooks.BackwardHook,
+    "_maybe_warn_non_full_backward_hook": lambda: torch.nn.Module,
     "_BatchNorm": lambda: torch.nn.modules.batchnorm,
     "_DropoutNd": lambda: torch.nn.modules.dropout,
     "_pytree": lambda: torch.utils,
@@ -241,7 +246,7 @@ def test_torchdata_marks_a_finished_pass():
 NOT_PINNED = """
     _asdict _replace _make _fields _exit _current_frames _target_ _orig _mask _batch_ _batch_start _batch_end _loss
     _accuracy _as _batched _draws _is_read_again _datasets _iterator_finished _batches_that_stepped
-    _end _epoch_end _batch _getframe _dpx_whole_at _contextlib
+    _end _epoch_end _batch _getframe _dpx_whole_at _contextlib _function
 """
 
 

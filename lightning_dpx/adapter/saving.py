@@ -17,6 +17,7 @@ from lightning_dpx.checkpoint.finite import FiniteGuard
 from lightning_dpx.comm.group import SAVING, Group, remedy_for
 from lightning_dpx.errors import CheckpointError, say, warn
 from lightning_dpx.patching import Patches
+from lightning_dpx.optim.sharding import is_sharded
 from lightning_dpx.supervision.deadlines import if_longer_than
 
 if TYPE_CHECKING:
@@ -94,7 +95,7 @@ class Saver:
             self._group.barrier(SAVING)
 
     def _write(self, checkpoint: Checkpoint, path: str, storage_options: object) -> None:
-        if self._group.broken and {} in checkpoint.get("optimizer_states", ()):
+        if self._group.broken and any(map(is_sharded, self._trainer.optimizers)):  # Its weights may lack a shard too.
             warn(f"Not writing {path}: the optimizer is sharded, and its state went with the rank that failed.")
             return
         if self._group.has_spoiled_weights:

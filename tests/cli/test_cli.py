@@ -272,6 +272,7 @@ def test_own_files_in_any_encoding(encoding):
         ("plan hardware=gpu hardware.devices=1000000000", "at most 65,536"),
         ("plan hardware=gpu_x8 hardware.num_nodes=1000000000", "at most 8,192"),
         ("plan hardware.num_workers=1000000000", "at most 1024"),
+        ("plan data.batch_size=1000000000 strategy.micro_batch_size=1", "limit of 65,536"),
         ("plan hardware=gpu hardware.devices=[1,1]", "different GPU indices"),
         ("verify --devices 1000000000", "limit of 64"),
         ("plan --config-dir nowhere", "nowhere"),

@@ -17,6 +17,9 @@ import lightning.pytorch as pl
 import torch
 import torch.distributed as dist
 from contenders import QUIET
+from lightning_dpx.exact.reports import Log, LogKey
+from lightning_dpx.exact.shares import Weigher
+from lightning_dpx.exact.step_report import Report
 from processes import measure
 from torch import Tensor, nn
 from torch.testing._internal.distributed.fake_pg import FakeStore  # noqa: F401  It registers the backend "fake".
@@ -25,11 +28,11 @@ from torch.utils.data import DataLoader, TensorDataset
 from lightning_dpx import DPXDDPStrategy
 from lightning_dpx.comm.rank import current_rank
 from lightning_dpx.errors import Notes
-from lightning_dpx.exact import step_report
-from lightning_dpx.exact.denominator import Term
-from lightning_dpx.exact.reports import Log, LogKey
-from lightning_dpx.exact.shares import Weigher
-from lightning_dpx.exact.step_report import StepReport
+from lightning_dpx.exact import report as step_report
+from lightning_dpx.exact.logs import Log, LogKey
+from lightning_dpx.exact.report import MicroBatchReport, Report
+from lightning_dpx.slices.report import SliceReport
+from lightning_dpx.slices.shares import Weigher
 from lightning_dpx.supervision import job
 
 _WARM_UP = 10
@@ -77,8 +80,8 @@ def _report_seconds(logs: int) -> float:
     loss = torch.rand(())
     weigh = partial(Weigher(Notes(speaks=False)), step=0)
     began = time.perf_counter()
-    report = StepReport(rank, rank.group.size, weigh)
-    report.add(1, loss, [Term("size", 1)], logged)
+    report = SliceReport(rank, rank.group.size, weigh)
+    report.add(MicroBatchReport(1, loss, [("size", 1)], logged))
     report.send("a step")
     assert len(report.outcome().logs()) == logs
     return time.perf_counter() - began
@@ -145,8 +148,8 @@ def costs(ranks: int, logs: int, steps: int, pause: float = 0) -> Costs:
             (dist, "new_group", lambda **_: dist.group.WORLD),
             (dist, "ProcessGroupGloo", _MirrorTeam),
             (job, "Watchdog", lambda store, *rest: watchdog(_CountingStore(store), *rest)),
-            (StepReport, "send", timed(StepReport.send)),
-            (StepReport, "outcome", timed(StepReport.outcome)),
+            (Report, "send", timed(Report.send)),
+            (Report, "outcome", timed(Report.outcome)),
             (step_report, "reduce_logs", timed(step_report.reduce_logs)),
         ):
             stack.enter_context(patch.object(owner, name, replacement))

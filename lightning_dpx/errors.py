@@ -3,9 +3,14 @@
 import sys
 import warnings
 from collections.abc import Sequence
+from contextvars import ContextVar
 from typing import TextIO
 
+import torch
 from tqdm import tqdm
+
+# Collects every ViewError of the batch under way, because the user's code may catch one and go on.
+view_errors: ContextVar[list["ViewError"] | None] = ContextVar("view_errors", default=None)
 
 
 class DPXError(RuntimeError):
@@ -22,9 +27,18 @@ class ViewError(ConfigurationError):
     def __init__(self, cause: str) -> None:
         super().__init__(cause)
         self.cause = cause
+        if (errors := view_errors.get()) is not None:
+            errors.append(self)
 
     def __str__(self) -> str:
         return f'{self.cause} The global view cannot follow that. To go without it, pass view="slice".'
+
+
+class NeedsSlicesError(ViewError):
+    """A step cannot run under the global view. ``cause`` is the reason for slices, as the plan gives it."""
+
+    def __str__(self) -> str:
+        return f'The global view cannot run this step, because {self.cause}. Change that, or pass view="slice".'
 
 
 class UnknownOptionError(ConfigurationError, TypeError):
@@ -55,6 +69,14 @@ class DPXWarning(UserWarning):
 
 class IdleDevicesWarning(DPXWarning):
     """The result is the same, but some devices add no speed."""
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Whether a GPU's or the CPU's allocator has failed."""
+    if isinstance(error, torch.OutOfMemoryError | MemoryError):
+        return True
+    text = str(error).lower()
+    return "out of memory" in text or "can't allocate memory" in text
 
 
 def warn(message: str, category: type[DPXWarning] = DPXWarning) -> None:

@@ -1,44 +1,39 @@
-"""Whether a stage's steps see the global batch or their slices, and why."""
+"""The choice between the global view and slices, as the plan, checkpoints and loaders see it."""
 
 from dataclasses import dataclass
-from typing import Literal
-
-from lightning_dpx.errors import ConfigurationError
+from typing import Literal, Protocol
 
 ViewName = Literal["global", "slice"]
 
 
-@dataclass(eq=False, kw_only=True)
+@dataclass(frozen=True)
 class ViewChoice:
-    """Of training, or of evaluation. It is alike on all ranks, and only ever changes from the global view to slices."""
+    """The view that a stage's next step gets."""
 
-    is_global: bool
-    may_change: bool = False
+    name: ViewName
     reason: str = ""  # For slices. It follows "because".
-    last_used: ViewName | None = None  # By a finished step of this run, also before a resume.
-    has_passed_trial: bool = False  # In this call.
+    has_run: bool = False  # A step of this stage has finished, maybe before a resume.
 
-    @classmethod
-    def of_option(cls, view: str) -> "ViewChoice":
-        if view == "slice":
-            return cls(is_global=False, reason='of view="slice"')
-        return cls(is_global=True, may_change=view == "auto")
+
+class ViewSelector(Protocol):
+    """What a loader may do with ``step.selector.Selector``: read its mode, and report a reason for slices."""
 
     @property
-    def name(self) -> ViewName:
-        return "global" if self.is_global else "slice"
+    def is_global(self) -> bool: ...
 
     @property
-    def is_on_trial(self) -> bool:
-        return self.is_global and self.may_change and not self.has_passed_trial
+    def is_probing(self) -> bool: ...
 
-    def take_slices(self, reason: str) -> None:
-        if not self.is_global:
-            return
-        if not self.may_change:
-            raise ConfigurationError(
-                f'view="global" cannot show the step one global batch, because {reason}. Change that, or leave the '
-                "option out to take slices."
-            )
-        self.is_global = False
-        self.reason = reason
+    @property
+    def may_change(self) -> bool: ...
+
+    def report(self, reason: str) -> None: ...
+
+
+class AlwaysSlices:
+    """The selector of a loader that is read outside a run."""
+
+    is_global = is_probing = may_change = False
+
+    def report(self, reason: str) -> None:
+        """It has slices already."""

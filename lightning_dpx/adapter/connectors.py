@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import torch
@@ -10,7 +9,7 @@ from torch import Tensor
 from torchmetrics import Metric
 from typing_extensions import override
 
-from lightning_dpx.adapter.grafting import Graft
+from lightning_dpx.adapter.class_swap import SwappedIn
 from lightning_dpx.adapter.hooks import AROUND_TRAINING_STEP, UserHooks
 from lightning_dpx.adapter.progress import Progress
 from lightning_dpx.adapter.results import Logs
@@ -27,10 +26,8 @@ else:
     _CheckpointConnector = _DataConnector = _LoggerConnector = _ResultCollection = object
 
 
-@dataclass(eq=False, repr=False)
-class DataConnector(Graft, _DataConnector):
-    def __init__(self) -> None:
-        """It needs no parts."""
+class DataConnector(SwappedIn, _DataConnector):
+    """Leaves the user's loaders as they are."""
 
     @override
     def _prepare_dataloader(self, dataloader: object, shuffle: bool, mode: object) -> object:
@@ -38,8 +35,9 @@ class DataConnector(Graft, _DataConnector):
         return dataloader
 
 
-@dataclass(eq=False, repr=False, kw_only=True)
-class CheckpointConnector(Graft, _CheckpointConnector):
+class CheckpointConnector(SwappedIn, _CheckpointConnector):
+    """Loads a fit's position, once Lightning has restored its loops."""
+
     resume: Resume
 
     @override
@@ -49,8 +47,9 @@ class CheckpointConnector(Graft, _CheckpointConnector):
             self.resume.load(self._loaded_checkpoint)
 
 
-@dataclass(eq=False, repr=False, kw_only=True)
-class HeldResults(Graft, _ResultCollection):
+class HeldResults(SwappedIn, _ResultCollection):
+    """Sends ``self.log`` calls to ``Logs``, which reduces them before Lightning gets them."""
+
     logs: Logs
 
     @override
@@ -59,9 +58,8 @@ class HeldResults(Graft, _ResultCollection):
         self.logs.hold(self.training, fx, name, value, settings)
 
 
-@dataclass(eq=False, repr=False, kw_only=True)
-class LoggerConnector(Graft, _LoggerConnector):
-    """Lightning calls it right before and after a batch's hooks, and an epoch's."""
+class LoggerConnector(SwappedIn, _LoggerConnector):
+    """Lets the ranks meet after a batch's hooks and after an epoch's, which is when Lightning calls it."""
 
     steps: Steps
     progress: Progress
@@ -69,19 +67,18 @@ class LoggerConnector(Graft, _LoggerConnector):
 
     @override
     def on_batch_start(self, batch: UserBatch, dataloader_idx: int | None = None) -> None:
-        current = self.steps.batch
-        if self.trainer.training and current is not None and current.watched:
-            current.remember(batch)
+        if self.steps.current is not None:
+            self.steps.current.before_hooks(batch)
         super().on_batch_start(batch, dataloader_idx)
 
     @override
     def on_batch_end(self) -> None:
-        current = self.steps.batch
+        current = self.steps.current
         if self.trainer.training:
             self.progress.end_change()
             if self.hooks.any_of(*AROUND_TRAINING_STEP):
                 self.steps.agree("the end of a training batch")
-        elif current is not None and current.watched:
+        elif current is not None and current.batch.hooks.exist:
             self.steps.agree(f"the end of a {'test' if self.trainer.testing else 'validation'} batch")
         self.steps.release()
         super().on_batch_end()

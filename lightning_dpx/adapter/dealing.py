@@ -21,12 +21,11 @@ from lightning_dpx.adapter.steps import Steps
 from lightning_dpx.comm.group import SoloGroup
 from lightning_dpx.comm.rank import Forward, Rank, acting_as
 from lightning_dpx.data.sliced_loader import GlobalBatch
-from lightning_dpx.exact.logs import Reduced
-from lightning_dpx.exact.reports import Log
-from lightning_dpx.exact.step_report import exchange_logs
+from lightning_dpx.exact.logs import Log, Reduced
+from lightning_dpx.exact.report import exchange_logs
 from lightning_dpx.parallel.base import Parallelism
 from lightning_dpx.seeding import Place, derive_seed, seed_all, seed_device, seed_host
-from lightning_dpx.step.draws import warning_of_draws
+from lightning_dpx.slices.draws import warning_of_draws
 from lightning_dpx.step.engine import different_batches_error
 from lightning_dpx.step.framework import Framework
 
@@ -90,27 +89,19 @@ def index_for_hooks(loop: DealingLoop, dataloader_idx: int) -> int | None:
     return dataloader_idx if loop.num_dataloaders > 1 else None
 
 
+@dataclass(eq=False)
 class Dealer:
     """Stands in for a loop's own step. The transfer, the batch hooks and the step run only where the batch is."""
 
-    def __init__(
-        self,
-        trainer: Trainer,
-        *,
-        parallelism: Parallelism,
-        framework: Framework,
-        steps: Steps,
-        logs: Logs,
-        signals: Signals,
-        hooks: UserHooks,
-    ) -> None:
-        self._trainer = trainer
-        self._parallelism = parallelism
-        self._framework = framework
-        self._steps = steps
-        self._logs = logs
-        self._signals = signals
-        self._hooks = hooks
+    _trainer: Trainer
+    _parallelism: Parallelism
+    _framework: Framework
+    _steps: Steps
+    _logs: Logs
+    _signals: Signals
+    _hooks: UserHooks
+
+    def __post_init__(self) -> None:
         self._round: list[DealtBatch] = []  # A batch for each device, not yet run.
         self._waiting: list[DealtBatch] = []  # All batches since the last exchange.
         self._outcomes: list[Outcome] = []  # Of this process's among them.

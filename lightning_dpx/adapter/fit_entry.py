@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from lightning_dpx.adapter import callbacks
+from lightning_dpx.adapter.choosing import Selectors
 from lightning_dpx.adapter.loaders import Loaders
 from lightning_dpx.adapter.optimizers import Optimizers
 from lightning_dpx.adapter.progress import Progress
@@ -18,7 +19,6 @@ from lightning_dpx.call_seeds import Seeds
 from lightning_dpx.checkpoint.entry import Entry, Tensors
 from lightning_dpx.checkpoint.pruning import pruned_names, pruning_state
 from lightning_dpx.comm.group import SAVING, Group
-from lightning_dpx.step.views import Views
 
 if TYPE_CHECKING:
     from lightning.pytorch import LightningModule, Trainer
@@ -38,9 +38,9 @@ class FitEntry:
         optimizers: Optimizers,
         seeds: Seeds,
         devices: int,
-        views: Views,
+        selectors: Selectors,
     ) -> None:
-        self._views = views
+        self._selectors = selectors
         self.optimizers = optimizers
         self._trainer = trainer
         self._module = module
@@ -89,7 +89,7 @@ class FitEntry:
         loaders = self._loaders.training
         lacks_streams = group.broken and any(each.verdict == "sharded" and each.has_own_state for each in loaders)
         scalars = {name: float(value) for name, value in values.callback_metrics.items() if is_scalar(value)}
-        choices = {"training": self._views.training, "evaluation": self._views.evaluation}
+        choices = {"training": self._selectors.training.choice, "evaluation": self._selectors.evaluation.choice}
         entry = Entry(
             seed=seeds.base,
             call_seed=seeds.call,
@@ -103,7 +103,7 @@ class FitEntry:
             epoch_logs=[_plain(running) for running in values.logs],
             callback_metrics=scalars,
             has_metrics=not lacks_metrics,
-            views={stage: choice.last_used for stage, choice in choices.items() if choice.last_used},
+            views={stage: choice.name for stage, choice in choices.items() if choice.has_run},
         )
         return entry, tensors
 

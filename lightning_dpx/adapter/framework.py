@@ -8,9 +8,15 @@ from typing import TYPE_CHECKING, cast
 import torch
 from torch import Tensor, nn
 
+from lightning_dpx.adapter.choosing import has_compiled_code
+from lightning_dpx.adapter.hooks import batch_hooks_of, is_users
+from lightning_dpx.adapter.namespace import all_callbacks
+from lightning_dpx.adapter.optimizers import Optimizers
+from lightning_dpx.adapter.reading import Reading, is_projects
 from lightning_dpx.data.sliced_loader import UserBatch
 from lightning_dpx.devices import as_current
 from lightning_dpx.step.framework import BackwardRequest
+from lightning_dpx.step.snapshot import STATEFUL, Snapshot
 
 if TYPE_CHECKING:
     from lightning.pytorch import LightningModule, Trainer
@@ -28,9 +34,17 @@ def fields_of_a_replica(device: torch.device) -> dict[str, object]:
     return {"_device": device, "_metric_attributes": None, "_current_fx_name": None}
 
 
+def _is_state(value: object) -> bool:
+    """Whether a global may be where a step counts its calls or keeps results. A library's objects are left alone."""
+    return isinstance(value, STATEFUL) or (is_projects(type(value).__module__) and not isinstance(value, type))
+
+
 class LightningFramework:
-    def __init__(self, trainer: Trainer) -> None:
+    """Lightning's side of ``step.framework.Framework``."""
+
+    def __init__(self, trainer: Trainer, optimizers: Optimizers) -> None:
         self._trainer = trainer
+        self._optimizers = optimizers
         self._precision = trainer.precision_plugin
         self._has_called_before_backward = False
 
@@ -62,6 +76,30 @@ class LightningFramework:
         cast("LightningModule", module)._current_fx_name = hook  # self.log asks its own module, which may be a replica.
         with getattr(self._precision, _STEP_CONTEXTS[hook])():
             return getattr(module, hook)(*args)
+
+    def leave_step(self) -> None:
+        """Undo what a step that has failed leaves behind in Lightning."""
+        self._trainer.lightning_module._current_fx_name = None
+        self._has_called_before_backward = False
+
+    def snapshot(self, hook: str) -> Snapshot:
+        trainer = self._trainer
+        module = trainer.lightning_module
+        callbacks = [each for each in all_callbacks(trainer) if is_users(type(each))]
+        hooks = [getattr(module, hook), *(getattr(*each) for each in batch_hooks_of(trainer, hook))]
+        variables = Reading(hooks, [module, *callbacks], follows_objects=False).variables
+        values = (variable.get() for variable in variables)
+        roots = [module, *callbacks, *variables, *filter(_is_state, values)]
+
+        of_optimizers: list[object] = [config.scheduler for config in trainer.lr_scheduler_configs]
+        of_optimizers += [optimizer.param_groups for optimizer in trainer.optimizers]  # A step may set the rate.
+        steps_optimizers = hook == "training_step" and not module.automatic_optimization
+        if steps_optimizers:
+            of_optimizers += [*trainer.optimizers, self._optimizers.steps, getattr(self._precision, "scaler", None)]
+        return Snapshot(roots, of_optimizers, with_weights=steps_optimizers)
+
+    def has_compiled_code(self) -> bool:
+        return has_compiled_code(self._trainer.lightning_module)
 
     def default_dtype(self) -> AbstractContextManager[object]:
         return self._precision.tensor_init_context()

@@ -5,10 +5,13 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, TypeGuard
+from types import FunctionType, MethodType
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 from lightning_dpx.adapter.namespace import NAMESPACES, all_callbacks, callbacks_of, find
-from lightning_dpx.step.reading import uses_arguments
+from lightning_dpx.adapter.reading import uses_arguments
+from lightning_dpx.patching import Override
+from lightning_dpx.step.base import BatchHooks
 
 if TYPE_CHECKING:
     from lightning.pytorch import LightningModule, Trainer
@@ -28,9 +31,7 @@ AROUND_TRAINING_STEP = (
     "lr_scheduler_step",
 )
 BEFORE_VALIDATION = ("on_validation_model_eval", "on_validation_start", "on_validation_epoch_start")
-_AROUND_OTHER_STEPS = tuple(
-    f"on_{stage}_batch_{end}" for stage in ("validation", "test", "predict") for end in ("start", "end")
-)
+_STAGES = {"training_step": "train", "validation_step": "validation", "test_step": "test", "predict_step": "predict"}
 _TRANSFER = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 _LIGHTNINGS_MODULES = tuple(f"{namespace}." for namespace in NAMESPACES)
 
@@ -40,51 +41,62 @@ class UserHooks:
 
     def __init__(self) -> None:
         self._names: set[str] = set()
-        self._using_batch: set[str] = set()
-        self._using_outputs: set[str] = set()
+        self._around: dict[str, BatchHooks] = {}
 
     def scan(self, trainer: Trainer) -> None:
         """Call once all callbacks are known."""
-        module = trainer.lightning_module
-        for holder in (module, *all_callbacks(trainer)):
-            for name in (*AROUND_TRAINING_STEP, *BEFORE_VALIDATION, *_AROUND_OTHER_STEPS):
-                if not is_users(hook := getattr(holder, name, None)):
-                    continue
+        holders = (trainer.lightning_module, *all_callbacks(trainer))
+        names = (*AROUND_TRAINING_STEP, *BEFORE_VALIDATION)
+        self._names = {name for holder in holders for name in names if is_users(getattr(holder, name, None))}
+        for step in _STAGES:
+            use_batch = bool(callbacks_of(trainer, "ThroughputMonitor"))  # It hands the batch to the user's code.
+            use_outputs = False
+            for holder, name in (hooks := batch_hooks_of(trainer, step)):
                 self._names.add(name)
-                first = 0 if holder is module else 2  # A callback's start with the Trainer and the module.
-                is_end = name.endswith("_batch_end")  # Then the outputs come before the batch.
-                if is_end and uses_arguments(hook, [first]):
-                    self._using_outputs.add(name)
-                if "_batch_" in name and uses_arguments(hook, [first + is_end]):
-                    self._using_batch.add(name)
-        if callbacks_of(trainer, "ThroughputMonitor"):  # It hands the batch to the user's code.
-            self._using_batch.update(f"on_{stage}_batch_end" for stage in ("train", "validation", "test"))
+                first = 0 if holder is holders[0] else 2  # A callback's start with the Trainer and the module.
+                is_end = name.endswith("_end")  # Then the outputs come before the batch.
+                use_outputs |= is_end and uses_arguments(getattr(holder, name), [first])
+                use_batch |= uses_arguments(getattr(holder, name), [first + is_end])
+            self._around[step] = BatchHooks(bool(hooks), use_batch, use_outputs)
 
-    def use_batches(self, stage: str) -> bool:
-        """Whether any does something with a batch, and is not only called with it."""
-        return not self._using_batch.isdisjoint((f"on_{stage}_batch_start", f"on_{stage}_batch_end"))
-
-    def use_outputs(self, stage: str) -> bool:
-        return f"on_{stage}_batch_end" in self._using_outputs
+    def around(self, step: str) -> BatchHooks:
+        return self._around[step]
 
     def any_of(self, *names: str) -> bool:
         return not self._names.isdisjoint(names)
 
-    def watch_batches(self, stage: str) -> bool:
-        return self.any_of(f"on_{stage}_batch_start", f"on_{stage}_batch_end")
+
+def hook_holders(trainer: Trainer) -> list[object]:
+    """The module, the callbacks, and the datamodule if there is one."""
+    return [trainer.lightning_module, *all_callbacks(trainer), *filter(None, [vars(trainer)["datamodule"]])]
+
+
+def batch_hooks_of(trainer: Trainer, step: str) -> list[tuple[object, str]]:
+    """The user's batch-start and batch-end hooks around a step, as their holders and names."""
+    names = [f"on_{_STAGES[step]}_batch_{end}" for end in ("start", "end")]
+    holders = (trainer.lightning_module, *all_callbacks(trainer))
+    return [(holder, name) for holder in holders for name in names if is_users(getattr(holder, name, None))]
 
 
 def has_transfer_hooks(trainer: Trainer) -> bool:
+    """Whether the module or the datamodule has a hook of the user's for bringing batches to the device."""
     holders = (trainer.lightning_module, vars(trainer)["datamodule"])
     return any(is_users(getattr(holder, name, None)) for holder in holders for name in _TRANSFER)
 
 
 def is_users(hook: object) -> TypeGuard[Callable[..., object]]:
-    return callable(hook) and not _origin(getattr(hook, "__wrapped__", hook)).startswith(_LIGHTNINGS_MODULES)
+    """Whether a hook or a class was written outside Lightning."""
+    return callable(hook) and not _origin(hook).startswith(_LIGHTNINGS_MODULES)
 
 
-def _origin(function: object) -> str:
-    return getattr(function, "__module__", None) or ""
+def _origin(hook: Any) -> str:
+    """The module in which its code stands. ``functools.wraps`` can give a function any other's ``__module__``."""
+    if isinstance(hook, type):
+        return hook.__module__
+    function = hook.__func__ if isinstance(hook, MethodType) else hook
+    module = function.__globals__.get("__name__", "") if isinstance(function, FunctionType) else ""
+    is_decorator = isinstance(hook, Override) or module.startswith(("lightning_utilities.", "torch."))
+    return _origin(function.__wrapped__) if is_decorator and hasattr(function, "__wrapped__") else module
 
 
 def overrides(holder: object, name: str) -> bool:
@@ -99,6 +111,7 @@ def takes_iterator(module: object, hook: str) -> bool:
 
 
 def call_callbacks(trainer: Trainer, name: str, *args: object) -> None:
+    """Call a hook on all callbacks, as Lightning does."""
     find(trainer, "trainer.call._call_callback_hooks")(trainer, name, *args)
 
 
@@ -118,4 +131,5 @@ def as_in_hook(module: LightningModule, name: str) -> Iterator[None]:
 
 
 def has_compiled_steps(module: object) -> bool:
+    """Whether the LightningModule itself was given to ``torch.compile``."""
     return getattr(module, "_compiler_ctx", None) is not None

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING
 
 from torch.utils._pytree import tree_unflatten
 
+from lightning_dpx.adapter.choosing import Selectors
 from lightning_dpx.adapter.hooks import takes_iterator
 from lightning_dpx.call_seeds import HookSeeder
 from lightning_dpx.data.routing import own_batch_size, slice_loader
 from lightning_dpx.data.sliced_loader import Context, SlicedLoader
 from lightning_dpx.errors import ConfigurationError
-from lightning_dpx.step.views import Views
-from lightning_dpx.view_choice import ViewChoice
+from lightning_dpx.step.selector import Selector
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
@@ -27,12 +27,12 @@ STEP_OF_STAGE = {"train": "training_step", "val": "validation_step", "test": "te
 
 
 class Loaders:
-    def __init__(self, trainer: Trainer, context: Context, seeder: HookSeeder, views: Views) -> None:
+    def __init__(self, trainer: Trainer, context: Context, seeder: HookSeeder, selectors: Selectors) -> None:
         self.by_stage: dict[str, list[SlicedLoader]] = {}
         self._trainer = trainer
         self._context = context
         self._seeder = seeder
-        self._views = views
+        self._selectors = selectors
         self._stage = "train"
         self._replaces_stage = False  # The next loader is the first of a new set.
         self._divided: int | None = None
@@ -57,7 +57,7 @@ class Loaders:
                 'strategy "ddp".'
             )
         if fetches_itself:
-            self._choice(stage).take_slices(f"{STEP_OF_STAGE[stage]} fetches its own batches")
+            self._selector(stage).report(f"{STEP_OF_STAGE[stage]} fetches its own batches")
         reloads = vars(trainer)["reload_dataloaders_every_n_epochs"]
         self._seeder.seed("loader", stage, trainer.current_epoch if reloads else 0)
         self._stage = stage
@@ -83,7 +83,7 @@ class Loaders:
             self.close(stage)
         if isinstance(loader, SlicedLoader):  # From a CombinedLoader that is read again.
             loader = loader.loader
-        context = replace(self._context, view=self._choice(stage))
+        context = replace(self._context, view=self._selector(stage))
         if stage != "train" and self.training:
             context = replace(context, measured_workers=self.training[0].workers)
         known = self.by_stage.setdefault(stage, [])
@@ -92,8 +92,8 @@ class Loaders:
         known.append(slice_loader(loader, name, context, opted_out=opted_out, declared=self._declared(stage, loader)))
         return known[-1]
 
-    def _choice(self, stage: str) -> ViewChoice:
-        return self._views.training if stage == "train" else self._views.evaluation
+    def _selector(self, stage: str) -> Selector:
+        return self._selectors.training if stage == "train" else self._selectors.evaluation
 
     def _declared(self, stage: str, loader: object) -> int | None:
         """The batch size that the project declares, if its loaders have that size divided by the world size."""

@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 
 from lightning_dpx.adapter.averaging import ValidationWeights
 from lightning_dpx.adapter.hooks import UserHooks, as_in_hook, has_compiled_steps, has_transfer_hooks
-from lightning_dpx.adapter.namespace import callbacks_of, find
+from lightning_dpx.adapter.namespace import callbacks_of
 from lightning_dpx.adapter.optimizers import Optimizers
 from lightning_dpx.adapter.progress import Progress
 from lightning_dpx.adapter.saving import Saver
@@ -23,7 +23,6 @@ from lightning_dpx.adapter.signals import Signals
 from lightning_dpx.adapter.steps import Steps
 from lightning_dpx.comm.rank import Rank
 from lightning_dpx.patching import Patches
-from lightning_dpx.step.views import Views
 from lightning_dpx.view.pending import Pending
 
 if TYPE_CHECKING:
@@ -35,7 +34,7 @@ def start_with(trainer: Trainer, start: Callable[..., object], patches: Patches)
     patches.wrap(trainer, "_run", start)
 
 
-def for_every_call(trainer: Trainer, signals: Signals, home: Rank, views: Views, patches: Patches) -> None:
+def for_every_call(trainer: Trainer, signals: Signals, home: Rank, steps: Steps, patches: Patches) -> None:
     def for_one_rank(count: Callable[[object], int], batch: object) -> float:
         """The monitor multiplies by the world size."""
         return count(batch) / home.group.size if home.has_global_view else count(batch)
@@ -52,8 +51,8 @@ def for_every_call(trainer: Trainer, signals: Signals, home: Rank, views: Views,
     if home.group.size > 1:
         patches.wrap(module, "_LightningModule__to_tensor", _as_logged)
     if has_transfer_hooks(trainer):
-        patches.wrap(module, "_on_before_batch_transfer", views.through)
-        patches.wrap(module, "_apply_batch_transfer_handler", views.through)
+        patches.wrap(module, "_on_before_batch_transfer", steps.transfer)
+        patches.wrap(module, "_apply_batch_transfer_handler", steps.transfer)
     if has_compiled_steps(module):  # Dynamo fails on the signature check inside self.log.
         patches.replace(module, "log", torch.compiler.disable(module.log))
 
@@ -63,21 +62,6 @@ def _as_logged(lightnings: Callable[..., object], value: object, name: str) -> o
     if type(value) is Pending and value.value is None and value.ndim == 0:
         return value.sums.detached_copy(value)
     return lightnings(value, name)
-
-
-def _asking_once(ask: Callable[..., bool]) -> Callable[..., bool]:
-    """Lightning reads the signature of ``training_step`` anew for each batch, and in each call of ``self.log``."""
-    latest: tuple[object, bool] = (None, False)
-
-    def ask_unless_known(*args: object, **kwargs: object) -> bool:
-        nonlocal latest
-        question, answer = latest
-        if question != (args, kwargs):
-            answer = ask(*args, **kwargs)
-            latest = (args, kwargs), answer
-        return answer
-
-    return ask_unless_known
 
 
 def for_fit(
@@ -123,19 +107,17 @@ def for_fit(
             return read(*args)
 
     def with_trained_weights(save: Callable[..., None], *args: object, **kwargs: object) -> None:
-        steps.views.settle("a checkpoint")
+        if steps.current is not None:
+            steps.current.gather_live_tensors("a checkpoint")
         with validation_weights.trained():
             save(*args, **kwargs)
 
-    for name in ("core.module", "loops.training_epoch_loop"):
-        asker = find(trainer, name)
-        patches.replace(asker, "is_param_in_hook_signature", _asking_once(asker.is_param_in_hook_signature))
     patches.after(module, "on_train_epoch_end", after_epoch_hooks)
     patches.wrap(trainer.precision_plugin, "_after_closure", before_update)
     patches.wrap(trainer, "save_checkpoint", with_trained_weights)
     saver.save_again_after_validation(patches)
     for callback in trainer.checkpoint_callbacks:
-        if hooks.watch_batches("train"):
+        if hooks.around("training_step").exist:
             patches.wrap(callback, "on_train_batch_end", save_after_the_module)
         if getattr(callback, "save_last", None) == "link":
             patches.wrap(callback, "_link_checkpoint", link_unless_diverged)

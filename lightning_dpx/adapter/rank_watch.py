@@ -1,40 +1,48 @@
 """Notice when the user's code asks for its rank, or talks to the other ranks itself."""
 
+from __future__ import annotations
+
 import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from types import FrameType
+from typing import TYPE_CHECKING
 
 import torch.distributed as dist
 from lightning_utilities.core.rank_zero import rank_zero_only
 
+from lightning_dpx.adapter.choosing import JOINING, Selectors, step_names_collectives
+from lightning_dpx.adapter.reading import FRAMEWORKS
+from lightning_dpx.errors import ConfigurationError, NeedsSlicesError
 from lightning_dpx.parallel.base import Parallelism
 from lightning_dpx.patching import attributes_set
-from lightning_dpx.step.parts_check import CannotCheckError
-from lightning_dpx.step.views import Views
+from lightning_dpx.slices.check import CannotCheckError
+from lightning_dpx.step.base import Step
 
-_JOINING = ("all_reduce", "all_gather", "all_to_all", "gather", "reduce", "scatter", "send", "recv", "isend", "irecv")
-_WRAPPERS = ("gather_all_tensors", "_sync_ddp", "_sync_ddp_if_available", "_all_gather_ddp_if_available")
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
+
 _QUESTIONS = ("get_rank", "get_world_size")
 _PROPERTIES = ("global_rank", "local_rank", "world_size", "_before_rank_is_read")
-_LIBRARIES = ("torch.", "lightning.", "pytorch_lightning.", "lightning_", "torchmetrics.")
 # The user's code under these handles gradients or data, and no rows of a step.
 _NOT_OF_STEPS = ("torch.optim.", "lightning_dpx.parallel.", "lightning_dpx.data.", "lightning_dpx.adapter.loaders")
-
-
-def is_collective(function: Callable[..., object]) -> bool:
-    """Of those that join what the ranks have. A barrier or a broadcast counts no row twice."""
-    is_torchs = (function.__module__ or "").startswith("torch.distributed") and function.__name__.startswith(_JOINING)
-    return is_torchs or function.__name__ in _WRAPPERS
+# Collectives that need one shape on all ranks, and the argument that has it.
+_EVEN = {"all_gather": "tensor", "all_gather_into_tensor": "input_tensor", "all_gather_single": "input_tensor"}
+_EVEN |= dict.fromkeys(("all_reduce", "gather", "reduce"), "tensor")
+_ASKING = "code that asks for its rank"
 
 
 def _module_of(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__", ""))
 
 
+def _is_users(frame: FrameType) -> bool:
+    return _module_of(frame).partition(".")[0] not in FRAMEWORKS
+
+
 class _WatchedRank(int):
-    """``@rank_zero_only`` and a logger's ``experiment`` compare this with 0."""
+    """The rank that ``@rank_zero_only`` and a logger's ``experiment`` compare with 0. It reports each comparison."""
 
     on_read: Callable[[], None]
     __hash__ = int.__hash__
@@ -49,96 +57,151 @@ class _WatchedRank(int):
 
 
 class RankWatch:
-    def __init__(self, views: Views, parallelism: Parallelism) -> None:
-        self._views = views
-        self._parallelism = parallelism
+    """Tells the step and the selectors of code that is written for ranks, and refuses what would go wrong."""
+
+    def __init__(
+        self, trainer: Trainer, parallelism: Parallelism, selectors: Selectors, step: Callable[[], Step | None]
+    ) -> None:
+        self._trainer = trainer
+        self._group = parallelism.group
+        self._home = parallelism.home
+        self._selectors = selectors
+        self._step = step
+        self._has_collectives: dict[str, bool] = {}  # By the name of the step.
         self._thread = threading.get_ident()
         self._rank = _WatchedRank(parallelism.group.rank)
-        self._rank.on_read = self.before_asking_if_first
+        self._rank.on_read = self._before_asking_if_first
 
     def of_decorators(self) -> AbstractContextManager[None]:
-        """For the length of a batch."""
+        """Watch ``@rank_zero_only``, for the length of a batch."""
         return attributes_set(rank_zero_only, {"rank": self._rank})
 
     @contextmanager
     def of_collectives(self) -> Iterator[None]:
-        """Each of torch's asks this first, also where a project has imported it by name."""
+        """Watch torch's collectives. Each asks this function first, also where a project has imported it by name."""
         if not dist.is_available():
             yield
             return
         is_outsider = dist.distributed_c10d._rank_not_in_group
 
         def watched(group: dist.ProcessGroup | None) -> bool:
-            self._before_torch_distributed(sys._getframe(1))
+            self._before_torch_distributed(sys._getframe(1), group)
             return is_outsider(group)
 
         with attributes_set(dist.distributed_c10d, {"_rank_not_in_group": watched}):
             yield
 
+    def needs_all_ranks(self, hook: str) -> bool:
+        """Whether a step or its batch hooks name a collective, or have called one. All ranks must ask."""
+        if self._group.size == 1:
+            return False
+        if hook not in self._has_collectives:
+            self._has_collectives[hook] = step_names_collectives(self._trainer, hook)
+        return any(self._group.exchange("looking for collectives", self._has_collectives[hook]))
+
     def _is_on_main_thread(self) -> bool:
         if threading.get_ident() != self._thread:
             return False
-        if self._parallelism.home.is_checking:
+        if self._home.is_checking:
             raise CannotCheckError
         return True
 
-    def before_asking_if_first(self) -> None:
-        if self._is_on_main_thread() and self._views.is_watching:
-            self._views.settle("code that asks for its rank")
+    def _live_step(self) -> Step | None:
+        """The step, if the code that runs now may use its sliced tensors."""
+        step = self._step()
+        return step if step is not None and self._is_on_main_thread() and step.has_live_rows else None
+
+    # Reads of the rank
+
+    def _before_asking_if_first(self) -> None:
+        if step := self._live_step():
+            step.gather_live_tensors(_ASKING)
 
     def before_reading(self, name: str) -> None:
-        """``name`` is that of the strategy's property."""
-        if not (self._views.is_watching or self._parallelism.home.is_checking):
+        """Call from the strategy's property of this name."""
+        step = self._step()
+        if step is None or not (step.has_live_rows or self._home.is_checking):
             return
         frame = sys._getframe(1)
         while frame.f_back is not None and frame.f_code.co_name in _PROPERTIES:
             frame = frame.f_back
-        if not _module_of(frame).startswith(_LIBRARIES) and self._is_on_main_thread():
-            self._for_ranks(f"the step reads {name}", settles=name != "world_size")
-        elif name != "world_size":
-            self.before_asking_if_first()
+        if _is_users(frame) and self._is_on_main_thread():
+            step.note_rank_code(f"the step reads {name}", in_forward_only=True)
+        if name != "world_size":
+            self._before_asking_if_first()
 
-    def _for_ranks(self, reason: str, *, settles: bool) -> None:
-        views = self._views
-        if views.choice.may_change and self._parallelism.home.forward.logs is not None:
-            views.notice(reason)
-        if settles:
-            views.settle("code that asks for its rank")
+    # Collectives
 
-    def _before_torch_distributed(self, frame: FrameType) -> None:
-        views = self._views
-        if not (views.choice.is_global or views.evaluation.is_global or self._parallelism.home.is_checking):
+    def _before_torch_distributed(self, innermost: FrameType, group: dist.ProcessGroup | None) -> None:
+        called = _called_by_user(innermost)
+        if called is None or not self._is_on_main_thread():
             return
-        name = _called_by_user(frame)
-        if name is None or not self._is_on_main_thread():
-            return
+        name = called.f_code.co_name
         if name in _QUESTIONS:
-            if views.is_watching:
-                self._for_ranks(f"the step calls {name}", settles=name == "get_rank")
-        elif views.is_watching and views.choice.may_change and name.startswith((*_JOINING, "broadcast")):
-            views.notice(f"the step calls the collective {name}")
-        elif name.startswith(_JOINING):
-            self._between_steps(name)
+            if step := self._live_step():
+                step.note_rank_code(f"the step calls {name}", in_forward_only=True)
+            if name == "get_rank":
+                self._before_asking_if_first()
+        elif name.startswith((*JOINING, "broadcast", "barrier", "monitored_barrier")):
+            is_of_all_ranks = self._group.size > 1 and group in (None, dist.group.WORLD)
+            if is_of_all_ranks and self._home.apart:
+                raise _idle_ranks_error(name)
+            self._before_collective(name, repeats_count=_repeats_count(called))
+            if is_of_all_ranks and called is innermost and name in _EVEN and not self._home.has_global_view:
+                self._require_one_shape(name, tuple(called.f_locals[_EVEN[name]].shape))
 
-    def _between_steps(self, name: str) -> None:
-        views = self._views
-        choices = [choice for choice in (views.training, views.evaluation) if choice.is_global]
-        for choice in choices:
-            if choice.may_change:
-                choice.take_slices(f"the project calls the collective {name}")
-        if any(choice.last_used == "global" for choice in choices) and self._parallelism.group.size > 1:
-            then = "The next steps take slices. Pass" if choices[0].may_change else "Pass"
-            self._parallelism.notes.warn(
-                "own collective",
-                f"The project calls the collective {name} under the global view, where every rank has all rows. So a "
-                f'value that it has just gathered or summed is too large. {then} view="slice" to have slices from the '
-                "start.",
+    def _before_collective(self, name: str, *, repeats_count: bool) -> None:
+        """``repeats_count``: its result is too large if every rank gives the values of all rows."""
+        selectors = self._selectors
+        if (current := self._step()) is not None:
+            self._has_collectives[current.batch.hook] = True
+        is_wrong = repeats_count and self._group.size > 1 and selectors.active.is_global
+        if step := self._live_step():
+            reason = f"the step calls the collective {name}"
+            if is_wrong:
+                raise NeedsSlicesError(reason)
+            if "barrier" not in name:
+                step.note_rank_code(reason)
+        elif is_wrong and (current is not None or selectors.has_run_global) and not self._trainer.sanity_checking:
+            raise ConfigurationError(
+                f"The project calls the collective {name} under the global view, where every rank has all rows, so it "
+                f'would count each {self._group.size} times. Pass view="slice", with which the latest checkpoint '
+                "resumes, or leave the collective out."
+            )
+        elif repeats_count and selectors.evaluation.is_global and selectors.evaluation.may_change:
+            selectors.training.report(f"the project calls the collective {name}")
+            selectors.evaluation.report(f"the project calls the collective {name}")
+
+    def _require_one_shape(self, name: str, shape: tuple[int, ...]) -> None:
+        """gloo would end the process, and NCCL would hang. In a step, only uneven slices are worth the exchange."""
+        step = self._step()
+        if step is not None and step.loaded.size % self._group.size == 0:
+            return
+        shapes = self._group.exchange(f"the project's own {name}", shape)
+        if len(set(shapes)) > 1:
+            raise ConfigurationError(
+                f"torch.distributed.{name} needs one shape on every rank, and got {shapes}: slices can be uneven, "
+                "since no sample is repeated to fill them. Use lightning_dpx.gather_batch(tensor), which joins them "
+                "along the first dimension."
             )
 
 
-def _called_by_user(innermost: FrameType) -> str | None:
-    """The function of torch.distributed that the user's code has called, if it has."""
-    name = None
+def _idle_ranks_error(name: str) -> ConfigurationError:
+    return ConfigurationError(
+        f"The project calls the collective {name} for a batch that leaves some ranks without rows, and they will not "
+        "come. Use lightning_dpx.gather_batch or self.all_gather, which go by the ranks that have rows."
+    )
+
+
+def _repeats_count(collective: FrameType) -> bool:
+    operation = collective.f_locals.get("op")
+    is_extreme = operation is not None and operation in (dist.ReduceOp.MAX, dist.ReduceOp.MIN)
+    return collective.f_code.co_name.startswith(JOINING) and not is_extreme
+
+
+def _called_by_user(innermost: FrameType) -> FrameType | None:
+    """The frame of the function of torch.distributed that the user's code has called, if it has."""
+    called = None
     is_users = False
     frame: FrameType | None = innermost
     while frame is not None:
@@ -147,9 +210,9 @@ def _called_by_user(innermost: FrameType) -> str | None:
             return None
         if module.startswith("lightning_dpx.") and not module.startswith("lightning_dpx.view."):
             break
-        if not module.startswith(_LIBRARIES):
+        if _is_users(frame):
             is_users = True
         elif module == "torch.distributed.distributed_c10d" and not is_users:
-            name = frame.f_code.co_name
+            called = frame
         frame = frame.f_back
-    return name if is_users else None
+    return called if is_users else None

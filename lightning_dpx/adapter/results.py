@@ -12,12 +12,11 @@ from torchmetrics import Metric
 from lightning_dpx.comm.rank import current_rank
 from lightning_dpx.devices import as_scalar, widest_float
 from lightning_dpx.errors import ConfigurationError
-from lightning_dpx.exact.logs import Reduced, as_logged
+from lightning_dpx.exact.logs import Log, LogKey, Reduced, as_logged
 from lightning_dpx.exact.metrics import Metrics, adds_up, last_forward_value, set_last_forward_value
-from lightning_dpx.exact.reports import Log, LogKey
-from lightning_dpx.exact.step_report import exchange_logs
+from lightning_dpx.exact.report import exchange_logs
 from lightning_dpx.parallel.base import Parallelism
-from lightning_dpx.step.batch import StepBatch
+from lightning_dpx.step.base import Step
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
@@ -47,12 +46,15 @@ def is_scalar(value: object) -> bool:
 
 
 class Logs:
-    """Dicts keyed by a bool have one entry for training, and one for evaluation."""
+    """Holds ``self.log`` calls back until the ranks have reduced them.
+
+    Dicts keyed by a bool have one entry for training, and one for evaluation.
+    """
 
     def __init__(self, trainer: Trainer, parallelism: Parallelism, metrics: Metrics) -> None:
         self.results = {True: trainer.fit_loop.epoch_loop._results, False: evaluation_loop(trainer)._results}
         self.rows_seen = {True: 0, False: 0}  # In the current training epoch, and in the current evaluation.
-        self.batch: StepBatch | None = None  # The one under way, whose rows weigh what hooks log.
+        self.step: Step | None = None  # The one under way, whose rows weigh what hooks log.
         self._trainer = trainer
         self._parallelism = parallelism
         self._metrics = metrics
@@ -115,16 +117,16 @@ class Logs:
         """Reduce what hooks have logged, weighted by the samples that each rank has behind it. Returns all flags."""
         held = self._held
         self._held = []
-        if self.batch is None:
+        if self.step is None:
             rows = self.rows_seen[self._trainer.training]
-        elif not (rows := self.batch.rows):
+        elif not (rows := self.step.rows):
             held = []
         if self._parallelism.group.size == 1:
             logs = as_logged(held, rows)
         else:
             outcome = exchange_logs(self._parallelism.home, where, rows, held, flags)
             logs = outcome.logs()
-            flags = outcome.flags
+            flags = outcome.flags.raised
         self.apply([each._replace(batch_size=each.batch_size or 1) for each in logs])
         return flags
 

@@ -2,228 +2,190 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
-from lightning_dpx.adapter.choosing import has_compiled_code, variables_of_step
+from lightning_dpx.adapter.choosing import Selectors
 from lightning_dpx.adapter.framework import LightningFramework
-from lightning_dpx.adapter.hooks import UserHooks, is_users
-from lightning_dpx.adapter.namespace import all_callbacks
+from lightning_dpx.adapter.hooks import UserHooks, batch_hooks_of
 from lightning_dpx.adapter.optimizers import Optimizers
 from lightning_dpx.adapter.rank_watch import RankWatch
 from lightning_dpx.adapter.results import Logs
 from lightning_dpx.adapter.signals import Signals
-from lightning_dpx.comm.rank import Forward
 from lightning_dpx.data.sliced_loader import GlobalBatch, MicroBatch, UserBatch
 from lightning_dpx.devices import as_scalar
-from lightning_dpx.exact.metrics import Metrics, Snapshot
+from lightning_dpx.exact.metrics import Metrics
 from lightning_dpx.parallel.base import Parallelism
-from lightning_dpx.seeding import Place, derive_seed, seed_all
-from lightning_dpx.step.batch import StepBatch
-from lightning_dpx.step.engine import StepEngine, StepResult
+from lightning_dpx.patching import Patches
+from lightning_dpx.seeding import Place, derive_seed
+from lightning_dpx.slices.shares import Weigher
+from lightning_dpx.slices.step import SliceHistory, SliceStep
+from lightning_dpx.step.base import Batch, BatchHooks, Step, StepContext
+from lightning_dpx.step.engine import StepEngine
 from lightning_dpx.step.framework import BackwardRequest
-from lightning_dpx.step.parts_check import check_parts
-from lightning_dpx.step.state import State
-from lightning_dpx.step.trial import Trials
-from lightning_dpx.step.views import Views
-from lightning_dpx.view_choice import ViewChoice
+from lightning_dpx.step.global_step import GlobalCache, GlobalStep
+from lightning_dpx.step.selector import Selector
+from lightning_dpx.step.snapshot import Snapshot
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
 
 
+@dataclass(eq=False)
 class Steps:
-    def __init__(
-        self,
-        trainer: Trainer,
-        *,
-        engine: StepEngine,
-        parallelism: Parallelism,
-        framework: LightningFramework,
-        metrics: Metrics,
-        logs: Logs,
-        optimizers: Optimizers,
-        signals: Signals,
-        views: Views,
-        hooks: UserHooks,
-        seed: int,
-    ) -> None:
-        self.batch: StepBatch | None = None
-        self.outputs: list[object] = []  # Of its real micro-batches.
+    """Makes a step of each batch, and answers Lightning's calls of the strategy while that step lasts."""
+
+    _trainer: Trainer
+    _parallelism: Parallelism
+    _framework: LightningFramework
+    _metrics: Metrics
+    _logs: Logs
+    _optimizers: Optimizers
+    _signals: Signals
+    _hooks: UserHooks
+    selectors: Selectors
+    seed: int
+
+    def __post_init__(self) -> None:
+        self.current: Step | None = None
         self.last_loss: Tensor | float = 0.0  # Of the latest global batch.
         self.has_started = False  # The first batch has arrived, so waiting can be a stall.
-        self.seed = seed
-        self.views = views
-        self.trials = Trials(views, parallelism)
-        self.rank_watch = RankWatch(views, parallelism)
-        self._hooks = hooks
-        self._has_checked_parts = False
-        self._trainer = trainer
-        self._engine = engine
-        self._parallelism = parallelism
-        self._framework = framework
-        self._metrics = metrics
-        self._logs = logs
-        self._optimizers = optimizers
-        self._signals = signals
+        self.rank_watch = RankWatch(self._trainer, self._parallelism, self.selectors, lambda: self.current)
+        self.context = StepContext(
+            self._parallelism, self._framework, self._metrics, self._signals.flags, self.rank_watch.needs_all_ranks
+        )
+        self._engine = StepEngine(self.context, self._logs.apply)
+        self._global_cache = GlobalCache()
+        self._slice_history = SliceHistory(Weigher(self._parallelism.notes))
         self._syncs_gradients = True
         self._request: BackwardRequest | None = None  # Of the closure under way, in automatic optimization.
-        self._before_stand_in: Snapshot | None = None
         self._after_hooks: list[Callable[[], None]] = []
 
-    # The batch under way
-
-    def run_batch(self, choice: ViewChoice, batch: Callable[[], None], counters: Sequence[object]) -> None:
-        """``batch`` fetches a global batch, has it taken, and runs it with its hooks. It may be called again.
-
-        ``counters`` are the loop's, which are then set back.
-        """
-        self.views.enter(choice)
-        if not choice.is_global and choice.last_used == "slice":
-            batch()
-            return
-        counts = [(vars(counter), dict(vars(counter))) for counter in counters]
-        with self.rank_watch.of_decorators():
-            self.trials.run(batch, partial(self._forget_attempt, counts))
-
-    def combine(self, fetched: object, stage: str) -> tuple[GlobalBatch, list[GlobalBatch | None]]:
-        """One global batch from those of all loaders."""
-        self.views.enter(self.views.choice)  # The loader may just have found a reason for slices.
-        self.trials.begin(partial(self._state, "training_step" if stage == "train" else f"{stage}_step"))
-        self.views.keeps_outputs = self._hooks.use_outputs(stage)
-        return self.views.take(fetched, is_watched=self._hooks.use_batches(stage))
-
-    def _state(self, hook: str) -> State:
-        trainer = self._trainer
-        module = trainer.lightning_module
-        callbacks = [each for each in all_callbacks(trainer) if is_users(type(each))]
-        schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
-        roots = [module, *callbacks, *schedulers, *variables_of_step(trainer, hook)]
-        roots += [optimizer.param_groups for optimizer in trainer.optimizers]  # A step may set the rate.
-        steps_optimizers = hook == "training_step" and not module.automatic_optimization
-        if steps_optimizers:
-            roots += trainer.optimizers
-            roots += [self._optimizers.steps, *filter(None, [getattr(trainer.precision_plugin, "scaler", None)])]
-        return State(roots, with_weights=steps_optimizers)
-
-    def _forget_attempt(self, counts: list[tuple[dict[str, int], dict[str, int]]]) -> None:
-        for live, saved in counts:
-            live.update(saved)
-        self._logs.forget_held()
-        self._after_hooks.clear()
-        self._parallelism.home.forward = Forward()
-        self._before_stand_in = self.batch = self._logs.batch = None
-
-    def take(self, loaded: GlobalBatch, place: Place, dataloader_idx: int = 0, *, watched: bool) -> UserBatch:
-        """Begin a global batch, and return what Lightning is to handle as its batch."""
+    def enter(self, selector: Selector) -> None:
+        """Set the model and its metrics up for a stage's view. Call it on all ranks."""
+        self.selectors.active = selector
         parallelism = self._parallelism
-        batch = self.batch = self._logs.batch = StepBatch(
-            loaded,
-            parallelism,
-            self._framework,
-            seed=derive_seed(self.seed, *place),
-            dataloader_idx=dataloader_idx,
-            watched=watched,
-            runs_stand_ins=not self._trainer.predicting,
-        )
+        metrics = self._metrics
+        if metrics.are_replicated is not selector.is_global:
+            parallelism.show(is_global=selector.is_global)
+            metrics.watch_copies([rank.module for rank in parallelism.ranks[1:]])
+            metrics.regroup(parallelism.group, parallelism.notes, alike=selector.is_global)
+            self._global_cache.parameters = list(parallelism.module.parameters())
+
+    # A batch
+
+    def run(
+        self,
+        hook: str,
+        fetched: object,
+        place: Place,
+        loop: Callable[[Step], None],
+        *,
+        dataloader_idx: int = 0,
+        counters: Sequence[object] = (),
+    ) -> None:
+        """Run a global batch. ``loop`` is Lightning's code for one batch, and ``counters`` are those that it raises.
+
+        Without ``fetched``, the step takes ``dataloader_iter`` and fetches for itself.
+        """
+        hooks = BatchHooks() if fetched is None else self._hooks.around(hook)
+        fetched = GlobalBatch([[MicroBatch(None, 0, 1)]], 1) if fetched is None else fetched
+        batch = Batch(fetched, hook, derive_seed(self.seed, *place), dataloader_idx, hooks)
+        selector = self.selectors.training if hook == "training_step" else self.selectors.evaluation
         self.has_started |= not self._trainer.sanity_checking
-        start = loaded.micro_batches[0][0].start
-        parallelism.home.forward = Forward(range(start, start + batch.rows))
-        may_be_recut = parallelism.options.micro_batch_size == "auto" and parallelism.group.size > 1
-        self._before_stand_in = self._metrics.snapshot() if may_be_recut or not batch.rows else None
-        return batch.for_hooks
+        with self.rank_watch.of_decorators():
+            selector.run(_LoopBatch(self, selector, batch, loop, counters))
+
+    def run_once(self, selector: Selector, batch: Batch, loop: Callable[[Step], None]) -> None:
+        """Take a batch through Lightning's code, as the kind of step that the selector has chosen."""
+        self.enter(selector)
+        step: Step
+        if selector.is_global:
+            step = GlobalStep(self.context, batch, selector, self._global_cache)
+        else:
+            step = SliceStep(self.context, batch, selector.choice.reason, self._slice_history)
+        self.current = self._logs.step = step
+        try:
+            if step.skips_hooks_somewhere:
+                with self._hooks_through(step):
+                    loop(step)
+            else:
+                loop(step)
+        finally:
+            self._after_hooks.clear()
+            self.release()
+
+    def _hooks_through(self, step: Step) -> Patches:
+        patches = Patches()
+        for holder, name in batch_hooks_of(self._trainer, step.batch.hook):
+            patches.wrap(holder, name, lambda hook, *args: step.call_hook(partial(hook, *args)))
+        return patches
+
+    def transfer(self, hook: Callable[..., UserBatch], batch: UserBatch, *args: object, **kwargs: object) -> UserBatch:
+        """Call a transfer hook of the user's."""
+        if self.current is None:
+            return hook(batch, *args, **kwargs)
+        return self.current.transfer(lambda own: hook(own, *args, **kwargs), batch)
 
     def after_batch_hooks(self, action: Callable[[], None]) -> None:
         """Put ``action`` off until the batch is released."""
         self._after_hooks.append(action)
 
     def release(self) -> None:
-        """End the global batch. What a stand-in added to metrics, in the step or in its hooks, is taken back."""
-        if self.batch is None:
-            return
-        if self._before_stand_in is not None and not self.batch.rows:
-            self._before_stand_in.restore()
-        self._logs.rows_seen[self._trainer.training] += self.batch.rows
-        self._parallelism.home.forward = Forward()
-        self._before_stand_in = self.batch = self._logs.batch = None
-        self.outputs = []
+        """End the batch under way, if there is one."""
+        if self.current is not None:
+            self.current.release()
+            self.current = self._logs.step = None
         while self._after_hooks:
             self._after_hooks.pop(0)()
 
     def abandon(self) -> None:
-        """Forget a step that has failed, in order to go on."""
-        self._parallelism.gradients.discard()
+        """Forget a step that has failed, and the gradients that have accumulated before it."""
+        self.forget_failed_step()
         self._optimizers.forget_backward()
-        self._after_hooks.clear()
-        self.release()
 
-    @contextmanager
-    def fetching_its_own(self, place: Place) -> Iterator[None]:
-        """For a step that takes ``dataloader_iter``, whose batch is not known. Its logs must give their own sizes."""
-        self.take(GlobalBatch([[MicroBatch(None, 0, 1)]], 1), place, watched=False)
-        try:
-            yield
-        except StopIteration:  # From the step, which skips Lightning's end of the batch.
-            self.release()
-            raise
-        self.release()
+    def forget_failed_step(self) -> None:
+        """Drop its logs and its gradients, in order to go on."""
+        self._parallelism.gradients.discard()
+        self._logs.forget_held()
+        self._framework.leave_step()
 
     def agree(self, where: str) -> None:
         """Meet the other ranks between steps, to reduce what hooks have logged and to share flags."""
         self._signals.obey(self._logs.flush(where, self._signals.flags()))
 
     def agree_on_epoch(self, where: str) -> None:
-        self._engine.check_losses()
+        self._engine.nonfinite.catch_up(waits=True)
         self.agree(where)
         self._logs.compute_epoch_metrics()
 
-    # Steps
+    # The user's step
 
-    def evaluate(self, hook: str, args: tuple[object, ...]) -> object:
-        assert self.batch is not None
-        return self._take_in(self._engine.evaluate(hook, self.batch, args)).output
-
-    def train(self, args: tuple[object, ...]) -> object:
-        assert self.batch is not None
+    def call(self, args: tuple[object, ...]) -> object:
+        """Run the user's step, and in automatic optimization its backward too. Returns what Lightning expects."""
+        step = self.current
+        assert step is not None
         request = self._request
-        result = self._take_in(self._engine.train(self.batch, args, request))
+        result = self._engine.run(step, args, request)
+        self._signals.obey(result.signals)
+        self._logs.rows_seen[self._trainer.training] += step.rows
         if request is None:
-            return result.output
-        if not (self._has_checked_parts or self._parallelism.home.has_global_view):
-            self._check_parts(self.batch, args)
-        loss = self._after_backward(result.loss, request)
-        return {**result.output, "loss": loss} if isinstance(result.output, dict) else None
-
-    def _check_parts(self, batch: StepBatch, args: tuple[object, ...]) -> None:
-        """After the first step on slices, unless that has already shown why the run depends on the device count."""
-        self._has_checked_parts = True
-        parallelism = self._parallelism
-        is_said = not parallelism.notes.by_topic.keys().isdisjoint(("unknown denominator", "different denominators"))
-        is_sharded = batch.loaded.idle_ranks is not None
-        if parallelism.layout.devices == 1 or parallelism.group.rank or is_said or is_sharded:
-            return
-        if has_compiled_code(parallelism.module):  # Other shapes would have it compiled again.
-            return
-        state = partial(self._state, "training_step")
-        with self.rank_watch.of_decorators():
-            check_parts(parallelism, self._framework, batch.loaded, args, state, self.views.training.reason)
-        seed_all(derive_seed(batch.seed, "after"), parallelism.home.device)
+            return step.output
+        if (loss := self._after_backward(result.loss, request)) is None:
+            return None
+        return {**(step.output if isinstance(step.output, Mapping) else {}), "loss": loss}
 
     def manual_backward(self, loss: Tensor, request: BackwardRequest) -> Tensor:
         request = self._completed(request)
-        self._after_backward(self._engine.manual_backward(loss, request), request)
+        self._after_backward(self._engine.manual_backward(self.current, loss, request), request)
         return loss.detach()
-
-    def _take_in(self, result: StepResult) -> StepResult:
-        self.outputs = result.outputs
-        self._signals.obey(result.flags)
-        return result
 
     def _after_backward(self, number: Tensor | float | None, request: BackwardRequest) -> Tensor | None:
         """Call the backward's hooks, and return the loss of the global batch as a tensor."""
@@ -240,8 +202,9 @@ class Steps:
         return loss
 
     def _completed(self, request: BackwardRequest) -> BackwardRequest:
-        may_fail = self.trials.tries_batch_sizes or self.views.choice.is_on_trial
-        sync = self._syncs_gradients or self._hooks.any_of("on_after_backward")  # That hook may read `.grad`.
+        selector = self.selectors.training
+        may_fail = selector.expects_out_of_memory or selector.is_probing
+        sync = self._syncs_gradients or self.hooks.any_of("on_after_backward")  # That hook may read `.grad`.
         return replace(request, sync=sync, may_fail=may_fail)
 
     @contextmanager
@@ -261,3 +224,30 @@ class Steps:
             yield
         finally:
             self._syncs_gradients = outer
+
+
+class _LoopBatch:
+    """A batch in one of Lightning's loops, which the selector may run more than once."""
+
+    def __init__(
+        self, steps: Steps, selector: Selector, batch: Batch, loop: Callable[[Step], None], counters: Sequence[object]
+    ) -> None:
+        self.run = partial(steps.run_once, selector, batch, loop)
+        self._steps = steps
+        self._batch = batch
+        self._counts = [(vars(counter), dict(vars(counter))) for counter in counters] if selector.is_global else []
+
+    def snapshot(self) -> Snapshot:
+        return self._steps.context.framework.snapshot(self._batch.hook)
+
+    def forget(self) -> None:
+        for live, saved in self._counts:
+            live.update(saved)
+        self._steps.forget_failed_step()
+
+    def reload(self) -> bool:
+        parts = [part for part in tree_leaves(self._batch.fetched) if part is not None]
+        for part in parts:
+            if part.recut is not None:
+                part.micro_batches, part.form = part.recut(), "sliced"
+        return all(part.recut is not None for part in parts)

@@ -14,9 +14,8 @@ import torch
 from lightning_dpx.adapter.namespace import all_callbacks, callbacks_of, find, set_hyperparameter
 from lightning_dpx.adapter.steps import Steps
 from lightning_dpx.comm.group import Group
-from lightning_dpx.errors import OutOfStepError
+from lightning_dpx.errors import OutOfStepError, is_out_of_memory
 from lightning_dpx.patching import Patches, attributes_set
-from lightning_dpx.step.retry import is_out_of_memory
 
 if TYPE_CHECKING:
     from lightning.pytorch import LightningModule, Trainer
@@ -64,7 +63,8 @@ def agree_on_batch_size(trainer: Trainer, group: Group, steps: Steps, patches: P
 def _search(group: Group, steps: Steps, search: Callable[..., None], trainer: Trainer, module: LightningModule) -> None:
     with (
         Patches() as patches,
-        attributes_set(steps.trials, {"tries_batch_sizes": True}),
+        attributes_set(steps.selectors.training, {"expects_out_of_memory": True}),
+        attributes_set(steps.selectors.evaluation, {"expects_out_of_memory": True}),
         attributes_set(group, {"runs_ahead": False}),  # No GPU may enter a collective that another rank will lack.
     ):
         # Each rank makes up its own name for the temporary checkpoint, and rank 0 writes it.

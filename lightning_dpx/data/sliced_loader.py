@@ -13,7 +13,7 @@ from lightning_dpx.errors import ConfigurationError, IdleDevicesWarning, Notes
 from lightning_dpx.options import Options
 from lightning_dpx.plan import Verdict
 from lightning_dpx.seeding import derive_seed
-from lightning_dpx.view_choice import ViewChoice
+from lightning_dpx.view_choice import AlwaysSlices, ViewSelector
 
 UserBatch: TypeAlias = Any  # Whatever the user's loader collates, or the user's step returns.
 # How a process has got a batch: collated by slice, collated whole, or collated whole by some rank and then cut.
@@ -75,7 +75,7 @@ class Context:
     notes: Notes
     local_processes: int = 1
     on_gpu: bool = False
-    view: ViewChoice = field(default_factory=lambda: ViewChoice(is_global=False))  # Of the loader's stage.
+    view: ViewSelector = field(default_factory=AlwaysSlices)  # Of the loader's stage.
     tunes_workers: bool = True
     measured_workers: int | None = None  # The training loader's, which validation takes over.
 
@@ -173,7 +173,7 @@ class SlicedLoader(ABC):
     def note_sharded(self, reason: str) -> None:
         self.verdict = "sharded"
         self.reason = reason
-        self.context.view.take_slices(f"the project shards the {self.name} loader itself")
+        self.context.view.report(f"the project shards the {self.name} loader itself")
 
     def say_if_devices_idle(self) -> None:
         context = self.context

@@ -176,8 +176,8 @@ class _Recorder:
     def on_train_batch_start(self, trainer: Trainer, module: nn.Module, batch: object, batch_idx: int) -> None:
         self._begin_batch(trainer, module, batch_idx)
         if (strategy := self._strategy(trainer)) is not None:
-            assert strategy.parts.steps.batch is not None
-            self._observe_samples(strategy.parts.steps.batch.loaded)
+            assert strategy.parts.steps.current is not None
+            self._observe_samples(strategy.parts.steps.current.loaded)
 
     def _observe_samples(self, loaded: GlobalBatch) -> None:
         indices = 0 if loaded.indices is None else index_checksum(loaded.indices)

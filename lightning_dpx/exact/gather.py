@@ -50,23 +50,6 @@ def note_exchange(rank: Rank, result: Tensor) -> None:
             rank.forward.anchors.append(result)
 
 
-def backward_without_loss(rank: Rank, loss: Tensor | None) -> Tensor | None:
-    """A zero whose backward meets the other ranks in the exchanges that ``loss`` would have reached.
-
-    A slice with no loss, or a NaN one of weight 0, still owes the others the gradients that pass through its rows.
-    """
-    anchors = rank.forward.anchors
-    if loss is not None:
-        reached = set()
-        todo = [loss.grad_fn]
-        while todo:
-            if (node := todo.pop()) is not None and node not in reached:
-                reached.add(node)
-                todo += [child for child, _ in node.next_functions]
-        anchors = [anchor for anchor in anchors if anchor.grad_fn in reached]
-    return torch.stack([anchor.sum().float() for anchor in anchors]).sum() * 0 if anchors else None
-
-
 def _require_one_forward(rank: Rank, function: str) -> None:
     if rank.forward.in_step and rank.micro_batched:
         raise ConfigurationError(
@@ -119,6 +102,14 @@ def is_one_devices(rank: Rank, tensor: Tensor) -> bool:
         return True
     values = tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().tobytes()
     return rank.group.are_alike("all_gather", (tuple(tensor.shape), fingerprint(values)))
+
+
+def reduce_among(group: Group, tensor: Tensor, operation: object) -> Tensor:
+    """``Strategy.reduce`` over a group that torch does not know. ``operation`` is a name or a ``ReduceOp``."""
+    name = str(operation or "sum").rpartition(".")[2].lower()
+    method = {"avg": "mean", "max": "amax", "min": "amin", "product": "prod"}.get(name, name)
+    stacked = group.all_gather("a reduction", tensor.detach())
+    return tensor.copy_(getattr(stacked.double() if method == "mean" else stacked, method)(0))
 
 
 def all_gather_even(rank: Rank, tensor: Tensor, *, sync_grads: bool) -> Tensor:

@@ -114,7 +114,7 @@ class Metrics:
         self._collections: list[MetricCollection] = []
         self._batch_states: dict[int, State] = {}
         self._blank_states: dict[int, State] = {}
-        self._are_alike: bool | None = None  # On all ranks. None until this call has put them in order.
+        self.are_replicated: bool | None = None  # All ranks have the whole state. None until `regroup` has run.
         self._patches = Patches()
 
     def _collect(self, holders: dict[str, nn.Module]) -> None:
@@ -149,8 +149,8 @@ class Metrics:
 
     def regroup(self, group: Group, notes: Notes, *, alike: bool) -> None:
         """Under the global view every rank has the whole state, and on slices the ranks' states add up to it."""
-        were_alike = self._are_alike
-        self._are_alike = alike
+        were_alike = self.are_replicated
+        self.are_replicated = alike
         if group.size == 1 or not self.by_name:
             return
         own = {}
@@ -167,7 +167,7 @@ class Metrics:
         """For whoever computes them after the call."""
         for metric in self.by_name.values():
             vars(metric).pop(_WHOLE_AT, None)
-            if self._are_alike and metric._update_count:
+            if self.are_replicated and metric._update_count:
                 vars(metric)[_WHOLE_AT] = metric._update_count
 
     def _note_batch_state(self, metric: Metric, sync: Callable[..., None], *args: object, **kwargs: object) -> None:
@@ -176,7 +176,7 @@ class Metrics:
         sync(*args, **kwargs)
 
     def _sync(self, group: Group, name: str, metric: Metric, *_: object, **__: object) -> None:
-        if self._are_alike:
+        if self.are_replicated:
             group = SoloGroup()
         elif (rank := current_rank()) is not None and rank.apart:
             group = rank.group
@@ -202,7 +202,7 @@ class Metrics:
                 metric._computed = computed
 
     def snapshot(self) -> "Snapshot":
-        return Snapshot(self.by_name, self._collections, are_alike=bool(self._are_alike))
+        return Snapshot(self.by_name, self._collections, are_alike=bool(self.are_replicated))
 
     def resume(self, saved: dict[str, list[State]], group: Group, notes: Notes) -> None:
         """Deal the saved states of any number of ranks to today's ranks."""

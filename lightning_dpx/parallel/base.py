@@ -35,7 +35,6 @@ class Parallelism:
         self.local_processes = 1
         self.gradients: Gradients = LocalGradients(lambda: parameter_copies(module, ()))
         self.share_a_generator = False  # Some of this process's ranks do: threads on the CPU, or on one card.
-        self._shows_global: bool | None = None
 
     @property
     def global_batch_norm(self) -> bool:
@@ -52,11 +51,9 @@ class Parallelism:
         if self.home.micro_batched:
             install_batch_norm(self.home, patches, across_slices=False)
 
-    def show(self, *, is_global: bool) -> bool:
-        """Get ready for steps under the global view, or on slices. False if it was already."""
-        has_changed = self._shows_global is not is_global
-        self._shows_global = self.home.has_global_view = is_global
-        return has_changed
+    def show(self, *, is_global: bool) -> None:
+        """Get ready for steps under the global view, or on slices."""
+        self.home.has_global_view = is_global
 
     def check_training(self) -> None:
         """Refuse a training step that cannot run as things stand."""

@@ -86,12 +86,12 @@ class ProcessParallelism(Parallelism):
 
     @override
     def before_step(self) -> None:
-        if self._buffers is not None and not self.home.has_global_view:  # There they stay equal.
+        if self._buffers is not None:
             self._buffers.mark()
 
     @override
     def changed_buffers(self) -> tuple[int, ...]:
-        return () if self._buffers is None or self.home.has_global_view else self._buffers.changed()
+        return () if self._buffers is None else self._buffers.changed()
 
     @override
     def after_step(self, changed_buffers: Sequence[int]) -> None:

@@ -15,7 +15,7 @@ from torch.utils.hooks import RemovableHandle
 from lightning_dpx.comm.processes import ProcessGroup
 from lightning_dpx.comm.tally import Tally
 from lightning_dpx.errors import ConfigurationError
-from lightning_dpx.exact.step_report import Correction
+from lightning_dpx.exact.report import Correction
 from lightning_dpx.parallel.buckets import Bucket, CommunicationHook
 from lightning_dpx.parallel.gradients import Gradients
 from lightning_dpx.parallel.hooks import DeferredHooks

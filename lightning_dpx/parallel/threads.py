@@ -47,24 +47,22 @@ class ThreadParallelism(Parallelism):
         patches.callback(self._threads.close)
         patches.callback(self._replicas.clear)
         patches.callback(torch.set_num_threads, self._cores)
-        self.gradients = LocalGradients(lambda: parameter_copies(self.module, self._replicas_in_use))
+        self.gradients = LocalGradients(lambda: parameter_copies(self.module, self._replicas[: len(self.ranks) - 1]))
 
     @override
-    def show(self, *, is_global: bool) -> bool:
+    def show(self, *, is_global: bool) -> None:
         """Under the global view the step runs once, in this thread, and needs no replicas."""
-        if not super().show(is_global=is_global):
-            return False
+        super().show(is_global=is_global)
         if not (is_global or self._replica_ranks):
             self._make_replicas()
         self.ranks = [self.home] if is_global else self._replica_ranks
         self.share_a_generator = not is_global and len(set(self.devices)) < len(self.devices)
         if self.home.device.type == "cpu":  # Each thread gets its share of the cores, as each process of DDP would.
             torch.set_num_threads(max(1, self._cores // len(self.ranks)))
-        return True
 
     @override
     def check_training(self) -> None:
-        if self._is_manual and not self.home.has_global_view:
+        if self._is_manual:
             raise ConfigurationError(
                 "On slices, dpx_dp cannot run manual optimization on several devices, because every replica would step "
                 "the optimizer. Use dpx_ddp, or dpx_ddp_notebook in a notebook."
@@ -84,13 +82,9 @@ class ThreadParallelism(Parallelism):
         for rank in self._replica_ranks:
             install_batch_norm(rank, patches, across_slices=self.global_batch_norm)
 
-    @property
-    def _replicas_in_use(self) -> list[Replica]:
-        return [] if self.home.has_global_view else self._replicas
-
     @override
     def run(self, work: Callable[[int], T]) -> list[T]:
-        if self.home.has_global_view:
+        if len(self.ranks) == 1:
             return super().run(work)
 
         def work_as_rank(index: int) -> T:
@@ -101,13 +95,13 @@ class ThreadParallelism(Parallelism):
 
     @override
     def before_step(self) -> None:
-        for replica in self._replicas_in_use:
+        for replica in self._replicas:
             replica.refresh()
 
     @override
     def after_step(self, changed_buffers: Sequence[int]) -> None:
         training = self.module.training
         self._steps[training] += 1
-        for replica, rank in zip(self._replicas_in_use, self.ranks[1:]):
+        for replica, rank in zip(self._replicas, self.ranks[1:]):
             if not rank.forward.standing_in:
                 replica.hand_back(compare=self._steps[training] <= _STEPS_COMPARED)

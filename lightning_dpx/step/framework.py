@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_dpx.data.sliced_loader import UserBatch
+from lightning_dpx.step.snapshot import Snapshot
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +28,8 @@ class BackwardRequest:
 
 
 class Framework(Protocol):
+    """The training framework, as far as a step calls back into it."""
+
     @property
     def step(self) -> int: ...
 
@@ -38,6 +41,11 @@ class Framework(Protocol):
 
     def call_step(self, module: nn.Module, hook: str, *args: object) -> object:
         """Call the user's step at the run's precision."""
+
+    def snapshot(self, hook: str) -> Snapshot:
+        """Save all that the step ``hook`` and its batch hooks may change."""
+
+    def has_compiled_code(self) -> bool: ...
 
     def default_dtype(self) -> AbstractContextManager[object]:
         """Sets the default dtype that a step would."""

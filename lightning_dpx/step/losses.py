@@ -1,4 +1,4 @@
-"""What a step's loss is, what it was averaged over, and what becomes of one that is not finite."""
+"""What a step's loss is, and what becomes of one that is not finite."""
 
 import math
 from collections import deque
@@ -6,17 +6,16 @@ from collections.abc import Mapping
 
 from torch import Tensor
 
-from lightning_dpx.data.sliced_loader import MicroBatch
 from lightning_dpx.devices import HostCopy
 from lightning_dpx.errors import ConfigurationError, NonFiniteLossError, warn
-from lightning_dpx.exact.denominator import Term, read_terms
-from lightning_dpx.exact.step_report import Outcome
+from lightning_dpx.exact.report import Outcome
 from lightning_dpx.options import Options
 
 _FIRST_WARNINGS = 5  # After these, only every power of two is said.
 
 
 def loss_of(output: object) -> Tensor | None:
+    """The loss in what ``training_step`` has returned."""
     if output is None:
         return None
     loss = output.get("loss") if isinstance(output, Mapping) else output
@@ -26,29 +25,6 @@ def loss_of(output: object) -> Tensor | None:
             'dict with the key "loss", or None.'
         )
     return loss
-
-
-def terms_of(
-    loss: Tensor | None, output: object, micro_batch: MicroBatch, options: Options, *, is_whole: bool
-) -> list[Term]:
-    """What the loss was averaged over: the option, else the step's key, else the graph, else the samples."""
-    if loss is None or not micro_batch.rows:
-        return []
-    if options.loss_weight == "sum":
-        return [Term("sum", 1)]
-    if callable(options.loss_weight):
-        weight = options.loss_weight(micro_batch.batch)
-    elif isinstance(output, Mapping) and "loss_weight" in output:
-        weight = output["loss_weight"]
-    elif is_whole:  # The whole global batch has nothing to be weighed against.
-        return [Term("rows", micro_batch.rows)]
-    elif loss.numel() == 1:
-        return read_terms(loss, micro_batch.rows)
-    else:
-        return [Term("unknown", micro_batch.rows)]
-    if isinstance(weight, str) or not hasattr(weight, "__float__") or math.prod(getattr(weight, "shape", ())) != 1:
-        raise ConfigurationError(f"loss_weight must be one number, the loss's denominator, and got {weight!r}.")
-    return [Term("given", weight if isinstance(weight, Tensor) else float(weight))]
 
 
 class NonFiniteLosses:
@@ -61,16 +37,15 @@ class NonFiniteLosses:
         self._unread: deque[tuple[HostCopy, int, int]] = deque()
 
     def check(self, outcome: Outcome, step: int, epoch: int) -> None:
-        shares = outcome.shares
-        if outcome.unread_loss is not None:
-            self._unread.append((HostCopy([outcome.unread_loss.sum()]), step, epoch))
+        if isinstance(outcome.loss, Tensor):
+            self._unread.append((HostCopy([outcome.loss.sum()]), step, epoch))
             self.catch_up(waits=False)
-        elif shares.nonfinite:
-            others = f", and on {shares.nonfinite - 1} more slices or micro-batches" * (shares.nonfinite > 1)
-            self._report(shares.loss, step, epoch, f"rank {shares.first_nonfinite_rank}{others}")
+        elif outcome.nonfinite:
+            others = f", and on {outcome.nonfinite - 1} more slices or micro-batches" * (outcome.nonfinite > 1)
+            self._report(outcome.loss, step, epoch, f"rank {outcome.first_nonfinite_rank}{others}")
 
     def catch_up(self, *, waits: bool) -> None:
-        """One GPU never waits for its loss, so the warning comes a step or two after it."""
+        """Check the losses that have reached the host. One GPU never waits for its own, so its warning comes late."""
         while self._unread:
             copy, step, epoch = self._unread[0]
             if not (waits or copy.has_arrived()):

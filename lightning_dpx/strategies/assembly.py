@@ -4,18 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import TYPE_CHECKING
 
 from lightning_dpx.adapter import callbacks, patches, tuner
 from lightning_dpx.adapter.averaging import ValidationWeights
-from lightning_dpx.adapter.choosing import choices_for, look_at_code
-from lightning_dpx.adapter.connectors import CheckpointConnector, HeldResults, LoggerConnector
+from lightning_dpx.adapter.choosing import Selectors, look_at_code
+from lightning_dpx.adapter.class_swap import swap_class
+from lightning_dpx.adapter.connectors import CheckpointConnector, DataConnector, HeldResults, LoggerConnector
 from lightning_dpx.adapter.dealing import Dealer
 from lightning_dpx.adapter.fit_entry import FitEntry
 from lightning_dpx.adapter.framework import LightningFramework
-from lightning_dpx.adapter.grafts import Grafts
 from lightning_dpx.adapter.hooks import UserHooks
-from lightning_dpx.adapter.loaders import Loaders
+from lightning_dpx.adapter.loaders import Loaders, give_back_loaders
 from lightning_dpx.adapter.lone_metrics import keep_lone_metrics_local
 from lightning_dpx.adapter.loops.evaluation import EvaluationLoop, ValidationInFit
 from lightning_dpx.adapter.loops.fit import AutomaticOptimization, EpochLoop, FitLoop
@@ -39,8 +40,6 @@ from lightning_dpx.exact.metrics import Metrics, metric_holders
 from lightning_dpx.parallel.base import Parallelism
 from lightning_dpx.patching import Patches
 from lightning_dpx.plan import Plan
-from lightning_dpx.step.engine import StepEngine
-from lightning_dpx.step.views import Views
 from lightning_dpx.strategies.planning import Topology, make_plan
 from lightning_dpx.view.autograd import watching_autograd
 
@@ -73,17 +72,16 @@ class Assembly:
         self._has_announced = False
         group = parallelism.group
         assert trainer.state.fn is not None
-        self._metrics = Metrics()
-        self.views = Views(parallelism, self._metrics, *choices_for(trainer.state.fn, parallelism.options, saved))
-        if group.size > 1 and (self.views.training.is_global or self.views.evaluation.is_global):
+        self.metrics = Metrics()
+        self.selectors = Selectors.of_call(trainer.state.fn, parallelism, saved)
+        if group.size > 1 and self.selectors.is_any_global:
             keep_lone_metrics_local()
 
         self.seeder = HookSeeder(seeds, parallelism.home.device)
-        self._hooks = UserHooks()
-        self._framework = LightningFramework(trainer)
-        self._validation_weights = ValidationWeights(module, self._hooks)
-        self._signals = Signals(trainer, group, self._validation_weights)
-        self._logs = Logs(trainer, parallelism, self._metrics)
+        self.hooks = UserHooks()
+        self.validation_weights = ValidationWeights(module, self.hooks)
+        self.signals = Signals(trainer, group, self.validation_weights)
+        self.logs = Logs(trainer, parallelism, self.metrics)
         context = Context(
             options=parallelism.options,
             layout=parallelism.layout,
@@ -94,33 +92,32 @@ class Assembly:
             on_gpu=parallelism.home.device.type == "cuda",
             tunes_workers=tunes_workers,
         )
-        self.loaders = Loaders(trainer, context, self.seeder, self.views)
+        self.loaders = Loaders(trainer, context, self.seeder, self.selectors)
         self.optimizers = Optimizers(trainer, parallelism, self.loaders)
+        self.framework = LightningFramework(trainer, self.optimizers)
         self.steps = Steps(
             trainer,
-            engine=StepEngine(
-                parallelism, self._framework, self._metrics, self.views, self._signals.flags, self._logs.apply
-            ),
-            parallelism=parallelism,
-            framework=self._framework,
-            metrics=self._metrics,
-            logs=self._logs,
-            optimizers=self.optimizers,
-            signals=self._signals,
-            views=self.views,
-            hooks=self._hooks,
-            seed=seeds.call,
+            parallelism,
+            self.framework,
+            self.metrics,
+            self.logs,
+            self.optimizers,
+            self.signals,
+            self.hooks,
+            self.selectors,
+            seeds.call,
         )
-        self._progress = Progress(
-            trainer, loaders=self.loaders, logs=self._logs, metrics=self._metrics, optimizers=self.optimizers
+        self.dealer = Dealer(trainer, parallelism, self.framework, self.steps, self.logs, self.signals, self.hooks)
+        self.progress = Progress(
+            trainer, loaders=self.loaders, logs=self.logs, metrics=self.metrics, optimizers=self.optimizers
         )
-        self._resume = Resume(
+        self.resume = Resume(
             trainer,
             parallelism=parallelism,
-            progress=self._progress,
+            progress=self.progress,
             loaders=self.loaders,
-            logs=self._logs,
-            metrics=self._metrics,
+            logs=self.logs,
+            metrics=self.metrics,
             optimizers=self.optimizers,
         )
         self.latest_fit = latest_fit
@@ -128,87 +125,50 @@ class Assembly:
             self.latest_fit = FitEntry(
                 trainer,
                 module,
-                progress=self._progress,
-                resume=self._resume,
+                progress=self.progress,
+                resume=self.resume,
                 loaders=self.loaders,
                 optimizers=self.optimizers,
                 seeds=seeds,
                 devices=parallelism.layout.devices,
-                views=self.views,
+                selectors=self.selectors,
             )
         self.saver = Saver(trainer, group, seeds, self.latest_fit)
 
-    def _grafts(self) -> Grafts:
-        parallelism = self.parallelism
-        loaders = self.loaders
-        steps = self.steps
-        logs = self._logs
-        signals = self._signals
-        hooks = self._hooks
-        progress = self._progress
-        dealer = Dealer(
-            self._trainer,
-            parallelism=parallelism,
-            framework=self._framework,
-            steps=steps,
-            logs=logs,
-            signals=signals,
-            hooks=hooks,
-        )
-        evaluation = EvaluationLoop(
-            parallelism=parallelism,
-            loaders=loaders,
-            steps=steps,
-            logs=logs,
-            signals=signals,
-            hooks=hooks,
-            dealer=dealer,
-        )
-        return Grafts(
-            fit_loop=FitLoop(
-                parallelism=parallelism,
-                loaders=loaders,
-                steps=steps,
-                progress=progress,
-                resume=self._resume,
-                signals=signals,
-                seeder=self.seeder,
-            ),
-            epoch_loop=EpochLoop(
-                parallelism=parallelism,
-                loaders=loaders,
-                steps=steps,
-                progress=progress,
-                resume=self._resume,
-                optimizers=self.optimizers,
-                signals=signals,
-                hooks=hooks,
-            ),
-            optimization=AutomaticOptimization(steps=steps),
-            validation_in_fit=ValidationInFit(
-                **vars(evaluation), progress=progress, validation_weights=self._validation_weights
-            ),
-            evaluation=evaluation,
-            prediction=PredictionLoop(
-                parallelism=parallelism, loaders=loaders, steps=steps, signals=signals, hooks=hooks, dealer=dealer
-            ),
-            logger_connector=LoggerConnector(steps=steps, progress=progress, hooks=hooks),
-            checkpoint_connector=CheckpointConnector(resume=self._resume),
-            results=HeldResults(logs=logs),
-        )
+    def _swap_classes(self) -> None:
+        """Make the Trainer's loops and connectors instances of our subclasses."""
+        trainer = self._trainer
+        epoch_loop = trainer.fit_loop.epoch_loop
+        swap = partial(swap_class, parts=vars(self), undo=self._patches)
+        for loop, ours in (
+            (trainer.fit_loop, FitLoop),
+            (epoch_loop.val_loop, ValidationInFit),
+            (trainer.validate_loop, EvaluationLoop),
+            (trainer.test_loop, EvaluationLoop),
+            (trainer.predict_loop, PredictionLoop),
+        ):
+            swap(loop, ours)
+            self._patches.callback(give_back_loaders, loop)
+        swap(epoch_loop, EpochLoop)
+        swap(epoch_loop.automatic_optimization, AutomaticOptimization)
+        swap(trainer._logger_connector, LoggerConnector)
+        swap(trainer._checkpoint_connector, CheckpointConnector)
+        swap(trainer._data_connector, DataConnector)
+        for results in self.logs.results.values():
+            swap(results, HeldResults)
 
     @contextmanager
     def active(self) -> Iterator[None]:
         """The Trainer works through these parts in here, and is as it was afterwards."""
         with self._patches, acting_as(self.parallelism.home):
-            self._grafts().apply(self._trainer, self._patches)
+            self._swap_classes()
             self._patches.callback(self.loaders.close)
             self._patches.enter_context(self.steps.rank_watch.of_collectives())
             try:
                 yield
                 assert self._trainer.state.fn is not None
                 self.steps.agree(f"the end of {self._trainer.state.fn.value}")
-                self._signals.stop_if_asked()
+                self.signals.stop_if_asked()
             except BaseException as error:
                 self._prepare_for_last_save(error)
                 if lacks_shared_memory(error):
@@ -217,11 +177,11 @@ class Assembly:
 
     def _prepare_for_last_save(self, error: BaseException) -> None:
         """Callbacks may save once more, in ``on_exception``."""
-        self._validation_weights.swap_back()
+        self.validation_weights.swap_back()
         if self.trains and not is_orderly_exit(error):
-            self._progress.roll_back(
+            self.progress.roll_back(
                 has_all_ranks=not self.parallelism.group.broken,
-                has_trained_weights=not self._validation_weights.are_out_of_reach(),
+                has_trained_weights=not self.validation_weights.are_out_of_reach(),
             )
 
     def set_up_callbacks(self) -> None:
@@ -241,37 +201,40 @@ class Assembly:
                 f"micro_batch_size={micro_batch_size!r} calls training_step once a micro-batch, and under manual "
                 "optimization each call would step the optimizer. Leave micro_batch_size out."
             )
-        views = self.views
-        look_at_code(trainer, views.training, views.evaluation)
-        if views.training.is_global or views.evaluation.is_global:
-            self._patches.enter_context(watching_autograd(lambda: views.view))
-        self._hooks.scan(trainer)
+        steps = self.steps
+        look_at_code(trainer, self.selectors)
+        if self.selectors.is_any_global:
+            self._patches.enter_context(
+                watching_autograd(lambda: None if steps.current is None else steps.current.view)
+            )
+        self.hooks.scan(trainer)
         seed_lazy_layers(module, self._seeds.call, parallelism.home.device, self._patches)
         parallelism.set_up(self._patches, training=self.trains, manual_optimization=is_manual)
-        self._metrics.install(metric_holders(module, all_callbacks(trainer)), parallelism.group, self._patches)
-        views.enter(views.training if self.trains else views.evaluation)
-        patches.for_every_call(trainer, self._signals, parallelism.home, views, self._patches)
+        self.metrics.install(metric_holders(module, all_callbacks(trainer)), parallelism.group, self._patches)
+        steps.enter(self.selectors.active)
+        patches.for_every_call(trainer, self.signals, parallelism.home, steps, self._patches)
         if not self.trains:
             return
 
         self.saver.guard_weights()
-        self._framework.start_scaler(parallelism.home.device)
-        self._progress.set_up()
+        self.framework.start_scaler(parallelism.home.device)
+        self.progress.set_up()
         callbacks.take_up(trainer, self._patches)
         patches.for_fit(
             trainer,
             self._patches,
             steps=self.steps,
-            progress=self._progress,
+            progress=self.progress,
             optimizers=self.optimizers,
             saver=self.saver,
-            hooks=self._hooks,
-            validation_weights=self._validation_weights,
+            hooks=self.hooks,
+            validation_weights=self.validation_weights,
         )
 
     def plan(self) -> Plan:
+        views = self.selectors.training.choice, self.selectors.evaluation.choice
         return make_plan(
-            self._trainer, self._topology, self.parallelism, self.loaders, self.optimizers, self._seeds, self.views
+            self._trainer, self._topology, self.parallelism, self.loaders, self.optimizers, self._seeds, views
         )
 
     def announce(self) -> None:

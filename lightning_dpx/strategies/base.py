@@ -199,19 +199,19 @@ class SameRun(AdaptedStrategy):
 
     @override
     def training_step(self, *args: object, **kwargs: object) -> Any:
-        return self.parts.steps.train(args)
+        return self.parts.steps.call(args)
 
     @override
     def validation_step(self, *args: object, **kwargs: object) -> Any:
-        return self.parts.steps.evaluate("validation_step", args)
+        return self.parts.steps.call(args)
 
     @override
     def test_step(self, *args: object, **kwargs: object) -> Any:
-        return self.parts.steps.evaluate("test_step", args)
+        return self.parts.steps.call(args)
 
     @override
     def predict_step(self, *args: object, **kwargs: object) -> object:
-        return self.parts.steps.evaluate("predict_step", args)
+        return self.parts.steps.call(args)
 
     @override
     def backward(self, closure_loss: Tensor, optimizer: Optimizer | None, *args: object, **kwargs: object) -> Tensor:

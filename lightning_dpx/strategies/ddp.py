@@ -20,7 +20,7 @@ from lightning_dpx.adapter.strategy_base import AdaptedDDPStrategy
 from lightning_dpx.comm.group import SoloGroup
 from lightning_dpx.comm.processes import ProcessGroup
 from lightning_dpx.errors import ConfigurationError, Notes
-from lightning_dpx.exact.gather import is_one_devices
+from lightning_dpx.exact.gather import is_one_devices, reduce_among
 from lightning_dpx.options import reject_unknown
 from lightning_dpx.parallel.base import Parallelism
 from lightning_dpx.parallel.processes import ProcessParallelism
@@ -123,5 +123,7 @@ class DistributedRun(SameRun, AdaptedDDPStrategy):
             home = None if self._assembly is None else self._assembly.parallelism.home
             if home is not None and home.has_global_view and is_one_devices(home, tensor):
                 return tensor
+            if home is not None and home.apart:  # torch's collective would wait for the ranks that have no rows.
+                return reduce_among(home.group, tensor, reduce_op)
             self.group.barrier("a reduction")
         return super().reduce(tensor, group, reduce_op)

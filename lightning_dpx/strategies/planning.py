@@ -21,8 +21,7 @@ from lightning_dpx.optim.memory import state_bytes
 from lightning_dpx.optim.sharding import is_sharded
 from lightning_dpx.parallel.base import Parallelism
 from lightning_dpx.plan import Plan
-from lightning_dpx.step.draws import note_about_draws
-from lightning_dpx.step.views import Views
+from lightning_dpx.slices.draws import note_about_draws
 from lightning_dpx.view_choice import ViewChoice
 
 if TYPE_CHECKING:
@@ -50,7 +49,7 @@ def _note_limits(parallelism: Parallelism, choice: ViewChoice) -> None:
     module = parallelism.module
     options = parallelism.options
     notes = parallelism.notes
-    if not choice.is_global and _has_dropout(module) and (note := note_about_draws(parallelism, "training_step")):
+    if choice.name == "slice" and _has_dropout(module) and (note := note_about_draws(parallelism, "training_step")):
         notes.add(*note)
     if batch_norm_layers(module) and options.micro_batch_size is not None:
         notes.add(
@@ -94,14 +93,15 @@ def make_plan(
     loaders: Loaders,
     optimizers: Optimizers,
     seeds: Seeds,
-    views: Views,
+    views: tuple[ViewChoice, ViewChoice],
 ) -> Plan:
     module = parallelism.module
     options = parallelism.options
     devices = parallelism.layout.devices
     described = tuple(describe(sliced) for stage in STEP_OF_STAGE for sliced in loaders.by_stage.get(stage, ()))
 
-    choice = views.training if loaders.training else views.evaluation
+    training, evaluation = views
+    choice = training if loaders.training else evaluation
     factor = 1.0
     layers = gradient_bytes = 0
     steps_per_epoch = None
@@ -145,7 +145,7 @@ def make_plan(
         optimizer_bytes=optimizer_bytes,
         view=choice.name,
         view_reason=choice.reason,
-        evaluation_view=views.evaluation.name,
-        evaluation_view_reason=views.evaluation.reason,
+        evaluation_view=evaluation.name,
+        evaluation_view_reason=evaluation.reason,
         warnings=tuple(parallelism.notes.by_topic.values()),
     )

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from exact.test_losses import FOUND, GAN, contrastive, each, hidden
 from ranks import on_ranks
+from slices.test_losses import FOUND, GAN, contrastive, each, hidden
 from torch import nn
 from torch.utils.data import DataLoader, default_collate
 from torchmetrics.classification import MulticlassAccuracy

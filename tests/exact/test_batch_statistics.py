@@ -11,7 +11,7 @@ from lightning_dpx.comm.group import SoloGroup
 from lightning_dpx.comm.rank import Forward, Rank
 from lightning_dpx.comm.threads import ReplicaThreads
 from lightning_dpx.exact.batch_statistics import global_batch_norm
-from lightning_dpx.exact.gather import backward_without_loss
+from lightning_dpx.slices.losses import backward_without_loss
 
 CPU = torch.device("cpu")
 LAYOUTS = {

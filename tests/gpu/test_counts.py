@@ -8,9 +8,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 import torchmetrics as tm
-from exact.test_losses import FOUND
 from ranks import on_ranks, outcomes, succeeded
 from simulated import device, nccl
+from slices.test_losses import FOUND
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from toys import PlainSGD, assert_same, fit, loader, report, trainer, with_loss

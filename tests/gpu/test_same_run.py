@@ -7,9 +7,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 from adapter.test_evaluation import Scored
-from exact.test_losses import FOUND, GAN, UNEVEN, contrastive, each, kept
 from lightning.pytorch.callbacks import ModelCheckpoint
 from ranks import on_ranks
+from slices.test_losses import FOUND, GAN, UNEVEN, contrastive, each, kept
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader

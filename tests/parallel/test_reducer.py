@@ -5,11 +5,11 @@ from datetime import timedelta
 
 import pytest
 import torch
+from lightning_dpx.exact.step_report import Correction
 from ranks import on_ranks
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
-from lightning_dpx.exact.step_report import Correction
 from lightning_dpx.parallel.reducer import BucketedGradients
 from lightning_dpx.supervision import job
 

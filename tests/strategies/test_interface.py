@@ -8,7 +8,6 @@ import sys
 from dataclasses import fields
 from inspect import signature
 from pathlib import Path
-from unittest import mock
 
 import lightning.pytorch as pl
 import pytest
@@ -109,15 +108,6 @@ def test_spawned_ranks_return_predictions_and_keep_their_seed():
         return torch.cat([batch["more"].row for batch in batches]).tolist(), fitted.strategy.plan.seed == seed
 
     assert on_ranks(go) == [(list(range(5000)), True)]
-
-
-def test_a_fit_reads_the_steps_signature_once_and_leaves_lightning_as_it_was(monkeypatch):
-    ask = mock.Mock(wraps=pl.core.module.is_param_in_hook_signature)
-    monkeypatch.setattr(pl.core.module, "is_param_in_hook_signature", ask)
-    fitted = pl.Trainer(strategy="dpx_dp", devices=1, max_epochs=2, **QUIET)
-    fitted.fit(Net(), loader())
-    assert (fitted.global_step > 1, ask.call_count) == (True, 1)
-    assert pl.core.module.is_param_in_hook_signature is ask
 
 
 class Busy(Net):

@@ -1,20 +1,28 @@
 """view="auto": code for one device gets the one-device run, and code for ranks what it gets on slices."""
 
+import functools
+import os
+import random
 import warnings
+from types import FunctionType
+from unittest import mock
 
+import lightning.pytorch as pl
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 import torchmetrics as tm
-from ranks import on_ranks
+from ranks import assert_all_fail, on_ranks, outcomes
 from torch import nn
 from torch.distributed import all_reduce
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, DistributedSampler, default_collate
 from toys import Net, PlainSGD, assert_matches_stock, assert_same, fit, loader, report, rows, trainer, with_loss
 
-from lightning_dpx import DPXWarning
+from lightning_dpx import DPXError, DPXWarning
+from lightning_dpx.adapter.framework import LightningFramework
 
 CALLS = []
 
@@ -72,6 +80,13 @@ def fails_on_one_rank(self, batch, loss):
 
 def scripted(self, batch, loss):
     return loss + torch.jit.trace(torch.tanh, torch.ones(1))(self(batch[0])).mean()
+
+
+def with_fallback(self, batch, loss):
+    try:
+        return loss * bool(batch[0].data_ptr())
+    except RuntimeError:
+        return 2 * loss
 
 
 class KeptRank(Stateful):
@@ -153,6 +168,7 @@ FOR_SLICES = {
         "only some ranks keep",
     ),
     "a failure on one rank": (lambda: KeptRank(fails_on_one_rank), loader, "wants a plain tensor"),
+    "a caught failure": (lambda: Stateful(with_fallback), loader, "data_ptr"),
     "TorchScript": (lambda: Stateful(scripted), loader, "past Python"),
     "after an optimizer step": (Manual, loader, "global_rank"),
     "a collective at the epoch's end": (Gathering, loader, "all_gather_object"),
@@ -262,17 +278,101 @@ def late(trouble):
     return lambda: Stateful(lambda s, *args: trouble(s, *args) if s.global_step == 1 else None)
 
 
-def test_a_late_reason_is_said_and_the_run_goes_on_with_slices():
-    def go():
-        data = lambda: loader(32, 8, collate_fn=collated)  # noqa: E731
-        return [run(late(trouble), data, "auto", max_epochs=1) for trouble in (box_count, scripted)]
+def late_data():
+    return loader(32, 8, collate_fn=collated)
 
-    finished, again = on_ranks(go, 2)[0]
+
+def test_a_late_read_of_the_rank_is_said_and_the_run_goes_on_with_slices():
+    reads_rank = late(lambda s, b, loss: loss + 0 * Helper().rank_of(s))
+    finished = on_ranks(lambda: run(reads_rank, late_data, "auto", max_epochs=1), 2)[0]
     assert list(map(len, finished["seen"])) == [8, 8, 4, 4]
-    assert "too large" in finished["warnings"][0]
-    assert list(map(len, again["seen"])) == [8, 8, 4, 4, 4]
-    assert "ran twice" in again["warnings"][-1]
-    assert (again["steps"], again["seen"][2:]) == (4, [[8, 9, 10, 11], [16, 17, 18, 19], [24, 25, 26, 27]])
+    assert "goes on with slices, because the step reads global_rank" in finished["warnings"][0]
+
+
+class Stateless(PlainSGD):
+    """From its second step on, it runs `trouble`. It halves its batch in place, which a second run would repeat."""
+
+    def __init__(self, trouble):
+        super().__init__()
+        self.trouble = trouble
+
+    def training_step(self, batch, batch_idx):
+        batch[0].mul_(0.5)
+        loss = self.loss(batch)
+        return self.trouble(self, batch, loss) if batch_idx else loss
+
+
+@pytest.mark.parametrize("trouble", [box_count, scripted])
+def test_a_late_failure_runs_again_on_slices_only_if_that_counts_nothing_twice(trouble):
+    def go():
+        stateless = [run(lambda: Stateless(trouble), lambda: loader(32), view) for view in ("auto", "slice")]
+        with pytest.raises(DPXError, match=r'count it twice.*view="slice"'):
+            run(late(trouble), late_data, "auto")
+        return stateless
+
+    auto, slices = on_ranks(go, 2)[0]
+    assert "goes on with slices" in auto["warnings"][0]
+    assert_same(auto, slices)
+
+
+class Hidden(PlainSGD):
+    """No reading of its code shows the collective."""
+
+    operation = dist.ReduceOp.SUM
+
+    def on_train_epoch_end(self):
+        getattr(dist, "all_" + "reduce")(torch.tensor(len(self.seen)), self.operation)
+
+
+def test_a_collective_that_would_count_rows_twice_is_refused():
+    def go():
+        for model, view in ((Hidden, "auto"), (Hidden, "global"), (lambda: Stateful(box_count), "global")):
+            with pytest.raises(DPXError, match=r'collective all_reduce.*view="slice"'):
+                run(model, loader, view)
+        return run(type("Highest", (Hidden,), {"operation": dist.ReduceOp.MAX}), loader, "auto")["plan"].view
+
+    assert on_ranks(go, 2) == ["global"] * 2
+
+
+def test_a_collective_that_the_sanity_check_shows_chooses_slices_in_time():
+    model = type(
+        "Model", (PlainSGD,), {"on_validation_epoch_end": Hidden.on_train_epoch_end, "operation": Hidden.operation}
+    )
+    plan = on_ranks(lambda: run(model, loader, "auto", num_sanity_val_steps=1), 2)[0]["plan"]
+    assert (plan.view, plan.evaluation_view) == ("slice", "slice")
+
+
+def test_a_project_whose_name_begins_like_lightnings_is_no_library():
+    step = FunctionType(box_count.__code__, {**globals(), "__name__": "lightning_module"})
+    plan = on_ranks(lambda: run(lambda: Stateful(step), loader, "auto", max_epochs=1), 2)[0]["plan"]
+    assert "all_reduce" in plan.view_reason
+
+
+@pytest.mark.parametrize("stage", ["train", "validation"])
+def test_files_by_rank_hold_each_row_once(stage, tmp_path):
+    def step(self, batch, batch_idx):
+        self.kept.append(batch[2])
+        return self.loss(batch)
+
+    def start(self):
+        self.kept = []
+
+    def end(self):
+        torch.save(torch.cat(self.kept), tmp_path / f"{dist.get_rank()}.pt")
+
+    hooks = {f"on_{stage}_epoch_start": start, f"on_{stage}_epoch_end": end, "loss": Net.loss}
+    model = type("Saving", (PlainSGD,), hooks | {"training_step" if stage == "train" else "validation_step": step})
+    on_ranks(lambda: run(model, lambda: loader(6, 6), "auto", max_epochs=1), 2)
+    assert [torch.load(tmp_path / f"{rank}.pt").tolist() for rank in (0, 1)] == [[0, 1, 2], [3, 4, 5]]
+
+
+def test_printing_the_rank_at_a_training_epochs_end_keeps_the_global_view():
+    class Printing(PlainSGD):
+        def on_train_epoch_end(self):
+            print(f"rank {self.global_rank} has ended epoch {self.current_epoch}")
+            self.log("weight", torch.sum(self.branch.weight))
+
+    assert on_ranks(lambda: run(Printing, loader, "auto", max_epochs=1), 2)[0]["plan"].view == "global"
 
 
 def test_a_checkpoint_keeps_its_view(tmp_path):
@@ -331,13 +431,88 @@ def test_a_custom_function_keeps_its_backward_however_it_is_called():
     assert run["plan"].view == "global"
 
 
-def test_an_error_of_the_users_own_is_raised_as_it_is():
-    def go():
-        with pytest.raises(ZeroDivisionError):
-            run(lambda: Stateful(lambda *_: 1 / 0), loader, "auto", devices=1)
-        return True
+@pytest.mark.parametrize("kind", [ConnectionError, RuntimeError])
+def test_a_passing_error_in_the_first_step_is_raised(kind, tmp_path):
+    def once(self, batch, loss):
+        if self.kept_rank == 1 and not os.path.exists(tmp_path / "failed"):
+            (tmp_path / "failed").touch()
+            raise kind("the server is away")
 
-    assert on_ranks(go) == [True]
+    results = outcomes(lambda: run(lambda: KeptRank(once), loader, "auto"), 2)
+    assert f"{kind.__name__}: the server is away" in results[1].error
+    assert results[0].status != 0
+
+
+def test_an_error_of_the_users_own_shows_the_global_batch():
+    def wants_five_rows(self, batch, loss):
+        raise ValueError(f"{len(batch[0])} rows")
+
+    assert_all_fail(outcomes(lambda: run(lambda: Stateful(wants_five_rows), loader, "auto"), 2), "ValueError: 8 rows")
+
+
+def test_batches_of_one_row_take_one_snapshot_a_stage(monkeypatch):
+    def go():
+        snapshots = mock.create_autospec(LightningFramework.snapshot, side_effect=LightningFramework.snapshot)
+        monkeypatch.setattr(LightningFramework, "snapshot", snapshots)
+        run(PlainSGD, lambda: loader(4, 1), "auto")
+        return [call.args[1] for call in snapshots.call_args_list]
+
+    assert on_ranks(go, 2) == [["training_step", "validation_step"]] * 2
+
+
+STEPS = 0
+
+
+class OwnState(PlainSGD):
+    def __init__(self, trouble=lambda *_: None):
+        super().__init__()
+        self.trouble, self.counts, self.draws = trouble, np.zeros(1), []
+        self.generators = np.random.default_rng(0), np.random.RandomState(0), random.Random(0)
+
+    def training_step(self, batch, batch_idx):
+        global STEPS
+        STEPS += 1
+        self.counts += 1
+        self.draws.append([generator.random() for generator in self.generators])
+        self.trouble(batch)
+        return self.loss(batch)
+
+    def on_train_end(self):
+        self.seen = [STEPS, self.counts.item(), self.draws]
+
+
+def test_a_repeated_step_and_the_check_on_slices_leave_generators_arrays_and_globals_alone():
+    needs_memory = functools.partial(OwnState, lambda batch: batch[0].data_ptr())
+    expected = fit("stock", 1, model=OwnState)["seen"]
+    assert expected[:2] == [4, 4]
+    assert fit("ddp", 2, model=needs_memory, options={"view": "auto"})["by_rank"] == [expected] * 2
+
+
+class Delegating:
+    def __init__(self, callback):
+        self.callback = callback
+
+    def __getattr__(self, name):
+        return getattr(self.callback, name)
+
+
+class Wrapping(pl.Callback):
+    @functools.wraps(pl.Callback.on_train_batch_end)
+    def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
+        module.seen.append((outputs["rows"].tolist(), batch[2].tolist()))
+
+
+def mocked():
+    callback = mock.Mock(spec=pl.Callback, state_key="mock")
+    callback.on_train_batch_end.side_effect = functools.partial(Wrapping.on_train_batch_end, callback)
+    return callback
+
+
+@pytest.mark.parametrize("callback", [Wrapping, mocked, mock.Mock, lambda: Delegating(Wrapping())])
+def test_callbacks_of_any_make_get_what_they_get_under_stock(callback):
+    model = type("Model", (PlainSGD,), {"training_step": lambda s, b, _: {"loss": s.loss(b), "rows": b[2]}})
+    setup = {"model": model, "callbacks": lambda: [callback()], "max_epochs": 1}
+    assert fit("ddp", 2, options={"view": "auto"}, **setup)["seen"] == fit("stock", 1, **setup)["seen"]
 
 
 def test_dpx_dp_runs_the_step_once_and_takes_replicas_when_it_must():

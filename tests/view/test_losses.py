@@ -5,7 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import torchmetrics.functional as tmf
-from exact.test_losses import FOUND, contrastive, each, hidden, kept, labels
+from slices.test_losses import FOUND, contrastive, each, hidden, kept, labels
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from toys import Net, PlainSGD, loader

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from exact.test_losses import GAN
+from slices.test_losses import GAN
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset

@@ -3,21 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import partial
 from typing import TYPE_CHECKING
 
 from typing_extensions import override
 
 from lightning_dpx.adapter.averaging import ValidationWeights
+from lightning_dpx.adapter.class_swap import SwappedIn
 from lightning_dpx.adapter.dealing import Dealer, DealtBatch, Outcome
-from lightning_dpx.adapter.grafting import Graft
-from lightning_dpx.adapter.hooks import UserHooks
 from lightning_dpx.adapter.loaders import Loaders
 from lightning_dpx.adapter.progress import Progress
 from lightning_dpx.adapter.results import Logs
 from lightning_dpx.adapter.signals import Signals
 from lightning_dpx.adapter.steps import Steps
+from lightning_dpx.data.sliced_loader import GlobalBatch
 from lightning_dpx.parallel.base import Parallelism
 
 if TYPE_CHECKING:
@@ -27,14 +25,14 @@ else:
     _EvaluationLoop = object
 
 
-@dataclass(eq=False, repr=False, kw_only=True)
-class EvaluationLoop(Graft, _EvaluationLoop):
+class EvaluationLoop(SwappedIn, _EvaluationLoop):
+    """The loop of validation or test, whose batches run as our steps or are dealt."""
+
     parallelism: Parallelism
     loaders: Loaders
     steps: Steps
     logs: Logs
     signals: Signals
-    hooks: UserHooks
     dealer: Dealer
 
     @property
@@ -52,7 +50,7 @@ class EvaluationLoop(Graft, _EvaluationLoop):
     @override
     def on_run_start(self) -> None:
         self.logs.rows_seen[False] = 0
-        self.steps.views.enter(self.steps.views.evaluation)
+        self.steps.enter(self.steps.selectors.evaluation)
         self.parallelism.before_evaluation()
         super().on_run_start()
         self.steps.agree(f"the start of {self.stage_name}")
@@ -61,25 +59,25 @@ class EvaluationLoop(Graft, _EvaluationLoop):
     def _evaluation_step(
         self, batch: object, batch_idx: int, dataloader_idx: int, dataloader_iter: Iterator[object] | None
     ) -> None:
-        if dataloader_iter is not None:
-            with self.steps.fetching_its_own((self.stage_name, self.step_of_run(), self.batch_progress.current.ready)):
-                super()._evaluation_step(batch, batch_idx, dataloader_idx, dataloader_iter)
-        else:
-            counters = (self.batch_progress.total, self.batch_progress.current)
-            step = partial(self._step_on, batch, batch_idx, dataloader_idx)
-            self.steps.run_batch(self.steps.views.evaluation, step, counters)
-        self.signals.stop_if_asked()
-
-    def _step_on(self, fetched: object, batch_idx: int, dataloader_idx: int) -> None:
+        lightnings = super()._evaluation_step
+        hook = f"{self.stage_name}_step"
         place = (self.stage_name, self.step_of_run(), dataloader_idx, batch_idx)
-        watched = self.hooks.watch_batches(self.stage_name)
-        loaded, _ = self.steps.combine(fetched, self.stage_name)
-        if loaded.is_dealt:
-            self.dealer.add(self, loaded, place, batch_idx, dataloader_idx)
-            return
-        self.dealer.finish(self)
-        batch = self.steps.take(loaded, place, dataloader_idx, watched=watched)
-        super()._evaluation_step(batch, batch_idx, dataloader_idx, None)
+        if dataloader_iter is not None:
+            own = (self.stage_name, self.step_of_run(), self.batch_progress.current.ready)
+            self.steps.run(hook, None, own, lambda _: lightnings(batch, batch_idx, dataloader_idx, dataloader_iter))
+        elif isinstance(batch, GlobalBatch) and batch.is_dealt:
+            self.dealer.add(self, batch, place, batch_idx, dataloader_idx)
+        else:
+            self.dealer.finish(self)
+            self.steps.run(
+                hook,
+                batch,
+                place,
+                lambda step: lightnings(step.for_hooks, batch_idx, dataloader_idx, None),
+                dataloader_idx=dataloader_idx,
+                counters=(self.batch_progress.total, self.batch_progress.current),
+            )
+        self.signals.stop_if_asked()
 
     @override
     def _store_dataloader_outputs(self) -> None:
@@ -107,8 +105,9 @@ class EvaluationLoop(Graft, _EvaluationLoop):
             self._seen_batches_per_dataloader[batch.dataloader_idx] += 1
 
 
-@dataclass(eq=False, repr=False, kw_only=True)
 class ValidationInFit(EvaluationLoop):
+    """The validation loop within a fit, which also keeps the fit's position."""
+
     progress: Progress
     validation_weights: ValidationWeights
 
@@ -136,5 +135,5 @@ class ValidationInFit(EvaluationLoop):
     def on_run_end(self) -> list[_OUT_DICT]:
         results = super().on_run_end()
         self.validation_weights.after_validation()
-        self.steps.views.enter(self.steps.views.training)
+        self.steps.enter(self.steps.selectors.training)
         return results

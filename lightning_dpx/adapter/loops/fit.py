@@ -4,15 +4,13 @@ from __future__ import annotations
 
 from collections import OrderedDict
 from dataclasses import dataclass
-from functools import partial
 from typing import TYPE_CHECKING, cast
 
 from torch.optim import Optimizer
 from typing_extensions import override
 
 from lightning_dpx.adapter import versions
-from lightning_dpx.adapter.grafting import Graft
-from lightning_dpx.adapter.hooks import UserHooks
+from lightning_dpx.adapter.class_swap import SwappedIn
 from lightning_dpx.adapter.loaders import Loaders
 from lightning_dpx.adapter.namespace import find
 from lightning_dpx.adapter.optimizers import Optimizers
@@ -21,9 +19,8 @@ from lightning_dpx.adapter.resume import Resume
 from lightning_dpx.adapter.signals import Signals
 from lightning_dpx.adapter.steps import Steps
 from lightning_dpx.call_seeds import HookSeeder
-from lightning_dpx.data.sliced_loader import UserBatch
 from lightning_dpx.parallel.base import Parallelism
-from lightning_dpx.seeding import Place
+from lightning_dpx.step.base import Step
 from lightning_dpx.step.framework import BackwardRequest
 
 if TYPE_CHECKING:
@@ -34,8 +31,9 @@ else:
     _FitLoop = _TrainingEpochLoop = _AutomaticOptimization = object
 
 
-@dataclass(eq=False, repr=False, kw_only=True)
-class FitLoop(Graft, _FitLoop):
+class FitLoop(SwappedIn, _FitLoop):
+    """The loop over epochs, with sliced loaders, seeded hooks and a resume from our own position."""
+
     parallelism: Parallelism
     loaders: Loaders
     steps: Steps
@@ -79,7 +77,7 @@ class FitLoop(Graft, _FitLoop):
 
     @override
     def on_advance_start(self) -> None:
-        self.steps.views.enter(self.steps.views.training)
+        self.steps.enter(self.steps.selectors.training)
         self.seeder.seed("epoch", self.trainer.current_epoch)
         with self.progress.changing(), self.resume.starting_epoch():
             super().on_advance_start()
@@ -103,8 +101,9 @@ class FitLoop(Graft, _FitLoop):
         self.progress.end_fit()
 
 
-@dataclass(eq=False, repr=False, kw_only=True)
-class EpochLoop(Graft, _TrainingEpochLoop):
+class EpochLoop(SwappedIn, _TrainingEpochLoop):
+    """The loop over an epoch's batches, each of which runs as one of our steps."""
+
     parallelism: Parallelism
     loaders: Loaders
     steps: Steps
@@ -112,7 +111,6 @@ class EpochLoop(Graft, _TrainingEpochLoop):
     resume: Resume
     optimizers: Optimizers
     signals: Signals
-    hooks: UserHooks
     has_validated: bool = False  # For the batch that a resume goes on from.
 
     @override
@@ -137,19 +135,22 @@ class EpochLoop(Graft, _TrainingEpochLoop):
             self.on_advance_end(data_fetcher)
             self.has_validated = False
 
-    def place(self) -> Place:
-        return "train", self.trainer.current_epoch, self.progress.position.batches
-
     @override
     def advance(self, data_fetcher: _DataFetcher) -> None:
+        lightnings = super().advance
+        place = ("train", self.trainer.current_epoch, self.progress.position.batches)
+
+        def run_batch(step: Step) -> None:
+            self.progress.note_fetched(step.by_loader)
+            lightnings(cast("_DataFetcher", _Fetched((step.for_hooks, *indices), data_fetcher.done)))
+
         self.progress.before_batch()
         try:
             if self.loaders.training[0].unwraps:
-                with self.steps.fetching_its_own(self.place()):
-                    super().advance(data_fetcher)
+                self.steps.run("training_step", None, place, lambda _: lightnings(data_fetcher))
             else:
-                batch = partial(super().advance, cast("_DataFetcher", _Fetcher(self, data_fetcher)))
-                self.steps.run_batch(self.steps.views.training, batch, self._counters())
+                fetched, *indices = next(data_fetcher)
+                self.steps.run("training_step", fetched, place, run_batch, counters=self._counters())
         except StopIteration:
             self.progress.exhaust()
             raise
@@ -189,31 +190,20 @@ class EpochLoop(Graft, _TrainingEpochLoop):
             self.signals.stop_if_asked()
 
 
-class _Fetcher:
-    """Takes the global batches out of Lightning's fetcher, and hands on the batch that its hooks expect."""
+@dataclass
+class _Fetched:
+    """Stands in for Lightning's fetcher, with a batch that has been taken from it already."""
 
-    def __init__(self, loop: EpochLoop, fetcher: _DataFetcher) -> None:
-        self._loop = loop
-        self._fetcher = fetcher
-        self._fetched: tuple[object, int, int] | None = None  # Kept, since the batch may run a second time.
+    item: tuple[object, ...]
+    done: bool
 
-    @property
-    def done(self) -> bool:
-        return self._fetcher.done
-
-    def __next__(self) -> tuple[UserBatch, int, int]:
-        loop = self._loop
-        self._fetched = self._fetched or next(self._fetcher)
-        fetched, batch_idx, dataloader_idx = self._fetched
-        watched = loop.hooks.watch_batches("train")
-        loaded, by_loader = loop.steps.combine(fetched, "train")
-        loop.progress.note_fetched(by_loader)
-        batch = loop.steps.take(loaded, loop.place(), watched=watched)
-        return batch, batch_idx, dataloader_idx
+    def __next__(self) -> tuple[object, ...]:
+        return self.item
 
 
-@dataclass(eq=False, repr=False, kw_only=True)
-class AutomaticOptimization(Graft, _AutomaticOptimization):
+class AutomaticOptimization(SwappedIn, _AutomaticOptimization):
+    """Lightning's optimizer step, with a closure whose backward the step engine runs."""
+
     steps: Steps
 
     @override

@@ -3,26 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 from typing_extensions import override
 
+from lightning_dpx.adapter.class_swap import SwappedIn
 from lightning_dpx.adapter.dealing import Dealer, DealtBatch, Outcome, index_for_hooks
-from lightning_dpx.adapter.grafting import Graft
-from lightning_dpx.adapter.hooks import UserHooks, takes_iterator
+from lightning_dpx.adapter.hooks import takes_iterator
 from lightning_dpx.adapter.loaders import Loaders
 from lightning_dpx.adapter.namespace import callbacks_of, find
 from lightning_dpx.adapter.signals import Signals
 from lightning_dpx.adapter.steps import Steps
-from lightning_dpx.comm.busy import among_the_busy, wait_for_the_busy
 from lightning_dpx.data.merging import UnmergeableError, merge
 from lightning_dpx.data.sliced_loader import GlobalBatch
 from lightning_dpx.parallel.base import Parallelism
 from lightning_dpx.patching import Patches
-from lightning_dpx.step.batch import StepBatch
+from lightning_dpx.slices.step import SliceStep
+from lightning_dpx.step.base import Step
 
 if TYPE_CHECKING:
     from lightning.pytorch.callbacks import BasePredictionWriter
@@ -46,13 +45,13 @@ class _Writers:
     by_epoch: bool = False
 
 
-@dataclass(eq=False, repr=False, kw_only=True)
-class PredictionLoop(Graft, _PredictionLoop):
+class PredictionLoop(SwappedIn, _PredictionLoop):
+    """The prediction loop, which joins the ranks' predictions batch by batch."""
+
     parallelism: Parallelism
     loaders: Loaders
     steps: Steps
     signals: Signals
-    hooks: UserHooks
     dealer: Dealer
     stage_name: str = "predict"
     writers: _Writers | None = None  # None while Lightning runs them itself.
@@ -97,19 +96,26 @@ class PredictionLoop(Graft, _PredictionLoop):
     def _predict_step(
         self, batch: GlobalBatch, batch_idx: int, dataloader_idx: int, dataloader_iter: Iterator[object] | None
     ) -> None:
+        lightnings = super()._predict_step
         place = ("predict", dataloader_idx, batch_idx)
+
+        def run_batch(step: Step) -> None:
+            assert isinstance(step, SliceStep)
+            lightnings(step.for_hooks, batch_idx, dataloader_idx, None)
+            if self._keeps_outputs:
+                self._predictions[dataloader_idx].pop()  # Of this process alone.
+            if self._keeps_outputs or self._writes_batches:
+                self._record(self._gather(step), batch_idx, dataloader_idx)
+
         if dataloader_iter is not None:
-            with self.steps.fetching_its_own(("predict", self.batch_progress.current.ready)):
-                super()._predict_step(batch, batch_idx, dataloader_idx, dataloader_iter)
+            own = ("predict", self.batch_progress.current.ready)
+            run = partial(lightnings, batch, batch_idx, dataloader_idx, dataloader_iter)
+            self.steps.run("predict_step", None, own, lambda _: run())
         elif batch.is_dealt:
             self.dealer.add(self, batch, place, batch_idx, dataloader_idx)
-            return
         else:
             self.dealer.finish(self)
-            for_hooks = self.steps.take(batch, place, dataloader_idx, watched=self.hooks.watch_batches("predict"))
-            step = partial(super()._predict_step, for_hooks, batch_idx, dataloader_idx, None)
-            self._predict_slices(step, batch_idx, dataloader_idx)
-            self.steps.release()
+            self.steps.run("predict_step", batch, place, run_batch, dataloader_idx=dataloader_idx)
         self.signals.stop_if_asked()
 
     @override
@@ -119,53 +125,15 @@ class PredictionLoop(Graft, _PredictionLoop):
 
     # Sliced batches
 
-    def _predict_slices(self, step: Callable[[], None], batch_idx: int, dataloader_idx: int) -> None:
-        batch = self.steps.batch
-        assert batch is not None
-        if batch.rows:
-            self._step_with_rows(batch, step)
-            if self._keeps_outputs:
-                self._predictions[dataloader_idx].pop()  # Of this process alone.
-        else:
-            self._step_without_rows(batch, batch_idx)
-        if self._keeps_outputs or self._writes_batches:
-            self._record(self._gather(batch), batch_idx, dataloader_idx)
-
-    def _step_with_rows(self, batch: StepBatch, step: Callable[[], None]) -> None:
-        """Idle processes run no batch hooks, so what those exchange stays among the others."""
-        idle = batch.idle_devices() if batch.watched and self.parallelism.group.size > 1 else ()
-        if not idle:
-            step()
-            return
-        with ExitStack() as in_hooks, Patches() as patches:
-
-            def between_hooks(predict: Callable[..., object], *args: object) -> object:
-                in_hooks.close()
-                output = predict(*args)
-                in_hooks.enter_context(among_the_busy(self.parallelism.home, idle))
-                return output
-
-            patches.wrap(self.trainer.strategy, "predict_step", between_hooks)
-            in_hooks.enter_context(among_the_busy(self.parallelism.home, idle))
-            step()
-
-    def _step_without_rows(self, batch: StepBatch, batch_idx: int) -> None:
-        arguments = self._build_kwargs(None, batch_idx, index_for_hooks(self, batch.dataloader_idx))
-        if batch.watched:
-            wait_for_the_busy(self.parallelism.group)
-        self.trainer.strategy.predict_step(*self._build_step_args_from_hook_kwargs(arguments, "predict_step"))
-        if batch.watched:
-            wait_for_the_busy(self.parallelism.group)
-
-    def _gather(self, batch: StepBatch) -> _Whole:
+    def _gather(self, step: SliceStep) -> _Whole:
         group = self.parallelism.group
         own = [
             (micro_batch.rows, self._on_host(output), micro_batch.batch if self._writes_batches else None)
-            for micro_batch, output in zip(batch.real_micro_batches(), self.steps.outputs)
+            for micro_batch, output in zip(step.real_micro_batches(), step.outputs)
         ]
         # Slices share one list of indices. Where the project shards, each rank has its own.
-        is_sharded = batch.loaded.idle_ranks is not None
-        indices = batch.loaded.index_list() if is_sharded or group.rank == 0 else []
+        is_sharded = step.loaded.idle_ranks is not None
+        indices = step.loaded.index_list() if is_sharded or group.rank == 0 else []
         by_rank = group.exchange("gathering predictions", (own, indices))
         rows, outputs, inputs = zip(*(part for parts, _ in by_rank for part in parts))
         return _Whole(

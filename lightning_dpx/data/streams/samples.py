@@ -124,8 +124,8 @@ class SampleStream(StreamLoader):
 
     def _instruct_workers(self) -> None:
         """Workers collate once it is known what to collate, unless this process needs the samples themselves."""
-        is_on_trial = self.collates_whole and self.context.view.is_on_trial
-        is_open = self.verdict == "undecided" or self._checks_whole or is_on_trial
+        is_probing = self.collates_whole and self.context.view.is_probing
+        is_open = self.verdict == "undecided" or self._checks_whole or is_probing
         if is_open or self._relays or self._regroups or self.context.options.micro_batch_size == "auto":
             collation = Collation.LATER
         else:

@@ -10,13 +10,6 @@ from lightning_dpx.exact.module_state import BufferSnapshot
 from lightning_dpx.parallel.base import Parallelism
 
 
-def is_out_of_memory(error: BaseException) -> bool:
-    if isinstance(error, torch.OutOfMemoryError | MemoryError):
-        return True
-    text = str(error).lower()
-    return "out of memory" in text or "can't allocate memory" in text
-
-
 class Undo:
     """Takes back the buffer changes, metric updates and list items of the attempts that follow it."""
 

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from lightning_dpx.comm.rank import Rank
-from lightning_dpx.exact.denominator import Term
-from lightning_dpx.exact.shares import UNITS, unit_of
+from lightning_dpx.exact.report import MicroBatchReport
+from lightning_dpx.slices.shares import UNITS, unit_of
 
 Number = Tensor | float
 
@@ -20,15 +20,9 @@ Number = Tensor | float
 _WEIGHT, _NONFINITE, _NONFINITE_WITH_WEIGHT = range(len(UNITS), len(UNITS) + 3)
 
 
-class CountedLoss(NamedTuple):
-    """Of a micro-batch that has rows and a loss."""
-
-    rows: int
-    loss: Tensor
-    term: Term
-
-
 class GPUShare(NamedTuple):
+    """A rank's share in the loss, as tensors on its device."""
+
     share: Number  # Of all the rank's micro-batches together.
     counted: Tensor  # Whether the global batch has a loss that is not skipped.
 
@@ -55,9 +49,10 @@ def unless_zero(number: Number, otherwise: Number) -> Number:
     return torch.where(number == 0, otherwise, number) if isinstance(number, Tensor) else number or otherwise
 
 
-def start_share(rank: Rank, losses: Sequence[CountedLoss], *, skips_nonfinite: bool) -> Callable[[], GPUShare]:
-    weights = [as_number(each.term.denominator) for each in losses]
-    units = [unit_of(each.term.source) for each in losses]
+def start_share(rank: Rank, losses: Sequence[MicroBatchReport], *, skips_nonfinite: bool) -> Callable[[], GPUShare]:
+    """Begin the all-reduce of the weights. ``losses`` are the micro-batches that have rows and a loss."""
+    weights = [as_number(each.weight) for each in losses]
+    units = [unit_of(each.terms[0][0]) for each in losses]
     own = torch.zeros(_NONFINITE_WITH_WEIGHT + 1, dtype=torch.float64, device=rank.device)
     for each, weight, unit in zip(losses, weights, units):
         own[UNITS.index(unit)].add_(each.rows)

@@ -10,14 +10,20 @@ from itertools import pairwise
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
+from lightning_dpx.step.snapshot import Variable
+
 _INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
-_NEVER_READ = {"torch", "lightning", "pytorch_lightning", "lightning_fabric", "torchmetrics", "lightning_dpx"}
-_NEVER_READ |= {"transformers", "lightning_utilities"}  # The first names collectives for set-ups that are not ours.
+FRAMEWORKS = {"torch", "torchmetrics", "lightning", "pytorch_lightning", "lightning_fabric", "lightning_utilities"}
+FRAMEWORKS |= {"lightning_dpx"}
+_NEVER_READ = FRAMEWORKS | {"transformers"}  # It names collectives for set-ups that are not ours.
 _MOST_VALUES = 20_000
 _TRUTH = ("UNARY_NOT", "TO_BOOL")
+_LOADS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_GLOBAL")
+_CALLS = ("PUSH_NULL", "PRECALL", "CALL", "CALL_METHOD", "CALL_FUNCTION")
 
 
 def package_of(value: object) -> str:
+    """The top-level package that a function or a class says it is from."""
     return (getattr(value, "__module__", None) or "").partition(".")[0]
 
 
@@ -34,17 +40,28 @@ def own_names(function: Any) -> set[str]:
     return set() if code is None else {name for each in _codes(code) for name in each.co_names}
 
 
+def is_projects(module_name: str) -> bool:
+    """Whether a module is the project's own, and not Python's or an installed library's."""
+    path = getattr(sys.modules.get(module_name), "__file__", None) or ""
+    is_pythons = module_name.partition(".")[0] in sys.stdlib_module_names
+    return not (is_pythons or path.startswith(_INSTALLED) or "site-packages" in path)
+
+
+@cache
+def _imports_distributed(module_name: str) -> bool:
+    values = list(getattr(sys.modules.get(module_name), "__dict__", {}).values())
+    return any(isinstance(each, ModuleType) and each.__name__.startswith("torch.distributed") for each in values)
+
+
 @cache
 def _may_be_for_ranks(module_name: str) -> bool:
-    """Whether a module is the project's own, or a library's that imports torch.distributed."""
-    module = sys.modules.get(module_name)
-    path = getattr(module, "__file__", None) or ""
-    if module_name.partition(".")[0] in sys.stdlib_module_names:
-        return False
-    if not (path.startswith(_INSTALLED) or "site-packages" in path):
-        return True
-    modules = [value for value in vars(module).values() if isinstance(value, ModuleType)]
-    return any(each.__name__.startswith("torch.distributed") for each in modules)
+    """Whether a module is the project's own, or a library's that imports torch.distributed or a helper that does."""
+    package = module_name.partition(".")[0]
+    if is_projects(module_name) or package in sys.stdlib_module_names:
+        return is_projects(module_name)
+    values = list(vars(sys.modules[module_name]).values())
+    helpers = {each.__module__ for each in values if type(each) is FunctionType and package_of(each) == package}
+    return any(map(_imports_distributed, {module_name, *helpers}))
 
 
 class Reading:
@@ -53,9 +70,10 @@ class Reading:
     def __init__(self, hooks: Iterable[object], holders: Collection[object], *, follows_objects: bool) -> None:
         self.names: set[str] = set()
         self.codes: list[CodeType] = []
-        self.variables: list[object] = []  # The values of the globals and closures that are named.
+        self.variables: list[Variable] = []  # The globals and closures that are named.
         self._packages = {package_of(each) for holder in holders for each in type(holder).__mro__}
         self._packages -= sys.stdlib_module_names
+        self._modules: set[str] = set()  # Of the classes whose objects are followed.
         self._follows_objects = follows_objects
         self._owners = list(holders)
         self._seen: dict[int, object] = {id(holder): holder for holder in holders}
@@ -76,7 +94,10 @@ class Reading:
 
     def _is_read(self, value: Any) -> bool:
         package = package_of(value)
-        return package not in _NEVER_READ and (package in self._packages or _may_be_for_ranks(value.__module__ or ""))
+        module = value.__module__ or ""
+        if package in _NEVER_READ:
+            return False
+        return package in self._packages or module in self._modules or _may_be_for_ranks(module)
 
     def _named_by(self, value: Any) -> list[object]:
         kind = type(value)
@@ -90,8 +111,10 @@ class Reading:
             return [value.func, *value.args, *value.keywords.values()]
         if kind is FunctionType:
             return [vars(value).get("__wrapped__"), *(self._read(value) if self._is_read(value) else ())]
-        if self._follows_objects and self._is_read(value if issubclass(kind, type) else kind):
+        classes = (value if issubclass(kind, type) else kind).__mro__
+        if self._follows_objects and any(map(self._is_read, classes)):
             self._owners.append(value)
+            self._modules |= {each.__module__ for each in classes} - sys.stdlib_module_names
         return []
 
     def _read(self, function: FunctionType) -> list[object]:
@@ -100,9 +123,11 @@ class Reading:
         self.codes += codes
         self.names |= names
         variables = {name: function.__globals__[name] for name in names & function.__globals__.keys()}
-        cells = zip(function.__code__.co_freevars, function.__closure__ or ())
-        variables |= {name: cell.cell_contents for name, cell in cells if _is_filled(cell)}
-        self.variables += variables.values()
+        self.variables += [Variable.of_item(function.__globals__, name) for name in variables]
+        closure = zip(function.__code__.co_freevars, function.__closure__ or ())
+        cells = {name: Variable.of_attribute(cell, "cell_contents") for name, cell in closure if _is_filled(cell)}
+        self.variables += cells.values()
+        variables |= {name: cell.get() for name, cell in cells.items()}
         return [*variables.values(), *(each for code in codes for each in _from_modules(code, dict(variables)))]
 
     def _attributes(self, owner: Any) -> list[object]:
@@ -114,12 +139,13 @@ class Reading:
         return [scope[name] for scope in scopes for name in names & scope.keys()]
 
     def uses_beyond_comparing(self, names: Collection[str]) -> bool:
-        """Whether one of these attributes is read for more than asking if it is 0."""
+        """Whether one of these attributes, or a function's result, is read for more than asking if it is 0."""
         for code in self.codes:
-            steps = list(dis.get_instructions(code))
+            steps = [step for step in dis.get_instructions(code) if step.opname not in _CALLS or step.arg]
             for step, following in pairwise(steps):
-                is_asked = following.argval == 0 or "JUMP_IF" in following.opname or following.opname in _TRUTH
-                if step.opname == "LOAD_ATTR" and step.argval in names and not is_asked:
+                is_zero = following.opname.startswith("LOAD") and following.argval == 0
+                is_asked = is_zero or "_IF_" in following.opname or following.opname in _TRUTH
+                if step.opname in _LOADS and step.argval in names and not is_asked:
                     return True
         return False
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from lightning_dpx.comm.tally import EXACT, Entry, Tally
 from lightning_dpx.errors import ConfigurationError, Notes
-from lightning_dpx.exact.reports import MicroBatchReport
+from lightning_dpx.exact.report import MicroBatchReport
 
 # Denominators of different sources have different units, and only rows compare across them.
 UNITS = ("count", "size", "rows", "unknown", "given", "sum")
@@ -24,16 +24,14 @@ def unit_of(source: str) -> str:
 
 @dataclass(frozen=True, kw_only=True)
 class Shares:
-    """They add up to 1, unless the loss is summed or has no weight."""
+    """The micro-batches' shares in the loss. They add up to 1, unless the loss is summed or has no weight."""
 
     loss: float | None = None  # Of the global batch. None if no slice returned one.
     unit: str | None = None  # None where units differ, and micro-batches go by their rows.
     total: float = 0.0  # Of the weights.
     micro_batches: int = 0  # That have a loss.
     nonfinite: int = 0  # Of those that matter.
-    first_nonfinite_rank: int | None = None
-    lowest: float = math.inf  # Of their losses, without NaN.
-    highest: float = -math.inf
+    first_nonfinite_rank: int = 0
 
     def of(self, micro_batch: MicroBatchReport) -> float:
         if not (micro_batch.counts and self.total):
@@ -54,8 +52,7 @@ def tally_losses(tally: Tally, micro_batches: Sequence[MicroBatchReport], rank: 
             tally.remarks.append(("bad weight", rank, weight))
             continue
         tally.add(("unit", unit_of(terms[0][0])))
-        extremes = (_NOBODY, _NOBODY) if math.isnan(loss) else (loss, -loss)
-        tally.add("loss", (rows, rows * loss, weight, weight * loss if weight else 0, loss), extremes)
+        tally.add("loss", (rows, rows * loss, weight, weight * loss if weight else 0, loss))
         # Also where the loss is finite, so that a NaN changes no layout.
         is_bad = not math.isfinite(loss)
         tally.add("nonfinite", sums=(is_bad,), maxima=(-rank if is_bad else _NOBODY,))
@@ -119,10 +116,8 @@ class Weigher:
             unit=unit,
             total=rows if unit is None else weight,
             micro_batches=count,
-            highest=entries["loss"].maxima[0],
-            lowest=-entries["loss"].maxima[1],
             nonfinite=int(nonfinite.sums[0]),
-            first_nonfinite_rank=int(-nonfinite.maxima[0]) if nonfinite.sums[0] else None,
+            first_nonfinite_rank=int(-nonfinite.maxima[0]) if nonfinite.sums[0] else 0,
         )
 
     def _check(self, tally: Tally, comparable: bool, step: int) -> None:

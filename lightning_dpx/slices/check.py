@@ -1,4 +1,4 @@
-"""On slices: does the gradient of a few rows come out the same, whole and in two parts?"""
+"""The check at the start: does the gradient of a few rows come out the same, unsliced and as two slices?"""
 
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -12,13 +12,15 @@ from lightning_dpx.comm.rank import Forward
 from lightning_dpx.data.cutting import rows_of
 from lightning_dpx.data.sliced_loader import GlobalBatch, MicroBatch
 from lightning_dpx.data.slicing import RowRange
-from lightning_dpx.exact.shares import unit_of
 from lightning_dpx.parallel.base import Parallelism
 from lightning_dpx.patching import attributes_set
 from lightning_dpx.seeding import random_state
+from lightning_dpx.slices.losses import terms_of
+from lightning_dpx.slices.shares import unit_of
+from lightning_dpx.step.base import StepContext
 from lightning_dpx.step.framework import Framework
-from lightning_dpx.step.losses import loss_of, terms_of
-from lightning_dpx.step.state import State
+from lightning_dpx.step.losses import loss_of
+from lightning_dpx.step.snapshot import Snapshot
 
 T = TypeVar("T")
 _ENTRIES = 1024  # Of each gradient, evenly spread.
@@ -36,15 +38,15 @@ class _Unreachable(Group):
         raise CannotCheckError
 
 
-def check_parts(
-    parallelism: Parallelism,
-    framework: Framework,
-    loaded: GlobalBatch,
-    args: tuple[object, ...],
-    take_state: Callable[[], State],
-    reason: str,
-) -> None:
-    """Call on one rank. It exchanges nothing, and says nothing where it cannot tell."""
+def check_slicing(context: StepContext, loaded: GlobalBatch, args: tuple[object, ...], reason: str) -> None:
+    """Warn if slicing changes the gradient. Rank 0 does this alone, and says nothing where it cannot tell."""
+    parallelism, framework = context.parallelism, context.framework
+    is_said = not parallelism.notes.by_topic.keys().isdisjoint(("unknown denominator", "different denominators"))
+    is_sharded = loaded.idle_ranks is not None
+    if parallelism.layout.devices == 1 or parallelism.group.rank or is_said or is_sharded:
+        return
+    if framework.has_compiled_code():  # Other shapes would have it compiled again.
+        return
     home = parallelism.home
     state = None
     with ExitStack() as stack:
@@ -60,7 +62,7 @@ def check_parts(
                 stack.enter_context(attributes_set(layer, {"training": isinstance(layer, torch.nn.RNNBase)}))
         try:
             micro_batches = _few_rows(loaded, parallelism.layout.devices)
-            state = take_state()
+            state = framework.snapshot("training_step")
             distance = _distance(parallelism, framework, micro_batches, args, state)
         except Exception:
             return
@@ -101,7 +103,7 @@ def _distance(
     framework: Framework,
     micro_batches: list[MicroBatch],
     args: tuple[object, ...],
-    state: State,
+    state: Snapshot,
 ) -> float:
     home = parallelism.home
     parameters = [each for each in parallelism.module.parameters() if each.requires_grad]
@@ -115,7 +117,7 @@ def _distance(
         loss = loss_of(output)
         if loss is None or draws != random_state(home.device):
             raise CannotCheckError
-        term, *_ = terms_of(loss, output, micro_batch._replace(batch=batch), parallelism.options, is_whole=False)
+        term, *_ = terms_of(loss, output, micro_batch._replace(batch=batch), parallelism.options, is_unsliced=False)
         gradients = torch.autograd.grad(loss, parameters, materialize_grads=True)
         flat = (each.to_dense().flatten() for each in gradients)
         sample = torch.cat([each[:: len(each) // _ENTRIES | 1].cpu().double() for each in flat])

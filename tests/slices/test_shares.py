@@ -11,19 +11,18 @@ from lightning_dpx.comm.group import Group
 from lightning_dpx.comm.rank import Rank
 from lightning_dpx.comm.tally import Tally
 from lightning_dpx.errors import Notes
-from lightning_dpx.exact.denominator import Term, read_terms
-from lightning_dpx.exact.logs import reduce_logs, tally_logs
-from lightning_dpx.exact.reports import Log, LogKey, MicroBatchReport
-from lightning_dpx.exact.shares import Weigher, tally_losses
-from lightning_dpx.exact.step_report import Correction, StepReport
+from lightning_dpx.exact.logs import Log, LogKey
+from lightning_dpx.exact.report import Correction, MicroBatchReport
+from lightning_dpx.slices.denominator import Term, read_terms
+from lightning_dpx.slices.report import SliceReport
+from lightning_dpx.slices.shares import Weigher, tally_losses
 
 
-def tally(reports, first_rank=0):
+def tally(reports):
     """Of one micro-batch on each rank."""
     total = Tally()
-    for rank, report in enumerate(reports, first_rank):
+    for rank, report in enumerate(reports):
         tally_losses(total, [report], rank)
-        tally_logs(total, [report], rank, [[report]])
     return total
 
 
@@ -80,28 +79,41 @@ def test_a_negative_weight_is_refused():
         weigh(tally([rank_report(2, 1.0, [("given", -1)])]))
 
 
-class BesideOne(Group):
-    """Rank 0 of two. The other's report is given."""
+class OneOfTwo(Group):
+    """Both ranks write to one list."""
 
     size = 2
 
-    def __init__(self, other):
-        self.other = other
+    def __init__(self, rank, said):
+        self.rank, self.said = rank, said
 
     def start(self, tag, value=None):
-        return lambda: [value, tally([self.other], first_rank=1)]
+        self.said.insert(self.rank, value)
+        return lambda: self.said
 
 
 def step_report(other, size, **options):
-    rank = Rank(BesideOne(other), torch.device("cpu"), torch.nn.Identity())
-    return rank, StepReport(rank, size, weigh, **options)
+    """Rank 0's. Rank 1 has sent `other`."""
+    said = []
+    first, second = (Rank(OneOfTwo(rank, said), torch.device("cpu"), torch.nn.Identity()) for rank in (0, 1))
+    theirs = SliceReport(second, size, weigh)
+    theirs.add(other._replace(loss=None if other.loss is None else torch.tensor(other.loss)))
+    theirs.send("the end")
+    return first, SliceReport(first, size, weigh, **options)
+
+
+def reduced_logs(first, second):
+    _, report = step_report(second, first.rows + second.rows)
+    report.add(first._replace(loss=None if first.loss is None else torch.tensor(first.loss)))
+    report.send("the end")
+    return report.outcome().logs()
 
 
 def test_the_backward_runs_on_a_guess_that_is_corrected_afterwards():
     _, report = step_report(rank_report(2, 5.0, [("count", 3)]), size=4)
-    report.add(2, torch.tensor(1.0), [Term("count", torch.tensor(1))])
+    report.add(MicroBatchReport(2, torch.tensor(1.0), [Term("count", torch.tensor(1))]))
     report.send("the end")
-    assert report.scale_of_last(is_last=True) == 2 / 4
+    assert report.scale_of_latest(is_last=True) == 2 / 4
     assert report.correction() == Correction(factor=(1 / 4) / (2 / 4), counted=True)
 
 
@@ -109,8 +121,8 @@ def test_micro_batches_stay_in_proportion_to_their_weights():
     _, report = step_report(rank_report(4, 1.0, [("count", 4)]), size=8)
     scales = []
     for count in (1.0, 3.0):
-        report.add(2, torch.tensor(1.0), [Term("count", count)])
-        scales.append(report.scale_of_last(is_last=count == 3))
+        report.add(MicroBatchReport(2, torch.tensor(1.0), [Term("count", count)]))
+        scales.append(report.scale_of_latest(is_last=count == 3))
     report.send("the end")
     assert scales == [2 / 8, 6 / 8]
     assert report.correction().factor == 0.5
@@ -119,14 +131,14 @@ def test_micro_batches_stay_in_proportion_to_their_weights():
 def test_a_coupled_forward_takes_its_true_share_first():
     rank, report = step_report(rank_report(2, 5.0, [("count", 3)]), size=4)
     rank.forward.coupled = True
-    report.add(2, torch.tensor(1.0), [Term("count", 1.0)])
+    report.add(MicroBatchReport(2, torch.tensor(1.0), [Term("count", 1.0)]))
     report.send("the end")
-    assert (report.scale_of_last(is_last=True), report.correction()) == (0.25, Correction(1.0, True))
+    assert (report.scale_of_latest(is_last=True), report.correction()) == (0.25, Correction(1.0, True))
 
 
 def test_another_ranks_nan_skips_the_step():
     _, report = step_report(rank_report(2, math.nan, [("rows", 2)]), size=4, skips_nonfinite=True)
-    report.add(2, torch.tensor(1.0), [Term("rows", 2)])
+    report.add(MicroBatchReport(2, torch.tensor(1.0), [Term("rows", 2)]))
     report.send("the end")
     assert report.loss is None and not report.correction().counted
 
@@ -147,7 +159,7 @@ def log(value, reduction="mean", batch_size=None, name="x"):
     ],
 )
 def test_a_value_logged_on_2_rows_and_on_1(first, second, value, size):
-    (reduced,) = reduce_logs(tally([rank_report(2, logs=[first]), rank_report(1, logs=[second])]))
+    (reduced,) = reduced_logs(rank_report(2, logs=[first]), rank_report(1, logs=[second]))
     assert (reduced.value, reduced.batch_size) == (value, size)
 
 
@@ -156,5 +168,5 @@ def test_the_logged_loss_goes_by_its_weights_and_other_values_by_rows():
         rank_report(2, 1.0, [("count", 1)], [log(1.0, name="loss"), log(2.0)]),
         rank_report(2, 5.0, [("count", 3)], [log(6.0), log(5.0, name="loss"), log(7.0, name="alone")]),
     ]
-    reduced = reduce_logs(tally(reports), [weigh(tally(reports))])
+    reduced = reduced_logs(*reports)
     assert [(each.key.name, each.value) for each in reduced] == [("loss", 4.0), ("x", 4.0), ("alone", 7.0)]

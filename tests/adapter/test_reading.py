@@ -4,9 +4,10 @@ import pytest
 import torch
 import torch.distributed as dist
 from lightning_utilities.core.rank_zero import rank_zero_only
+from torch.distributed import get_rank
 
-from lightning_dpx.adapter.rank_watch import is_collective
-from lightning_dpx.step.reading import Reading, uses_arguments
+from lightning_dpx.adapter.choosing import is_collective
+from lightning_dpx.adapter.reading import Reading, uses_arguments
 
 
 def helper(values):
@@ -39,6 +40,16 @@ class Project:
         if self.global_rank == 0:
             self.all_gather(torch.gather(self.x, 0, self.y)).reduce()
 
+    def by_call(self):
+        torch.save(self.values, f"{dist.get_rank()}.pt")
+
+    def by_imported_call(self):
+        torch.save(self.values, f"{get_rank()}.pt")
+
+    def asks_by_call(self):
+        if dist.get_rank() == 0 and not get_rank():
+            print(self.values)
+
     def by_rank(self):
         torch.save(self.values, f"{self.global_rank}.pt")
 
@@ -62,9 +73,13 @@ def test_collectives_are_found_by_any_way_of_naming_them(hook, found):
 
 def test_asking_if_the_rank_is_zero_is_no_use_of_it():
     def uses(hook):
-        return Reading([hook], [hook.__self__], follows_objects=False).uses_beyond_comparing(["global_rank"])
+        return Reading([hook], [hook.__self__], follows_objects=False).uses_beyond_comparing(
+            ["global_rank", "get_rank"]
+        )
 
-    assert (uses(Project().harmless), uses(Project().by_rank)) == (False, True)
+    project = Project()
+    assert not any(map(uses, (project.harmless, project.asks_by_call)))
+    assert all(map(uses, (project.by_rank, project.by_call, project.by_imported_call)))
 
 
 def test_a_hook_uses_the_batch_only_if_it_names_it():

@@ -1,6 +1,5 @@
 import pytest
 import torch
-from exact.test_losses import FOUND
 from ranks import assert_all_fail, on_ranks
 from torch import nn
 from torch.utils.data import DataLoader
@@ -17,6 +16,8 @@ from toys import (
     trainer,
     with_loss,
 )
+
+from slices.test_losses import FOUND
 
 
 @pytest.mark.parametrize("devices", [1, 3])

@@ -17,9 +17,6 @@ import lightning.pytorch as pl
 import torch
 import torch.distributed as dist
 from contenders import QUIET
-from lightning_dpx.exact.reports import Log, LogKey
-from lightning_dpx.exact.shares import Weigher
-from lightning_dpx.exact.step_report import Report
 from processes import measure
 from torch import Tensor, nn
 from torch.testing._internal.distributed.fake_pg import FakeStore  # noqa: F401  It registers the backend "fake".
@@ -28,12 +25,12 @@ from torch.utils.data import DataLoader, TensorDataset
 from lightning_dpx import DPXDDPStrategy
 from lightning_dpx.comm.rank import current_rank
 from lightning_dpx.errors import Notes
-from lightning_dpx.exact import report as step_report
-from lightning_dpx.exact.logs import Log, LogKey
-from lightning_dpx.exact.report import MicroBatchReport, Report
 from lightning_dpx.slices.report import SliceReport
 from lightning_dpx.slices.shares import Weigher
 from lightning_dpx.supervision import job
+from lightning_dpx.sync import report as step_report
+from lightning_dpx.sync.logs import Log, LogKey
+from lightning_dpx.sync.report import MicroBatchReport, Report
 
 _WARM_UP = 10
 

@@ -14,11 +14,11 @@ from lightning_dpx.checkpoint.weights import export_weights, load_weights
 from lightning_dpx.diagnostics.verification import Verification, verify
 from lightning_dpx.diagnostics.workers import find_num_workers
 from lightning_dpx.errors import DPXError, DPXWarning, IdleDevicesWarning
-from lightning_dpx.exact.gather import gather_batch
 from lightning_dpx.import_hooks import when_imported
 from lightning_dpx.plan import Plan
 from lightning_dpx.strategies.factory import BINDINGS
 from lightning_dpx.supervision.sweeps import travel_with_hydra_jobs
+from lightning_dpx.sync.gather import gather_batch
 
 if TYPE_CHECKING:
     from lightning_dpx import pytorch_lightning

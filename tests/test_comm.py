@@ -1,4 +1,4 @@
-"""Tallies and exchanges over real processes, in one trip and in several."""
+"""Packed sums and exchanges over real processes, in one trip and in several."""
 
 import math
 import os
@@ -12,7 +12,7 @@ from ranks import assert_all_fail, on_ranks, outcomes
 from toys import assert_matches_stock, attempt, loader
 
 from lightning_dpx.comm import butterfly, control
-from lightning_dpx.comm.tally import Tally
+from lightning_dpx.comm.packed_sums import PackedSums
 from lightning_dpx.supervision import job
 
 
@@ -41,18 +41,18 @@ def among_four(function):
     return go
 
 
-def tallied(group, entries, remarks=()):
-    """The merged entries, the remarks, and the frames that it took."""
-    tally, before = Tally(), group.exchanges
+def tallied(group, entries, extras=()):
+    """The merged entries, the extras, and the frames that it took."""
+    packed, before = PackedSums(), group.exchanges
     for key, (sums, maxima) in entries.items():
-        tally.add(key, sums, maxima)
-    tally.remarks += remarks
-    total = group.start_tally("a step", tally)()
-    return {key: astuple(entry) for key, entry in total.entries.items()}, total.remarks, group.exchanges - before
+        packed.add(key, sums, maxima)
+    packed.extras += extras
+    total = group.start_reduction("a step", packed)()
+    return {key: astuple(entry) for key, entry in total.entries.items()}, total.extras, group.exchanges - before
 
 
 @pytest.mark.usefixtures("_teams")
-def test_a_tally_takes_one_frame_until_its_keys_change():
+def test_packed_sums_take_one_frame_until_their_keys_change():
     def steps(group):
         rank = group.rank
         usual = {"x": ([rank, 0.5], [-rank])}
@@ -95,7 +95,7 @@ def test_values_of_any_length(length):
 
 
 @pytest.mark.usefixtures("_teams")
-def test_a_tally_against_a_barrier_is_an_error_on_all():
+def test_packed_sums_against_a_barrier_are_an_error_on_all():
     def apart(group):
         tallied(group, {"x": ([1], [])})
         group.barrier("a barrier") if group.rank == 3 else tallied(group, {"x": ([1], [])})

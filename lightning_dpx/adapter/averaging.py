@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from lightning_dpx.adapter.hooks import BEFORE_VALIDATION, UserHooks
-from lightning_dpx.exact.module_state import digest
+from lightning_dpx.sync.module_state import digest
 
 if TYPE_CHECKING:
     from lightning.pytorch import LightningModule

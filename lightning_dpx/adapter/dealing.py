@@ -21,13 +21,13 @@ from lightning_dpx.adapter.steps import Steps
 from lightning_dpx.comm.group import SoloGroup
 from lightning_dpx.comm.rank import Forward, Rank, acting_as
 from lightning_dpx.data.sliced_loader import GlobalBatch
-from lightning_dpx.exact.logs import Log, Reduced
-from lightning_dpx.exact.report import exchange_logs
 from lightning_dpx.parallel.base import Parallelism
 from lightning_dpx.seeding import Place, derive_seed, seed_all, seed_device, seed_host
 from lightning_dpx.slices.draws import warning_of_draws
 from lightning_dpx.step.engine import different_batches_error
 from lightning_dpx.step.framework import Framework
+from lightning_dpx.sync.logs import Log, Reduced
+from lightning_dpx.sync.report import exchange_logs
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer

@@ -11,7 +11,7 @@ from torch import Tensor
 from torchmetrics.utilities.distributed import gather_all_tensors
 
 from lightning_dpx.comm.rank import current_rank
-from lightning_dpx.exact.metrics import is_whole
+from lightning_dpx.sync.metrics import is_whole
 
 
 def _has_all_it_needs() -> bool:

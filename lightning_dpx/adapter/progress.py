@@ -18,8 +18,8 @@ from lightning_dpx.checkpoint.pruning import pruned_names
 from lightning_dpx.checkpoint.switches import changed_switches, read_switches
 from lightning_dpx.data.bookmark import Bookmark
 from lightning_dpx.data.sliced_loader import Cursor, GlobalBatch
-from lightning_dpx.exact.metrics import Metrics, Snapshot
-from lightning_dpx.exact.module_state import BufferSnapshot
+from lightning_dpx.sync.metrics import Metrics, Snapshot
+from lightning_dpx.sync.module_state import BufferSnapshot
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer

@@ -12,11 +12,11 @@ from torchmetrics import Metric
 from lightning_dpx.comm.rank import current_rank
 from lightning_dpx.devices import as_scalar, widest_float
 from lightning_dpx.errors import ConfigurationError
-from lightning_dpx.exact.logs import Log, LogKey, Reduced, as_logged
-from lightning_dpx.exact.metrics import Metrics, adds_up, last_forward_value, set_last_forward_value
-from lightning_dpx.exact.report import exchange_logs
 from lightning_dpx.parallel.base import Parallelism
 from lightning_dpx.step.base import Step
+from lightning_dpx.sync.logs import Log, LogKey, Reduced, as_logged
+from lightning_dpx.sync.metrics import Metrics, adds_up, last_forward_value, set_last_forward_value
+from lightning_dpx.sync.report import exchange_logs
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer

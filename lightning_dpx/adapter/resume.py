@@ -28,9 +28,9 @@ from lightning_dpx.data.bookmark import Bookmark
 from lightning_dpx.data.saved_place import SavedPlace
 from lightning_dpx.data.sliced_loader import Cursor
 from lightning_dpx.devices import as_scalar, widest_float
-from lightning_dpx.exact.metrics import Metrics
 from lightning_dpx.parallel.base import Parallelism
 from lightning_dpx.patching import Patches
+from lightning_dpx.sync.metrics import Metrics
 
 if TYPE_CHECKING:
     from lightning.fabric.utilities.types import _Stateful

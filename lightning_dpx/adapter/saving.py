@@ -16,8 +16,8 @@ from lightning_dpx.checkpoint.files import PathLike, exists, root_cause
 from lightning_dpx.checkpoint.finite import FiniteGuard
 from lightning_dpx.comm.group import SAVING, Group, remedy_for
 from lightning_dpx.errors import CheckpointError, say, warn
-from lightning_dpx.patching import Patches
 from lightning_dpx.optim.sharding import is_sharded
+from lightning_dpx.patching import Patches
 from lightning_dpx.supervision.deadlines import if_longer_than
 
 if TYPE_CHECKING:

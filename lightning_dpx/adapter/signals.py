@@ -10,9 +10,9 @@ from lightning_dpx.adapter.namespace import callbacks_of, find
 from lightning_dpx.adapter.writers import wait_for_writes
 from lightning_dpx.comm.group import Group
 from lightning_dpx.errors import say
-from lightning_dpx.exact.report import REQUEUE, STOP, TERMINATE
 from lightning_dpx.patching import Patches
 from lightning_dpx.supervision.children import TERMINATED
+from lightning_dpx.sync.report import REQUEUE, STOP, TERMINATE
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer

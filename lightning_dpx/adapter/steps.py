@@ -21,7 +21,6 @@ from lightning_dpx.adapter.results import Logs
 from lightning_dpx.adapter.signals import Signals
 from lightning_dpx.data.sliced_loader import GlobalBatch, MicroBatch, UserBatch
 from lightning_dpx.devices import as_scalar
-from lightning_dpx.exact.metrics import Metrics
 from lightning_dpx.parallel.base import Parallelism
 from lightning_dpx.patching import Patches
 from lightning_dpx.seeding import Place, derive_seed
@@ -33,6 +32,7 @@ from lightning_dpx.step.framework import BackwardRequest
 from lightning_dpx.step.global_step import GlobalCache, GlobalStep
 from lightning_dpx.step.selector import Selector
 from lightning_dpx.step.snapshot import Snapshot
+from lightning_dpx.sync.metrics import Metrics
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from lightning_dpx.comm.tally import Vector
+from lightning_dpx.comm.packed_sums import Vector
 
 LARGEST_TEAM = 16
 

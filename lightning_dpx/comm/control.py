@@ -1,4 +1,4 @@
-"""The host's side of a DDP job's group: values and tallies travel over gloo, and never wait for a GPU."""
+"""The host's side of a DDP job's group: values and packed sums travel over gloo, and never wait for a GPU."""
 
 import contextlib
 import pickle
@@ -18,7 +18,7 @@ import torch.distributed as dist
 from lightning_dpx.comm.butterfly import Butterfly
 from lightning_dpx.comm.frames import Answer, Frame, Frames, fingerprint
 from lightning_dpx.comm.group import SAVING, Group, check_tags, remedy_for
-from lightning_dpx.comm.tally import Tally, VectorLayout
+from lightning_dpx.comm.packed_sums import PackedSums, VectorLayout
 from lightning_dpx.errors import RankFailedError
 
 T = TypeVar("T")
@@ -40,9 +40,10 @@ class PeerLostError(RankFailedError):
 
 
 class ControlGroup(Group):
-    """One frame is all that a tally takes while its keys stay, and all that a value takes which the ranks have alike.
+    """Exchanges values and packed sums between processes, on the host.
 
-    Other values ride in the frame among a few ranks, and else follow it.
+    Packed sums take one frame while their keys stay, and so does a value that the ranks have alike.
+    Other values are sent along with the frame among a few ranks, and else follow it.
     """
 
     def __init__(self, store: dist.Store, timeout: timedelta) -> None:
@@ -107,38 +108,38 @@ class ControlGroup(Group):
             dist.all_gather_object(values, value, self._bulk)
         return values
 
-    # Tallies
+    # Packed sums
 
-    def start_tally(self, tag: str, tally: Tally) -> Callable[[], Tally]:
+    def start_reduction(self, tag: str, packed: PackedSums) -> Callable[[], PackedSums]:
         if self._is_alone():
-            return lambda: tally
+            return lambda: packed
         layout = self._layouts[tag]
-        if layout.lacks(tally):
-            return self._open(tag, Frame(has_news=True), lambda _: self._tally_with_news(tag, tally, None))
+        if layout.lacks(packed):
+            return self._open(tag, Frame(has_extras=True), lambda _: self._reduce_with_extras(tag, packed, None))
 
-        def finish(answer: Answer) -> Tally:
-            if answer.has_news:
-                return self._tally_with_news(tag, tally, answer)
+        def finish(answer: Answer) -> PackedSums:
+            if answer.has_extras:
+                return self._reduce_with_extras(tag, packed, answer)
             return layout.unpack(answer.sums, answer.maxima)
 
-        sums, maxima = layout.pack(tally)
-        return self._open(tag, Frame(sums=sums, maxima=maxima, has_news=bool(tally.remarks)), finish)
+        sums, maxima = layout.pack(packed)
+        return self._open(tag, Frame(sums=sums, maxima=maxima, has_extras=bool(packed.extras)), finish)
 
-    def _tally_with_news(self, tag: str, tally: Tally, answer: Answer | None) -> Tally:
-        """Some rank has remarks or new keys. With new keys, the first answer is of no use."""
+    def _reduce_with_extras(self, tag: str, packed: PackedSums, answer: Answer | None) -> PackedSums:
+        """Some rank has extras or new keys. With new keys, the first answer is of no use."""
         layout = self._layouts[tag]
-        columns, remarks = zip(*self.exchange(tag, (layout.lacks(tally), tally.remarks)))
+        columns, extras = zip(*self.exchange(tag, (layout.lacks(packed), packed.extras)))
         if answer is None or any(columns):
             if len(layout) > _MOST_KEYS:
                 layout = self._layouts[tag] = VectorLayout()
-                columns = tuple(self.exchange(tag, layout.lacks(tally)))
+                columns = tuple(self.exchange(tag, layout.lacks(packed)))
             for own in columns:
                 layout.extend(own)
             self._frames.width = max(self._frames.width, layout.width)
-            sums, maxima = layout.pack(tally)
+            sums, maxima = layout.pack(packed)
             answer = self._meet(tag, Frame(sums=sums, maxima=maxima))
         total = layout.unpack(answer.sums, answer.maxima)
-        total.remarks = [remark for own in remarks for remark in own]
+        total.extras = [extra for own in extras for extra in own]
         return total
 
     # Frames

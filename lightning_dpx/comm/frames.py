@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from lightning_dpx.comm.butterfly import Butterfly, Wait
-from lightning_dpx.comm.tally import EXACT, Vector
+from lightning_dpx.comm.packed_sums import EXACT, Vector
 
 _INLINE_BYTES = 2**14  # For the messages of all ranks together.
 _HEADER = 8  # Numbers, as `_pack` lists them.
@@ -26,7 +26,7 @@ class Frame(NamedTuple):
     message: bytes = b""
     sums: Sequence[float] = ()
     maxima: Sequence[float] = ()
-    has_news: bool = False  # The sums and maxima are not all that the rank has to say.
+    has_extras: bool = False  # The sums and maxima are not all that the rank has to say.
     is_early: bool = False  # The rank still waits for its GPU, and will come again.
     failed_rank: int = -1
 
@@ -35,7 +35,7 @@ class Answer(NamedTuple):
     """The frames of all ranks, reduced."""
 
     in_step: bool
-    has_news: bool
+    has_extras: bool
     is_early: bool
     failed_rank: int
     messages: list[bytes] | None  # Each rank's, or one for all if they are alike. None if they did not fit.
@@ -56,7 +56,7 @@ class Frames:
 
         def answer() -> Answer:
             reduced, rows = receive()
-            doing, least_doing, said, least_said, length, has_news, is_early, failed_rank = reduced[:_HEADER].tolist()
+            doing, least_doing, said, least_said, length, has_extras, is_early, failed_rank = reduced[:_HEADER].tolist()
             messages = None
             if said == -least_said:
                 messages = [frame.message]
@@ -64,7 +64,7 @@ class Frames:
                 messages = [row[len(reduced) :].tobytes() for row in rows]  # Pickle ignores the padding.
             return Answer(
                 in_step=doing == -least_doing,
-                has_news=bool(has_news),
+                has_extras=bool(has_extras),
                 is_early=bool(is_early),
                 failed_rank=int(failed_rank),
                 messages=messages,
@@ -77,7 +77,16 @@ class Frames:
     def _pack(self, frame: Frame) -> Vector:
         message = frame.message
         said = fingerprint(message) if len(message) <= _INLINE_BYTES else self._rank
-        header = frame.doing, -frame.doing, said, -said, len(message), frame.has_news, frame.is_early, frame.failed_rank
+        header = (
+            frame.doing,
+            -frame.doing,
+            said,
+            -said,
+            len(message),
+            frame.has_extras,
+            frame.is_early,
+            frame.failed_rank,
+        )
         sums_start = _HEADER + self.width
         message_start = sums_start + self.width
         vector = np.zeros(message_start + self._inline_numbers)

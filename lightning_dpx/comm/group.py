@@ -7,7 +7,7 @@ from typing import TypeVar, cast
 import torch
 from torch import Tensor
 
-from lightning_dpx.comm.tally import Tally
+from lightning_dpx.comm.packed_sums import PackedSums
 from lightning_dpx.errors import OutOfStepError
 
 T = TypeVar("T")
@@ -29,7 +29,7 @@ class Group(ABC):
     broken = False  # After a rank has failed.
     has_spoiled_weights = False  # By an optimizer step on gradients whose exchange that failure cut short.
     runs_ahead = False  # Collectives of GPU tensors are only queued, and the host goes on.
-    is_wary = False  # A rank may drop out, so even those wait until all ranks have come.
+    agrees_before_collectives = False  # A rank may drop out, so even those wait until all ranks have come.
 
     @abstractmethod
     def start(self, tag: str, value: T) -> Callable[[], list[T]]:
@@ -56,10 +56,10 @@ class Group(ABC):
         """Send one to each rank, and get one from each."""
         return [theirs[self.rank] for theirs in self.exchange(tag, messages)]
 
-    def start_tally(self, tag: str, tally: Tally) -> Callable[[], Tally]:
-        """Like ``start``, and gives the ranks' tallies merged."""
-        receive = self.start(tag, tally)
-        return lambda: Tally.of_all(receive())
+    def start_reduction(self, tag: str, packed: PackedSums) -> Callable[[], PackedSums]:
+        """Like ``start``, and gives the ranks' sums merged."""
+        receive = self.start(tag, packed)
+        return lambda: PackedSums.of_all(receive())
 
     def all_gather(self, tag: str, tensor: Tensor) -> Tensor:
         """Stack the ranks' tensors, which have one shape."""

@@ -51,7 +51,7 @@ class ProcessGroup(ControlGroup):
         return self.gpu.add(start) if self.gpu is not None and tensor.is_cuda else start()
 
     def _start_tagged(self, tag: str, collective: Callable[..., Any], tensor: Tensor) -> dist.Work:
-        if self.runs_ahead and tensor.is_cuda and not self.is_wary:
+        if self.runs_ahead and tensor.is_cuda and not self.agrees_before_collectives:
             if self._before_collective is not None:
                 self._before_collective()
             self._unchecked.append(tag)

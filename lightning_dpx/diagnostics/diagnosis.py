@@ -11,7 +11,7 @@ from lightning_dpx.diagnostics.comparison import Difference, compare, faults
 from lightning_dpx.diagnostics.observations import LOGS, Moment, Recording, Sketch
 from lightning_dpx.diagnostics.pairs import Pair
 from lightning_dpx.diagnostics.recording import record
-from lightning_dpx.exact.batch_norm import batch_norm_layers
+from lightning_dpx.sync.batch_norm import batch_norm_layers
 
 
 def explain(pair: Pair, first: Difference) -> Cause:

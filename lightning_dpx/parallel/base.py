@@ -10,11 +10,11 @@ from lightning_dpx.comm.group import Group, SoloGroup
 from lightning_dpx.comm.rank import Rank
 from lightning_dpx.data.slicing import Layout
 from lightning_dpx.errors import Notes
-from lightning_dpx.exact.batch_norm import install_batch_norm, make_sync_batch_norm_plain
 from lightning_dpx.options import Options
 from lightning_dpx.parallel.gradients import Gradients, LocalGradients
 from lightning_dpx.parallel.replicas import parameter_copies
 from lightning_dpx.patching import Patches
+from lightning_dpx.sync.batch_norm import install_batch_norm, make_sync_batch_norm_plain
 
 T = TypeVar("T")
 

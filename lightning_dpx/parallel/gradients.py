@@ -7,8 +7,8 @@ from contextlib import AbstractContextManager, nullcontext
 from torch import Tensor, nn
 
 from lightning_dpx.comm.rank import current_rank
-from lightning_dpx.exact.report import Correction
 from lightning_dpx.parallel.hooks import DeferredHooks
+from lightning_dpx.sync.report import Correction
 
 
 class Gradients(ABC):

@@ -10,14 +10,14 @@ from typing_extensions import override
 from lightning_dpx.comm.group import UNBUILT
 from lightning_dpx.comm.processes import ProcessGroup
 from lightning_dpx.errors import ConfigurationError, Notes
-from lightning_dpx.exact.batch_norm import batch_norm_layers, install_batch_norm, make_sync_batch_norm_plain
-from lightning_dpx.exact.lazy_layers import is_unbuilt
-from lightning_dpx.exact.module_state import BufferWatch, copy_from_first_rank, differing, shared_tensors
 from lightning_dpx.options import Options
 from lightning_dpx.parallel.base import Parallelism
 from lightning_dpx.parallel.buckets import CommunicationHook
 from lightning_dpx.parallel.reducer import BucketedGradients
 from lightning_dpx.patching import Patches
+from lightning_dpx.sync.batch_norm import batch_norm_layers, install_batch_norm, make_sync_batch_norm_plain
+from lightning_dpx.sync.lazy_layers import is_unbuilt
+from lightning_dpx.sync.module_state import BufferWatch, copy_from_first_rank, differing, shared_tensors
 
 _COMPRESSED_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, None: None}
 

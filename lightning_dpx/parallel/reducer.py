@@ -12,13 +12,13 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
+from lightning_dpx.comm.packed_sums import PackedSums
 from lightning_dpx.comm.processes import ProcessGroup
-from lightning_dpx.comm.tally import Tally
 from lightning_dpx.errors import ConfigurationError
-from lightning_dpx.exact.report import Correction
 from lightning_dpx.parallel.buckets import Bucket, CommunicationHook
 from lightning_dpx.parallel.gradients import Gradients
 from lightning_dpx.parallel.hooks import DeferredHooks
+from lightning_dpx.sync.report import Correction
 
 _TAG = "exchanging gradients"
 
@@ -195,9 +195,9 @@ class BucketedGradients(Gradients):
             self.finish([Correction(0.0, False)])
 
     def _agree_on_places(self) -> None:
-        tally = Tally()
-        tally.add(len(self._active), maxima=[bucket.filled_after for bucket in self._active])
-        latest = self._group.start_tally(_TAG, tally)().entries[len(self._active)].maxima
+        packed = PackedSums()
+        packed.add(len(self._active), maxima=[bucket.filled_after for bucket in self._active])
+        latest = self._group.start_reduction(_TAG, packed)().entries[len(self._active)].maxima
         for bucket, place in zip(self._active, latest):
             bucket.leaves_after = max(bucket.leaves_after or 0, int(place))
 

@@ -13,10 +13,10 @@ from torch.nn.parameter import is_lazy
 from torchmetrics import Metric, MetricCollection
 
 from lightning_dpx.errors import ConfigurationError, Notes
-from lightning_dpx.exact.lazy_layers import build_hook_id, is_unbuilt
-from lightning_dpx.exact.module_state import stored_values
 from lightning_dpx.parallel.crossing import Crossing
 from lightning_dpx.patching import Override, Patches
+from lightning_dpx.sync.lazy_layers import build_hook_id, is_unbuilt
+from lightning_dpx.sync.module_state import stored_values
 
 _MODULE_FIELDS = frozenset(vars(nn.Module())) - {"training"}
 _SCALARS = (bool, int, float, str, type(None))

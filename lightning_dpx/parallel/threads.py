@@ -11,12 +11,12 @@ from lightning_dpx.comm.group import SoloGroup
 from lightning_dpx.comm.rank import Rank, acting_as
 from lightning_dpx.comm.threads import ReplicaThreads
 from lightning_dpx.errors import ConfigurationError, Notes
-from lightning_dpx.exact.batch_norm import install_batch_norm
 from lightning_dpx.options import Options
 from lightning_dpx.parallel.base import Parallelism
 from lightning_dpx.parallel.gradients import LocalGradients
 from lightning_dpx.parallel.replicas import OwnFields, Replica, parameter_copies
 from lightning_dpx.patching import Patches
+from lightning_dpx.sync.batch_norm import install_batch_norm
 
 T = TypeVar("T")
 

@@ -5,9 +5,9 @@ from contextlib import contextmanager
 
 import torch
 
-from lightning_dpx.exact import lazy_layers
 from lightning_dpx.parallel.base import Parallelism
 from lightning_dpx.seeding import random_state
+from lightning_dpx.sync import lazy_layers
 
 
 def note_about_draws(parallelism: Parallelism, hook: str) -> tuple[str, str] | None:

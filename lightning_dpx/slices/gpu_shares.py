@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from lightning_dpx.comm.rank import Rank
-from lightning_dpx.exact.report import MicroBatchReport
 from lightning_dpx.slices.shares import UNITS, unit_of
+from lightning_dpx.sync.report import MicroBatchReport
 
 Number = Tensor | float
 

@@ -7,12 +7,12 @@ from typing import Any
 
 from typing_extensions import override
 
+from lightning_dpx.comm.packed_sums import PackedSums
 from lightning_dpx.comm.rank import Rank
-from lightning_dpx.comm.tally import Tally
-from lightning_dpx.exact.logs import LogCall, common_value, reduce_logs, tally_logs
-from lightning_dpx.exact.report import Correction, MicroBatchReport, Outcome, Report, StepFlags
 from lightning_dpx.slices.gpu_shares import GPUShare, Number, as_number, is_on_gpu, ratio, start_share, unless_zero
-from lightning_dpx.slices.shares import Shares, tally_losses
+from lightning_dpx.slices.shares import Shares, pack_losses
+from lightning_dpx.sync.logs import LogCall, common_value, pack_logs, reduce_logs
+from lightning_dpx.sync.report import Correction, MicroBatchReport, Outcome, Report, StepFlags
 
 
 class _Guess:
@@ -47,7 +47,7 @@ class SliceReport(Report):
     """
 
     def __init__(
-        self, rank: Rank, size: int, weigh: Callable[[Tally], Shares], manual: Sequence[Any] = (), **settings: bool
+        self, rank: Rank, size: int, weigh: Callable[[PackedSums], Shares], manual: Sequence[Any] = (), **settings: bool
     ) -> None:
         """``manual`` are the reports of the step's own backwards, whose losses it may have logged."""
         super().__init__(rank, **settings)
@@ -71,23 +71,23 @@ class SliceReport(Report):
         return [report for report in (*self._manual, self) if not report._stays_local]
 
     @override
-    def _write(self, tally: Tally) -> None:
+    def _write(self, packed: PackedSums) -> None:
         rank = self.rank.group.rank
-        tally_losses(tally, self._on_host, rank)
+        pack_losses(packed, self._on_host, rank)
         earlier = 0
         for place, (rows, loss, _, logs) in enumerate(self._on_host):
-            calls = tally_logs(tally, logs, rows, (rank, earlier), has_loss=loss is not None)
+            calls = pack_logs(packed, logs, rows, (rank, earlier), has_loss=loss is not None)
             earlier += len(logs)
             for number, report in enumerate(self._losses()):
-                _tally_logged_loss(tally, number, report._on_host[place], zip(calls, (log.value for log in logs)))
+                _pack_logged_loss(packed, number, report._on_host[place], zip(calls, (log.value for log in logs)))
 
     @override
-    def _read(self, tally: Tally) -> Outcome:
-        shares = self._shares = self._weigh(tally)
+    def _read(self, packed: PackedSums) -> Outcome:
+        shares = self._shares = self._weigh(packed)
         losses = [report._shares for report in self._losses()]
         return Outcome(
-            flags=StepFlags.read(tally),
-            logs=lambda: reduce_logs(tally, _logged_losses(tally, losses), replicated=False),
+            flags=StepFlags.read(packed),
+            logs=lambda: reduce_logs(packed, _logged_losses(packed, losses), replicated=False),
             loss=shares.loss,
             nonfinite=shares.nonfinite,
             first_nonfinite_rank=shares.first_nonfinite_rank,
@@ -148,7 +148,7 @@ class SliceReport(Report):
         return ratio(share, guessed)
 
 
-def _tally_logged_loss(tally: Tally, number: int, micro_batch: MicroBatchReport, logged: Any) -> None:
+def _pack_logged_loss(packed: PackedSums, number: int, micro_batch: MicroBatchReport, logged: Any) -> None:
     """Note which logs are the loss. It is known by its value, so that ``loss.detach()`` and ``loss.item()`` count."""
     if not micro_batch.counts:
         return
@@ -156,17 +156,17 @@ def _tally_logged_loss(tally: Tally, number: int, micro_batch: MicroBatchReport,
     as_float32 = struct.unpack("f", struct.pack("f", loss))[0] if abs(loss) < 3e38 else loss
     for call, value in logged:
         if value in (loss, as_float32) or (value != value and math.isnan(loss)):
-            tally.add(("as loss", call, number), sums=(weight, weight * value if weight else 0))
+            packed.add(("as loss", call, number), sums=(weight, weight * value if weight else 0))
 
 
-def _logged_losses(tally: Tally, losses: Sequence[Shares]) -> dict[LogCall, float]:
+def _logged_losses(packed: PackedSums, losses: Sequence[Shares]) -> dict[LogCall, float]:
     """The values of the logs that were a loss on every slice. Their mean goes by that loss's weights."""
     values = {}
-    for key, as_loss in tally.entries.items():
+    for key, as_loss in packed.entries.items():
         if type(key) is not tuple or key[0] != "as loss":
             continue
         _, call, number = key
-        entry = tally.entries[call]
+        entry = packed.entries[call]
         loss = losses[number]
         weight, by_weight = as_loss.sums
         if call.key.reduction == "mean" and as_loss.count == entry.count and loss.unit is not None and weight:

@@ -5,9 +5,9 @@ import gc
 import torch
 
 from lightning_dpx.errors import DPXError, warn
-from lightning_dpx.exact.metrics import Metrics
-from lightning_dpx.exact.module_state import BufferSnapshot
 from lightning_dpx.parallel.base import Parallelism
+from lightning_dpx.sync.metrics import Metrics
+from lightning_dpx.sync.module_state import BufferSnapshot
 
 
 class Undo:

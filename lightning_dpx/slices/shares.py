@@ -1,12 +1,12 @@
-"""From the tally of all ranks, the loss of the global batch and the share that each micro-batch has in it."""
+"""From the packed sums of all ranks, the loss of the global batch and the share that each micro-batch has in it."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from lightning_dpx.comm.tally import EXACT, Entry, Tally
+from lightning_dpx.comm.packed_sums import EXACT, Entry, PackedSums
 from lightning_dpx.errors import ConfigurationError, Notes
-from lightning_dpx.exact.report import MicroBatchReport
+from lightning_dpx.sync.report import MicroBatchReport
 
 # Denominators of different sources have different units, and only rows compare across them.
 UNITS = ("count", "size", "rows", "unknown", "given", "sum")
@@ -41,7 +41,7 @@ class Shares:
         return (micro_batch.rows if self.unit is None else micro_batch.weight) / self.total
 
 
-def tally_losses(tally: Tally, micro_batches: Sequence[MicroBatchReport], rank: int) -> None:
+def pack_losses(packed: PackedSums, micro_batches: Sequence[MicroBatchReport], rank: int) -> None:
     for micro_batch in micro_batches:
         if not micro_batch.counts:
             continue
@@ -49,26 +49,26 @@ def tally_losses(tally: Tally, micro_batches: Sequence[MicroBatchReport], rank: 
         weight = micro_batch.weight
         assert loss is not None
         if not 0 <= weight < math.inf:
-            tally.remarks.append(("bad weight", rank, weight))
+            packed.extras.append(("bad weight", rank, weight))
             continue
-        tally.add(("unit", unit_of(terms[0][0])))
-        tally.add("loss", (rows, rows * loss, weight, weight * loss if weight else 0, loss))
+        packed.add(("unit", unit_of(terms[0][0])))
+        packed.add("loss", (rows, rows * loss, weight, weight * loss if weight else 0, loss))
         # Also where the loss is finite, so that a NaN changes no layout.
         is_bad = not math.isfinite(loss)
-        tally.add("nonfinite", sums=(is_bad,), maxima=(-rank if is_bad else _NOBODY,))
+        packed.add("nonfinite", sums=(is_bad,), maxima=(-rank if is_bad else _NOBODY,))
         is_bad &= weight > 0
-        tally.add("nonfinite with a weight", sums=(is_bad,), maxima=(-rank if is_bad else _NOBODY,))
-        _tally_terms(tally, micro_batch)
+        packed.add("nonfinite with a weight", sums=(is_bad,), maxima=(-rank if is_bad else _NOBODY,))
+        _pack_terms(packed, micro_batch)
 
 
-def _tally_terms(tally: Tally, micro_batch: MicroBatchReport) -> None:
+def _pack_terms(packed: PackedSums, micro_batch: MicroBatchReport) -> None:
     """What shows whether one weight a micro-batch is enough."""
     rows = micro_batch.rows
     sources, values = zip(*micro_batch.terms)
     doubtful = [value for source, value in micro_batch.terms if source == "number" and value != rows]
     goes_by_rows = all(value and value % rows == 0 for value in values)
     identity = hash(values) % EXACT
-    tally.add(
+    packed.add(
         "terms",
         sums=("unknown" in sources, not goes_by_rows),
         maxima=(max(doubtful, default=_NOBODY), identity, -identity, len(values), -len(values)),
@@ -77,7 +77,7 @@ def _tally_terms(tally: Tally, micro_batch: MicroBatchReport) -> None:
     for number, value in enumerate(others, 2):
         if first or value:
             ratio = value / first if first else math.inf
-            tally.add(("ratio to the first term", number), maxima=(ratio, -ratio))
+            packed.add(("ratio to the first term", number), maxima=(ratio, -ratio))
 
 
 class Weigher:
@@ -87,14 +87,14 @@ class Weigher:
         self._notes = notes
         self._numbers_vary = False
 
-    def __call__(self, tally: Tally, step: int) -> Shares:
-        for remark in tally.remarks:
-            match remark:
+    def __call__(self, packed: PackedSums, step: int) -> Shares:
+        for extra in packed.extras:
+            match extra:
                 case ("bad weight", rank, weight):
                     raise ConfigurationError(
                         f"A loss weight must be finite and not negative, and step {step} has {weight} on rank {rank}."
                     )
-        entries = tally.entries
+        entries = packed.entries
         if "loss" not in entries:
             return Shares()
 
@@ -110,7 +110,7 @@ class Weigher:
         else:
             loss = by_weight / weight if weight else summed / count
         if count > 1:
-            self._check(tally, unit is not None, step)
+            self._check(packed, unit is not None, step)
         return Shares(
             loss=loss,
             unit=unit,
@@ -120,8 +120,8 @@ class Weigher:
             first_nonfinite_rank=int(-nonfinite.maxima[0]) if nonfinite.sums[0] else 0,
         )
 
-    def _check(self, tally: Tally, comparable: bool, step: int) -> None:
-        terms = tally.entries["terms"]
+    def _check(self, packed: PackedSums, comparable: bool, step: int) -> None:
+        terms = packed.entries["terms"]
         unknown, _ = terms.sums
         doubtful, identity, negated_identity, *_ = terms.maxima
         # A divisor that has differed between slices is a count.
@@ -138,7 +138,7 @@ class Weigher:
                 f"The loss is a sum divided by {doubtful:g} on every slice at step {step}, which is taken for a "
                 f"count. If it is a constant, the denominator is unknown and the gradient too small. {_REMEDY}",
             )
-        if how := _disproportion(tally, terms, comparable):
+        if how := _disproportion(packed, terms, comparable):
             self._notes.warn(
                 "different denominators",
                 f"The loss has terms with different denominators at step {step}: {how}. One weight a slice cannot be "
@@ -147,14 +147,14 @@ class Weigher:
             )
 
 
-def _disproportion(tally: Tally, terms: Entry, comparable: bool) -> str | None:
+def _disproportion(packed: PackedSums, terms: Entry, comparable: bool) -> str | None:
     """None if every term's denominators stand in the same ratios between micro-batches as the weights do."""
     _, not_by_rows = terms.sums
     *_, most_terms, negated_fewest = terms.maxima
     if not comparable or most_terms != -negated_fewest:
         return "the slices' terms are not alike" if not_by_rows else None
     for number in range(2, int(most_terms) + 1):
-        if ratios := tally.entries.get(("ratio to the first term", number)):
+        if ratios := packed.entries.get(("ratio to the first term", number)):
             highest, negated_lowest = ratios.maxima
             if not math.isclose(highest, -negated_lowest, rel_tol=1e-6):
                 return f"by slice, one is from {-negated_lowest:g} to {highest:g} times another"

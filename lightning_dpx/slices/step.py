@@ -10,15 +10,13 @@ from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 from typing_extensions import override
 
-from lightning_dpx.comm.busy import among_the_busy, wait_for_the_busy
 from lightning_dpx.comm.rank import Rank
 from lightning_dpx.data.combining import combine
 from lightning_dpx.data.merging import UnmergeableError, merge
 from lightning_dpx.data.sliced_loader import GlobalBatch, MicroBatch, UserBatch
 from lightning_dpx.errors import ConfigurationError, is_out_of_memory
-from lightning_dpx.exact.logs import Log
-from lightning_dpx.exact.report import MicroBatchReport, StepFlags
 from lightning_dpx.seeding import derive_seed, seed_device, seed_host
+from lightning_dpx.slices.busy import among_the_busy, wait_for_the_busy
 from lightning_dpx.slices.check import check_slicing
 from lightning_dpx.slices.draws import warning_of_draws
 from lightning_dpx.slices.losses import run_backward, terms_of
@@ -28,6 +26,8 @@ from lightning_dpx.slices.shares import Weigher
 from lightning_dpx.step.backward import Backward
 from lightning_dpx.step.base import Batch, Pass, Step, StepCall, StepContext
 from lightning_dpx.step.losses import loss_of
+from lightning_dpx.sync.logs import Log
+from lightning_dpx.sync.report import MicroBatchReport, StepFlags
 
 T = TypeVar("T")
 

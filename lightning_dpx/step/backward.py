@@ -6,9 +6,9 @@ from contextlib import nullcontext
 from torch import Tensor
 
 from lightning_dpx.comm.rank import Rank
-from lightning_dpx.exact.report import LATE_GRADIENTS, Correction, Report
 from lightning_dpx.parallel.base import Parallelism
 from lightning_dpx.step.framework import BackwardRequest, Framework
+from lightning_dpx.sync.report import LATE_GRADIENTS, Correction, Report
 
 
 class Backward:

@@ -10,14 +10,14 @@ from torch.utils._pytree import tree_map_only
 
 from lightning_dpx.comm.rank import Forward, Rank
 from lightning_dpx.data.sliced_loader import GlobalBatch, MicroBatch, UserBatch
-from lightning_dpx.exact import lazy_layers
-from lightning_dpx.exact.logs import Log
-from lightning_dpx.exact.metrics import Metrics
-from lightning_dpx.exact.report import Report, StepFlags
 from lightning_dpx.parallel.base import Parallelism
 from lightning_dpx.seeding import derive_seed, seed_all, seed_device, seed_host
 from lightning_dpx.step.backward import Backward
 from lightning_dpx.step.framework import Framework
+from lightning_dpx.sync import lazy_layers
+from lightning_dpx.sync.logs import Log
+from lightning_dpx.sync.metrics import Metrics
+from lightning_dpx.sync.report import Report, StepFlags
 from lightning_dpx.view.tensor import View
 
 T = TypeVar("T")

@@ -10,14 +10,14 @@ from torch import Tensor
 
 from lightning_dpx.comm.rank import Forward
 from lightning_dpx.errors import ConfigurationError
-from lightning_dpx.exact.logs import Reduced
-from lightning_dpx.exact.module_state import BufferSnapshot
-from lightning_dpx.exact.report import SIGNALS, Report, StepFlags
 from lightning_dpx.seeding import derive_seed, seed_all
 from lightning_dpx.step.backward import Backward
 from lightning_dpx.step.base import Pass, Step, StepCall, StepContext
 from lightning_dpx.step.framework import BackwardRequest
 from lightning_dpx.step.losses import NonFiniteLosses
+from lightning_dpx.sync.logs import Reduced
+from lightning_dpx.sync.module_state import BufferSnapshot
+from lightning_dpx.sync.report import SIGNALS, Report, StepFlags
 
 
 class StepResult(NamedTuple):

@@ -8,11 +8,11 @@ from typing import Any
 
 from typing_extensions import override
 
+from lightning_dpx.comm.packed_sums import PackedSums
 from lightning_dpx.comm.rank import Rank
-from lightning_dpx.comm.tally import Tally
 from lightning_dpx.errors import NeedsSlicesError, ViewError
-from lightning_dpx.exact.logs import LogKey, Reduced
-from lightning_dpx.exact.report import Correction, MicroBatchReport, Outcome, Report
+from lightning_dpx.sync.logs import LogKey, Reduced
+from lightning_dpx.sync.report import Correction, MicroBatchReport, Outcome, Report
 from lightning_dpx.view.pending import Pending, Sums
 
 _MOST_SENT_ALONG = 256  # Numbers of pending sums. Every later frame is as long.
@@ -47,18 +47,18 @@ class GlobalReport(Report):
         super().add(MicroBatchReport(micro_batch.rows, _as_far_as_known(micro_batch.loss), logs=logs))
 
     @override
-    def _write(self, tally: Tally) -> None:
-        super()._write(tally)
-        tally.add(("pending sums", len(self._terms)), self._terms)
+    def _write(self, packed: PackedSums) -> None:
+        super()._write(packed)
+        packed.add(("pending sums", len(self._terms)), self._terms)
         if (loss := self._on_host[0].loss) is not None:
-            tally.add("global loss", maxima=(-math.inf, -math.inf) if math.isnan(loss) else (loss, -loss))
+            packed.add("global loss", maxima=(-math.inf, -math.inf) if math.isnan(loss) else (loss, -loss))
 
     @override
-    def _read(self, tally: Tally) -> Outcome:
-        outcome = super()._read(tally)
-        sums = tally.entries["pending sums", len(self._terms)]
+    def _read(self, packed: PackedSums) -> Outcome:
+        outcome = super()._read(packed)
+        sums = packed.entries["pending sums", len(self._terms)]
         if not self.rank.group.broken:
-            self._require_one_step(tally, sums.count)
+            self._require_one_step(packed, sums.count)
         assert self._waiting is not None
         _, loss, _, logs = self._waiting
         self._waiting = None
@@ -74,11 +74,11 @@ class GlobalReport(Report):
         outcome.nonfinite = number is not None and not math.isfinite(number)
         return outcome
 
-    def _require_one_step(self, tally: Tally, ranks_with_these_sums: int) -> None:
+    def _require_one_step(self, packed: PackedSums, ranks_with_these_sums: int) -> None:
         ranks = self.rank.group.size
         if ranks_with_these_sums != ranks:
             raise ViewError("The ranks take different sums over the batch, as code does that has kept its rank.")
-        if (losses := tally.entries.get("global loss")) is None:
+        if (losses := packed.entries.get("global loss")) is None:
             return
         highest, lowest = losses.maxima[0], -losses.maxima[1]
         rounding = _ROUNDING.get(self.rank.device.type, 0)

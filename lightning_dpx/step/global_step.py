@@ -15,12 +15,12 @@ from lightning_dpx.data.combining import combine
 from lightning_dpx.data.cutting import map_leaves, tensors_in
 from lightning_dpx.data.sliced_loader import GlobalBatch, MicroBatch, UserBatch
 from lightning_dpx.errors import NeedsSlicesError
-from lightning_dpx.exact.report import KEEPS_ROWS, NEEDS_SLICES, MicroBatchReport, StepFlags
 from lightning_dpx.step.backward import Backward
 from lightning_dpx.step.base import Batch, Pass, Step, StepCall, StepContext
 from lightning_dpx.step.global_report import GlobalReport
 from lightning_dpx.step.losses import loss_of
 from lightning_dpx.step.selector import Selector
+from lightning_dpx.sync.report import KEEPS_ROWS, NEEDS_SLICES, MicroBatchReport, StepFlags
 from lightning_dpx.view import scopes
 from lightning_dpx.view.autograd import start_of_backward
 from lightning_dpx.view.batch import from_cut, from_slice, from_whole

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from lightning_dpx.devices import HostCopy
 from lightning_dpx.errors import ConfigurationError, NonFiniteLossError, warn
-from lightning_dpx.exact.report import Outcome
 from lightning_dpx.options import Options
+from lightning_dpx.sync.report import Outcome
 
 _FIRST_WARNINGS = 5  # After these, only every power of two is said.
 

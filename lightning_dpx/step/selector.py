@@ -180,7 +180,7 @@ class Selector:
     def _try(self, batch: RepeatableBatch, attempt: _Attempt) -> _Failure | None:
         """Run a batch under the global view. Raises what no other run could cure."""
         self._attempt = attempt
-        self._group.is_wary = self.is_probing
+        self._group.agrees_before_collectives = self.is_probing
         token = view_errors.set([])
         try:
             batch.run()
@@ -196,7 +196,7 @@ class Selector:
         finally:
             view_errors.reset(token)
             self._attempt = _Attempt.COMMITTED
-            self._group.is_wary = False
+            self._group.agrees_before_collectives = False
         return None
 
     def _may_be_the_views(self, error: Exception) -> bool:

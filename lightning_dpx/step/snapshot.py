@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
-from lightning_dpx.exact.lazy_layers import is_unbuilt
+from lightning_dpx.sync.lazy_layers import is_unbuilt
 
 _MOST_BYTES = 2**30  # Of arrays and of tensors that are not trained. They are copied to the host.
 _MOST_ITEMS = 1000  # A longer container is restored, but not looked into.

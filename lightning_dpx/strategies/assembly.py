@@ -35,12 +35,12 @@ from lightning_dpx.comm.rank import acting_as
 from lightning_dpx.data.shared_memory import lacks_shared_memory, shared_memory_error
 from lightning_dpx.data.sliced_loader import Context
 from lightning_dpx.errors import ConfigurationError, say
-from lightning_dpx.exact.lazy_layers import seed_lazy_layers
-from lightning_dpx.exact.metrics import Metrics, metric_holders
 from lightning_dpx.parallel.base import Parallelism
 from lightning_dpx.patching import Patches
 from lightning_dpx.plan import Plan
 from lightning_dpx.strategies.planning import Topology, make_plan
+from lightning_dpx.sync.lazy_layers import seed_lazy_layers
+from lightning_dpx.sync.metrics import Metrics, metric_holders
 from lightning_dpx.view.autograd import watching_autograd
 
 if TYPE_CHECKING:

@@ -24,7 +24,6 @@ from lightning_dpx.checkpoint.pruning import pruned_names, with_plain_keys
 from lightning_dpx.comm.group import Group, SoloGroup
 from lightning_dpx.comm.rank import current_rank
 from lightning_dpx.errors import Notes
-from lightning_dpx.exact.gather import all_gather_even
 from lightning_dpx.options import Options, takes_options
 from lightning_dpx.parallel.base import Parallelism
 from lightning_dpx.patching import Patches
@@ -32,6 +31,7 @@ from lightning_dpx.plan import Plan
 from lightning_dpx.step.framework import BackwardRequest
 from lightning_dpx.strategies.assembly import Assembly
 from lightning_dpx.strategies.planning import Topology
+from lightning_dpx.sync.gather import all_gather_even
 
 if TYPE_CHECKING:
     from lightning.pytorch import LightningModule, Trainer

@@ -20,13 +20,13 @@ from lightning_dpx.adapter.strategy_base import AdaptedDDPStrategy
 from lightning_dpx.comm.group import SoloGroup
 from lightning_dpx.comm.processes import ProcessGroup
 from lightning_dpx.errors import ConfigurationError, Notes
-from lightning_dpx.exact.gather import is_one_devices, reduce_among
 from lightning_dpx.options import reject_unknown
 from lightning_dpx.parallel.base import Parallelism
 from lightning_dpx.parallel.processes import ProcessParallelism
 from lightning_dpx.strategies.base import SameRun, is_whole_world
 from lightning_dpx.strategies.planning import Topology
 from lightning_dpx.supervision import children, job
+from lightning_dpx.sync.gather import is_one_devices, reduce_among
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer

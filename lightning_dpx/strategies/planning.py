@@ -15,13 +15,13 @@ from lightning_dpx.adapter.loaders import STEP_OF_STAGE, Loaders
 from lightning_dpx.adapter.optimizers import Optimizers
 from lightning_dpx.call_seeds import Seeds
 from lightning_dpx.data.routing import describe
-from lightning_dpx.exact.batch_norm import batch_norm_layers
-from lightning_dpx.exact.module_state import stored_values
 from lightning_dpx.optim.memory import state_bytes
 from lightning_dpx.optim.sharding import is_sharded
 from lightning_dpx.parallel.base import Parallelism
 from lightning_dpx.plan import Plan
 from lightning_dpx.slices.draws import note_about_draws
+from lightning_dpx.sync.batch_norm import batch_norm_layers
+from lightning_dpx.sync.module_state import stored_values
 from lightning_dpx.view_choice import ViewChoice
 
 if TYPE_CHECKING:

@@ -11,7 +11,7 @@ from torch.autograd.graph import GradientEdge
 
 from lightning_dpx.comm.group import Group
 from lightning_dpx.comm.rank import Rank
-from lightning_dpx.exact.gather import gather_uneven
+from lightning_dpx.sync.gather import gather_uneven
 from lightning_dpx.view.parts import Parts
 from lightning_dpx.view.split import Split
 

@@ -31,7 +31,7 @@ from view.test_models import OWN
 from lightning_dpx import gather_batch
 from lightning_dpx.comm.group import SoloGroup
 from lightning_dpx.comm.rank import Rank
-from lightning_dpx.exact.batch_statistics import global_batch_norm
+from lightning_dpx.sync.batch_statistics import global_batch_norm
 from lightning_dpx.view import stream
 
 pytestmark = pytest.mark.gpu

@@ -1,10 +1,10 @@
 """In one process, the first copy of each parameter collects the corrected gradients of all copies."""
 
 import torch
-from lightning_dpx.exact.step_report import Correction
 from torch import nn
 
 from lightning_dpx.parallel.gradients import LocalGradients
+from lightning_dpx.sync.report import Correction
 
 
 def after_backward(slopes, corrections, held=None, discarded=None):

@@ -5,13 +5,13 @@ from datetime import timedelta
 
 import pytest
 import torch
-from lightning_dpx.exact.step_report import Correction
 from ranks import on_ranks
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
 from lightning_dpx.parallel.reducer import BucketedGradients
 from lightning_dpx.supervision import job
+from lightning_dpx.sync.report import Correction
 
 
 class Ranks:

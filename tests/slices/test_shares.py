@@ -8,21 +8,21 @@ import torch.nn.functional as F
 
 from lightning_dpx import DPXError, DPXWarning
 from lightning_dpx.comm.group import Group
+from lightning_dpx.comm.packed_sums import PackedSums
 from lightning_dpx.comm.rank import Rank
-from lightning_dpx.comm.tally import Tally
 from lightning_dpx.errors import Notes
-from lightning_dpx.exact.logs import Log, LogKey
-from lightning_dpx.exact.report import Correction, MicroBatchReport
 from lightning_dpx.slices.denominator import Term, read_terms
 from lightning_dpx.slices.report import SliceReport
-from lightning_dpx.slices.shares import Weigher, tally_losses
+from lightning_dpx.slices.shares import Weigher, pack_losses
+from lightning_dpx.sync.logs import Log, LogKey
+from lightning_dpx.sync.report import Correction, MicroBatchReport
 
 
-def tally(reports):
+def packed(reports):
     """Of one micro-batch on each rank."""
-    total = Tally()
+    total = PackedSums()
     for rank, report in enumerate(reports):
-        tally_losses(total, [report], rank)
+        pack_losses(total, [report], rank)
     return total
 
 
@@ -65,18 +65,18 @@ def test_the_denominator_of_a_loss_over_3_rows_of_2(loss, source, denominator):
 )
 def test_shares(reports, shares, loss):
     reports = [rank_report(*report) for report in reports]
-    result = weigh(tally(reports))
+    result = weigh(packed(reports))
     assert (list(map(result.of, reports)), result.loss, result.nonfinite) == (shares, loss, 0)
 
 
 def test_terms_out_of_proportion_are_said():
     with pytest.warns(DPXWarning, match="different denominators"):
-        weigh(tally([rank_report(2, 1.0, [("count", count), ("size", 2)]) for count in (1, 3)]))
+        weigh(packed([rank_report(2, 1.0, [("count", count), ("size", 2)]) for count in (1, 3)]))
 
 
 def test_a_negative_weight_is_refused():
     with pytest.raises(DPXError, match="not negative"):
-        weigh(tally([rank_report(2, 1.0, [("given", -1)])]))
+        weigh(packed([rank_report(2, 1.0, [("given", -1)])]))
 
 
 class OneOfTwo(Group):

@@ -8,7 +8,6 @@ import torch
 from lightning_dpx.comm.group import SoloGroup
 from lightning_dpx.data.sliced_loader import GlobalBatch, MicroBatch, as_micro_batches
 from lightning_dpx.errors import Notes
-from lightning_dpx.exact.metrics import Metrics
 from lightning_dpx.options import Options
 from lightning_dpx.parallel.base import Parallelism
 from lightning_dpx.parallel.threads import ThreadParallelism
@@ -20,6 +19,7 @@ from lightning_dpx.step.engine import StepEngine
 from lightning_dpx.step.framework import BackwardRequest
 from lightning_dpx.step.global_step import GlobalCache, GlobalStep
 from lightning_dpx.step.selector import Selector
+from lightning_dpx.sync.metrics import Metrics
 
 ROWS, CPU = torch.tensor([1.0, 2, 3, 4], dtype=torch.float64), torch.device("cpu")
 

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lightning_dpx.exact.batch_statistics import global_batch_norm
+from lightning_dpx.sync.batch_statistics import global_batch_norm
 from lightning_dpx.view.parts import Parts, parts_of
 from lightning_dpx.view.rules.table import map_results, need, only_sliced, part, rule
 from lightning_dpx.view.tensor import Sliced

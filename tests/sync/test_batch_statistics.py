@@ -10,8 +10,8 @@ from torch import nn
 from lightning_dpx.comm.group import SoloGroup
 from lightning_dpx.comm.rank import Forward, Rank
 from lightning_dpx.comm.threads import ReplicaThreads
-from lightning_dpx.exact.batch_statistics import global_batch_norm
 from lightning_dpx.slices.losses import backward_without_loss
+from lightning_dpx.sync.batch_statistics import global_batch_norm
 
 CPU = torch.device("cpu")
 LAYOUTS = {

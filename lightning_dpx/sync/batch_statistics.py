@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from lightning_dpx.comm.rank import Rank
-from lightning_dpx.exact import batch_norm_kernels
-from lightning_dpx.exact.batch_norm_kernels import by_channel, pooled
-from lightning_dpx.exact.gather import gather_stacked, note_exchange
+from lightning_dpx.sync import batch_norm_kernels
+from lightning_dpx.sync.batch_norm_kernels import by_channel, pooled
+from lightning_dpx.sync.gather import gather_stacked, note_exchange
 
 _CHANNELS_LAST = (torch.channels_last, torch.channels_last_3d)
 

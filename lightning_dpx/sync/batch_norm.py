@@ -13,8 +13,8 @@ from torch.overrides import TorchFunctionMode
 from lightning_dpx.comm.group import BATCH_NORM
 from lightning_dpx.comm.rank import Rank, current_rank
 from lightning_dpx.errors import ConfigurationError
-from lightning_dpx.exact.batch_statistics import global_batch_norm
 from lightning_dpx.patching import Patches
+from lightning_dpx.sync.batch_statistics import global_batch_norm
 
 
 def batch_norm_layers(module: nn.Module) -> dict[str, _BatchNorm]:

@@ -24,12 +24,12 @@ class Entry:
         return Entry(self.count + other.count, sums, list(map(max, self.maxima, other.maxima)))
 
 
-class Tally:
+class PackedSums:
     """A key has as many sums and maxima on every rank, and ranks need not have the same keys."""
 
     def __init__(self) -> None:
         self.entries: dict[Hashable, Entry] = {}
-        self.remarks: list[object] = []  # What does not add up. These are gathered, so their cost grows with the ranks.
+        self.extras: list[object] = []  # What does not add up. These are gathered, so their cost grows with the ranks.
 
     def add(self, key: Hashable, sums: Sequence[float] = (), maxima: Sequence[float] = ()) -> None:
         self._merge(key, Entry(1, sums, maxima))
@@ -39,11 +39,11 @@ class Tally:
         self.entries[key] = entry if known is None else known.merged(entry)
 
     @classmethod
-    def of_all(cls, tallies: Iterable["Tally"]) -> "Tally":
+    def of_all(cls, of_ranks: Iterable["PackedSums"]) -> "PackedSums":
         total = cls()
-        for tally in tallies:
-            total.remarks += tally.remarks
-            for key, entry in tally.entries.items():
+        for packed in of_ranks:
+            total.extras += packed.extras
+            for key, entry in packed.entries.items():
                 total._merge(key, entry)
         return total
 
@@ -71,10 +71,10 @@ class VectorLayout:
     def width(self) -> int:
         return max(self._sums, self._maxima)
 
-    def lacks(self, tally: Tally) -> list[Column]:
-        if tally.entries.keys() <= self._places.keys():
+    def lacks(self, packed: PackedSums) -> list[Column]:
+        if packed.entries.keys() <= self._places.keys():
             return []
-        new = ((key, entry) for key, entry in tally.entries.items() if key not in self._places)
+        new = ((key, entry) for key, entry in packed.entries.items() if key not in self._places)
         return [Column(key, len(entry.sums), len(entry.maxima)) for key, entry in new]
 
     def extend(self, columns: Iterable[Column]) -> None:
@@ -86,23 +86,23 @@ class VectorLayout:
                 self._sums = sums_end
                 self._maxima = maxima_end
 
-    def pack(self, tally: Tally) -> tuple[list[float], list[float]]:
+    def pack(self, packed: PackedSums) -> tuple[list[float], list[float]]:
         sums = [0.0] * self._sums
         maxima = [-math.inf] * self._maxima
-        for key, entry in tally.entries.items():
+        for key, entry in packed.entries.items():
             of_count, of_sums, of_maxima = self._places[key]
             sums[of_count] = entry.count
             sums[of_sums] = entry.sums
             maxima[of_maxima] = entry.maxima
         return sums, maxima
 
-    def unpack(self, sums: Vector, maxima: Vector) -> Tally:
+    def unpack(self, sums: Vector, maxima: Vector) -> PackedSums:
         all_sums = sums[: self._sums].tolist()
         all_maxima = maxima[: self._maxima].tolist()
-        tally = Tally()
-        tally.entries = {
+        packed = PackedSums()
+        packed.entries = {
             key: Entry(int(all_sums[of_count]), all_sums[of_sums], all_maxima[of_maxima])
             for key, (of_count, of_sums, of_maxima) in self._places.items()
             if all_sums[of_count]
         }
-        return tally
+        return packed

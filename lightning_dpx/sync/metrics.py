@@ -60,7 +60,7 @@ def set_last_forward_value(metric: Metric, value: Tensor | None) -> None:
 
 
 def adds_up(metric: Metric, state: State | None) -> bool:
-    """Whether a state is a few sums, which can travel in a tally."""
+    """Whether a state is a few sums, which can travel as packed sums."""
     return (
         state is not None
         and all(reduction is dim_zero_sum for reduction in metric._reductions.values())

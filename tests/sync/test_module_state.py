@@ -8,7 +8,7 @@ from ranks import on_ranks
 from torch import nn
 from toys import Net, PlainSGD, assert_close, assert_same, fit, loader, trainer
 
-from lightning_dpx.exact.module_state import digest
+from lightning_dpx.sync.module_state import digest
 
 TYPES = "bool int8 int16 uint16 uint32 uint64 float8_e4m3fn float8_e5m2 bfloat16 complex64"
 

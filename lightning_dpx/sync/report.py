@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from lightning_dpx.comm.packed_sums import EXACT, PackedSums
 from lightning_dpx.comm.rank import Rank
-from lightning_dpx.comm.tally import EXACT, Tally
 from lightning_dpx.devices import HostCopy
-from lightning_dpx.exact.logs import Log, Reduced, as_logged, reduce_logs, tally_logs
+from lightning_dpx.sync.logs import Log, Reduced, as_logged, pack_logs, reduce_logs
 
 # Flags that any rank can raise, and that all ranks then act on.
 STOP = 1
@@ -31,17 +31,17 @@ class StepFlags(NamedTuple):
     changed_buffers: Sequence[int] = ()
     rows_out_of_memory: int = 0  # The size of a micro-batch that did not fit.
 
-    def write(self, tally: Tally) -> None:
+    def write(self, packed: PackedSums) -> None:
         checksum = self.checksum % EXACT
         bits = [self.raised & flag for flag in _FLAGS]
-        tally.add("flags", maxima=(checksum, -checksum, self.rows_out_of_memory, *bits))
+        packed.add("flags", maxima=(checksum, -checksum, self.rows_out_of_memory, *bits))
         for number in self.changed_buffers:
-            tally.add(("changed buffer", number))
+            packed.add(("changed buffer", number))
 
     @classmethod
-    def read(cls, tally: Tally) -> "StepFlags":
-        highest, negated_lowest, rows, *bits = tally.entries["flags"].maxima
-        buffers = [key[1] for key in tally.entries if type(key) is tuple and key[0] == "changed buffer"]
+    def read(cls, packed: PackedSums) -> "StepFlags":
+        highest, negated_lowest, rows, *bits = packed.entries["flags"].maxima
+        buffers = [key[1] for key in packed.entries if type(key) is tuple and key[0] == "changed buffer"]
         return cls(int(sum(bits)), int(highest) if highest == -negated_lowest else -1, buffers, int(rows))
 
 
@@ -129,21 +129,21 @@ class Report:
                 group.wait_for_gpu(tag, copy.event)
             numbers, states = map(iter, copy.values())
             self._on_host = [micro_batch.on_host(numbers, states) for micro_batch in self._micro_batches]
-            tally = Tally()
-            flags().write(tally)
-            self._write(tally)
-            receive = group.start_tally(tag, tally)
+            packed = PackedSums()
+            flags().write(packed)
+            self._write(packed)
+            receive = group.start_reduction(tag, packed)
             return lambda: self._read(receive())
 
         self._receive = (lambda: start()()) if group.runs_ahead or copy.event is not None else start()
 
-    def _write(self, tally: Tally) -> None:
+    def _write(self, packed: PackedSums) -> None:
         ((rows, loss, _, logs),) = self._on_host
-        tally_logs(tally, logs, rows, (self.rank.group.rank, 0), has_loss=loss is not None)
+        pack_logs(packed, logs, rows, (self.rank.group.rank, 0), has_loss=loss is not None)
 
-    def _read(self, tally: Tally) -> Outcome:
-        logs = partial(reduce_logs, tally, {}, replicated=self.rank.has_global_view)
-        return Outcome(flags=StepFlags.read(tally), logs=logs)
+    def _read(self, packed: PackedSums) -> Outcome:
+        logs = partial(reduce_logs, packed, {}, replicated=self.rank.has_global_view)
+        return Outcome(flags=StepFlags.read(packed), logs=logs)
 
     def outcome(self) -> Outcome:
         """Wait for the exchange."""

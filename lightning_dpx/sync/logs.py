@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_dpx.comm.tally import Entry, Tally
+from lightning_dpx.comm.packed_sums import Entry, PackedSums
 
 _NONE = -math.inf  # Among maxima.
 _MOST_LOGS = 2**24  # Of one rank in one step, for their order.
@@ -64,8 +64,8 @@ def as_logged(logs: Sequence[Log], rows: int) -> list[Reduced]:
     return [Reduced(key, value, rows if size is None else size, double, []) for key, value, size, double, *_ in logs]
 
 
-def tally_logs(
-    tally: Tally, logs: Sequence[Log], rows: int, place: tuple[int, int], *, has_loss: bool
+def pack_logs(
+    packed: PackedSums, logs: Sequence[Log], rows: int, place: tuple[int, int], *, has_loss: bool
 ) -> list[LogCall]:
     """Add one micro-batch's logs, and return the call that each counts towards.
 
@@ -83,33 +83,33 @@ def tally_logs(
         is_nan = number != number
         has_say = not is_nan and (size or key.reduction != "mean")
         sums = size, size * number if size else 0, number, is_nan, value is None
-        tally.add(call, sums, (number, -number, -order, double) if has_say else (_NONE, _NONE, -order, double))
+        packed.add(call, sums, (number, -number, -order, double) if has_say else (_NONE, _NONE, -order, double))
         if state is not None:
-            _tally_state(tally, call, state, adds_up=adds_up)
+            _pack_state(packed, call, state, adds_up=adds_up)
     return calls
 
 
-def _tally_state(tally: Tally, call: LogCall, state: dict[str, Any], *, adds_up: bool) -> None:
+def _pack_state(packed: PackedSums, call: LogCall, state: dict[str, Any], *, adds_up: bool) -> None:
     if not adds_up:
-        tally.remarks.append(("state", call, state))
+        packed.extras.append(("state", call, state))
         return
     layout = tuple((name, tuple(tensor.shape), tensor.dtype) for name, tensor in state.items())
-    tally.add(("state", call, layout), [number for tensor in state.values() for number in tensor.flatten().tolist()])
+    packed.add(("state", call, layout), [number for tensor in state.values() for number in tensor.flatten().tolist()])
 
 
-def reduce_logs(tally: Tally, known: Mapping[LogCall, float], *, replicated: bool) -> list[Reduced]:
+def reduce_logs(packed: PackedSums, known: Mapping[LogCall, float], *, replicated: bool) -> list[Reduced]:
     """One value for each name, in the order of first appearance. ``known`` has those that need no reduction.
 
     ``replicated``: every rank has logged the value of the global batch, so the ranks count as one.
     """
-    calls = [(call, entry) for call, entry in tally.entries.items() if type(call) is LogCall]
+    calls = [(call, entry) for call, entry in packed.entries.items() if type(call) is LogCall]
     if replicated:
         calls = [(call, Entry(1, [each / own.count for each in own.sums], own.maxima)) for call, own in calls]
     calls.sort(key=lambda pair: pair[1].maxima[2], reverse=True)
-    states = _states(tally) if any(call.key.metric for call, _ in calls) else {}
+    states = _states(packed) if any(call.key.metric for call, _ in calls) else {}
     reduced = []
     for call, entry in calls:
-        if not call.has_loss and call._replace(has_loss=True) in tally.entries:
+        if not call.has_loss and call._replace(has_loss=True) in packed.entries:
             continue
         size: Any = entry.sums[0]  # Users pass floats too.
         parts = states.get(call, []) if states and entry.count > 1 else []
@@ -138,9 +138,9 @@ def _value(reduction: str, entry: Entry) -> float | None:
     return by_size / size if size else summed / entry.count
 
 
-def _states(tally: Tally) -> dict[LogCall, list[dict[str, Any]]]:
+def _states(packed: PackedSums) -> dict[LogCall, list[dict[str, Any]]]:
     states = defaultdict(list)
-    for key, entry in tally.entries.items():
+    for key, entry in packed.entries.items():
         match key:
             case ("state", LogCall() as call, tuple() as layout):
                 sizes = [math.prod(shape) for _, shape, _ in layout]
@@ -148,8 +148,8 @@ def _states(tally: Tally) -> dict[LogCall, list[dict[str, Any]]]:
                 states[call].append(
                     {name: part.view(shape).to(dtype) for (name, shape, dtype), part in zip(layout, parts)}
                 )
-    for remark in tally.remarks:
-        match remark:
+    for extra in packed.extras:
+        match extra:
             case ("state", LogCall() as call, dict() as state):
                 states[call].append(state)
     return states

@@ -204,7 +204,7 @@ class Steps:
     def _completed(self, request: BackwardRequest) -> BackwardRequest:
         selector = self.selectors.training
         may_fail = selector.expects_out_of_memory or selector.is_probing
-        sync = self._syncs_gradients or self.hooks.any_of("on_after_backward")  # That hook may read `.grad`.
+        sync = self._syncs_gradients or self._hooks.any_of("on_after_backward")  # That hook may read `.grad`.
         return replace(request, sync=sync, may_fail=may_fail)
 
     @contextmanager

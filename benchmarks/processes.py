@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-from lightning_dpx.supervision.trial import on_processes
+from lightning_dpx.supervision.subprocesses import on_processes
 
 T = TypeVar("T")
 

@@ -25,7 +25,7 @@ from lightning_dpx.diagnostics.dry_run import BARE_TRAINER
 from lightning_dpx.diagnostics.progress import Progress, Task
 from lightning_dpx.seeding import seed_like_lightning
 from lightning_dpx.strategies.factory import make_strategy
-from lightning_dpx.supervision.trial import on_processes
+from lightning_dpx.supervision.subprocesses import on_processes
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer

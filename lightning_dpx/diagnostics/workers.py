@@ -18,7 +18,7 @@ from lightning_dpx.data.slicing import Layout
 from lightning_dpx.errors import ConfigurationError, Notes
 from lightning_dpx.options import Options
 from lightning_dpx.supervision import job
-from lightning_dpx.supervision.trial import on_processes
+from lightning_dpx.supervision.subprocesses import on_processes
 
 
 def find_num_workers(

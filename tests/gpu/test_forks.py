@@ -9,7 +9,7 @@ from simulated import device, driver
 from toys import loader
 
 from lightning_dpx import verify
-from lightning_dpx.supervision.trial import on_processes
+from lightning_dpx.supervision.subprocesses import on_processes
 
 pytestmark = pytest.mark.gpu
 

@@ -23,7 +23,7 @@ class Step(NamedTuple):
     collectives: list
     kernels: int
     exchanges: int  # On the host.
-    backward_end: int  # The kernel that makes the last gradient.
+    backward_end: int  # The backward's last kernel.
 
 
 class Deep(PlainSGD):
@@ -77,7 +77,7 @@ def steady_step(kind, devices, model, options=None, batch_size=8, **settings):
     """Of the last rank, from the transfer of the fourth batch to that of the fifth."""
 
     def go():
-        module, marks, gradients = model(), [], []
+        module, marks, backward_ends = model(), [], []
 
         def mark(batch, dataloader_idx):
             if module.device.index == torch.cuda.current_device() and len(marks) == fitted.global_step:
@@ -85,14 +85,16 @@ def steady_step(kind, devices, model, options=None, batch_size=8, **settings):
                 marks.append((len(device.waits), len(nccl.calls), device.native.kernel_count(), exchanges))
             return batch
 
+        def backward(*args):
+            type(fitted.precision_plugin).backward(fitted.precision_plugin, *args)
+            backward_ends.append(device.native.kernel_count())
+
         module.on_before_batch_transfer = mark
-        module.body[0].weight.register_post_accumulate_grad_hook(
-            lambda _: gradients.append(device.native.kernel_count())
-        )
         fitted = trainer(kind, devices, options, max_epochs=1, **settings)
+        fitted.precision_plugin.backward = backward  # A hook on a parameter would be put off until after the exchange.
         fitted.fit(module, loader(6 * batch_size, batch_size // devices if kind == "stock ddp" else batch_size))
         (waits, calls, kernels, exchanges), (waits_end, calls_end, kernels_end, exchanges_end) = marks[3:5]
-        backward_end = max(count for count in gradients if count < kernels_end)
+        backward_end = max(count for count in backward_ends if count < kernels_end)
         return Step(
             device.waits[waits:waits_end],
             nccl.calls[calls:calls_end],

@@ -18,7 +18,7 @@ from lightning_dpx.sync import lazy_layers
 from lightning_dpx.sync.logs import Log
 from lightning_dpx.sync.metrics import Metrics
 from lightning_dpx.sync.report import Report, StepFlags
-from lightning_dpx.view.tensor import View
+from lightning_dpx.view.view import View
 
 T = TypeVar("T")
 R = TypeVar("R", bound=Report)

@@ -23,10 +23,11 @@ from lightning_dpx.step.selector import Selector
 from lightning_dpx.sync.report import KEEPS_ROWS, NEEDS_SLICES, MicroBatchReport, StepFlags
 from lightning_dpx.view import scopes
 from lightning_dpx.view.autograd import start_of_backward
-from lightning_dpx.view.batch import from_cut, from_slice, from_whole
+from lightning_dpx.view.batch import from_cut, from_slice, from_unsliced
 from lightning_dpx.view.meter import Meter
+from lightning_dpx.view.sliced import Sliced
 from lightning_dpx.view.split import Rows
-from lightning_dpx.view.tensor import Sliced, View
+from lightning_dpx.view.view import View
 
 
 class _Phase(Enum):
@@ -64,7 +65,7 @@ class GlobalStep(Step[GlobalReport]):
         self.view = self._new_view()
         self._loop_view = self.view if batch.hooks.use_batch else self._new_view()
         super().__init__(context, batch, *combine(batch.map(self._wrap), 1, context.parallelism.notes))
-        if selector.is_probing and self._rows and self.for_hooks is not None and not self._loop_view.census.alive():
+        if selector.is_probing and self._rows and self.for_hooks is not None and not self._loop_view.live.alive():
             raise NeedsSlicesError("the batch has no tensor with a row for each sample")
 
     def _new_view(self) -> View:
@@ -80,7 +81,7 @@ class GlobalStep(Step[GlobalReport]):
             if loaded.form == "cut":
                 batch = from_cut(batch, loaded.cut_dims, rows, self._loop_view)
             elif loaded.form == "whole" or len(rows.sizes) == 1:
-                batch = from_whole(batch, {loaded.size: rows}, self._loop_view)
+                batch = from_unsliced(batch, {loaded.size: rows}, self._loop_view)
             else:
                 batch = from_slice(batch, rows, self._loop_view)
         return replace(loaded, micro_batches=[[MicroBatch(batch, 0, loaded.size)]], recut=None)
@@ -96,12 +97,12 @@ class GlobalStep(Step[GlobalReport]):
         if self.view is self._loop_view or self._phase not in (_Phase.LOADED, _Phase.HOOKS):
             return hook(batch)
         self._phase = _Phase.HOOKS
-        return from_whole(hook(from_whole(batch, {}, self.view)), {}, self._loop_view)
+        return from_unsliced(hook(from_unsliced(batch, {}, self.view)), {}, self._loop_view)
 
     @override
     def prepare(self, call: StepCall) -> None:
         super().prepare(call)
-        if self.view.is_settled or self.view.is_closed:
+        if self.view.is_replicated or self.view.is_closed:
             self.view.close()
             self.view = self._new_view()
 
@@ -110,7 +111,7 @@ class GlobalStep(Step[GlobalReport]):
         """Leaves no sliced tensor alive but those that the user's code keeps, or that hooks will look at."""
         batch = self.call.args[0]
         if self.view is not self._loop_view:
-            batch = from_whole(batch, self._rows, self.view)
+            batch = from_unsliced(batch, self._rows, self.view)
         logs = self._enter_step(rank, MicroBatch(batch, 0, self.loaded.size))
         self._phase = _Phase.FORWARD
         with scopes.in_forward(self.view, self._rows):
@@ -137,8 +138,8 @@ class GlobalStep(Step[GlobalReport]):
                     raise NeedsSlicesError("the step runs compiled code") from error
                 raise
         self.view.on_gather = None
-        if meter.is_mostly_whole:
-            raise NeedsSlicesError("most of the step's work would run whole on every device")
+        if meter.is_mostly_replicated:
+            raise NeedsSlicesError("most of the step's work would run replicated on every device")
         return output
 
     @override
@@ -159,7 +160,7 @@ class GlobalStep(Step[GlobalReport]):
     @override
     def backward(self, forward: Pass[GlobalReport], backward: Backward) -> None:
         rank = forward.report.rank
-        may_have_diverged = self._selector.is_probing or self.view.is_settled
+        may_have_diverged = self._selector.is_probing or self.view.is_replicated
         if may_have_diverged or not rank.group.runs_ahead:
             forward.report.outcome()  # It raises if the ranks' losses differ.
         self._selector.before_backward()
@@ -189,7 +190,7 @@ class GlobalStep(Step[GlobalReport]):
 
     @override
     def gather_live_tensors(self, doing: str) -> None:
-        if self.view.is_closed or self.view.settle(doing):
+        if self.view.is_closed or self.view.gather_live_tensors(doing):
             return
         reason = "only some ranks keep a tensor of the batch"
         if self._selector.is_probing or not self._selector.may_change:

@@ -10,7 +10,7 @@ _NESTED = (list, tuple, dict)
 
 
 def leaves(values: Any) -> list[Any]:
-    """All that is no list, tuple or dict, in order."""
+    """List all values that are no list, tuple or dict, in order."""
     found = []
     for value in values.values() if isinstance(values, dict) else values:
         if isinstance(value, _NESTED):

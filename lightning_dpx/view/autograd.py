@@ -1,4 +1,4 @@
-"""Where autograd passes by ``__torch_function__``: custom functions, hooks and the user's own backwards."""
+"""Follow the parts of autograd that pass ``__torch_function__`` by: custom functions, hooks and own backwards."""
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -19,19 +19,20 @@ from lightning_dpx.patching import attributes_set
 from lightning_dpx.view import gradients, origins
 from lightning_dpx.view.arguments import first_of
 from lightning_dpx.view.collectives import (
+    as_complete,
+    as_partial,
+    complete_gradient_edge,
     counted_once,
-    plain_as_whole,
-    whole_as_plain,
-    whole_behind,
-    with_whole_gradient,
+    with_complete_gradient,
 )
+from lightning_dpx.view.fallback import replica_of, run_gathered, run_replicated, sliced_again
 from lightning_dpx.view.gradients import is_on_rows, true_gradient, with_true_gradients
 from lightning_dpx.view.parts import Parts, parts_of
 from lightning_dpx.view.pending import Pending, with_plain
 from lightning_dpx.view.rules.attributes import DATA
 from lightning_dpx.view.rules.table import only_sliced, part, plain, rule
-from lightning_dpx.view.tensor import Sliced, View
-from lightning_dpx.view.whole import run_settled, run_whole, sliced_again
+from lightning_dpx.view.sliced import Sliced
+from lightning_dpx.view.view import View
 
 _TAG = f"{VIEW} autograd.grad"
 _FUNCTION: Any = torch.autograd.function._SingleLevelFunction
@@ -43,6 +44,7 @@ CurrentView = Callable[[], View | None]
 
 @contextmanager
 def watching_autograd(current: CurrentView) -> Iterator[None]:
+    """Replace torch's entry points to autograd with ones that know the ``current`` view."""
     run = partial(_run_backward, current, torch.autograd._engine_run_backward)
     with ExitStack() as stack:
         stack.enter_context(attributes_set(torch.autograd, {"_engine_run_backward": run}))
@@ -69,13 +71,12 @@ def _replace(stack: ExitStack, owner: type, name: str, value: object) -> None:
 
 
 def start_of_backward(loss: Tensor, view: View) -> Tensor:
-    """The loss, for a backward that starts from 1 on every rank."""
+    """Return the tensor from which the step's backward starts, with a gradient of 1 on every rank."""
     if type(loss) is Pending and loss.plain is None:
         view.start = loss.known()
     else:
         loss = with_plain(loss)
-        whole = loss.whole if type(loss) is Sliced and loss.whole is not None else plain(loss, "the loss")
-        view.start = plain_as_whole(whole, view.group, f"{VIEW} loss")
+        view.start = as_complete(replica_of(loss) if type(loss) is Sliced else loss, view.group, f"{VIEW} loss")
     return view.start
 
 
@@ -83,7 +84,7 @@ def start_of_backward(loss: Tensor, view: View) -> Tensor:
 
 
 def _apply(function: Any, /, *args: Any, **kwargs: Any) -> object:
-    """A custom function would work on the rows without a graph, so it gets whole tensors."""
+    """Run a custom function on gathered tensors. On sliced ones it would work on the rows without a graph."""
     apply = super(_FUNCTION, function).apply
     name = function.__name__
     if name == "_NoopSaveInputs" or function.__module__.startswith("lightning_dpx."):  # The first only keeps them.
@@ -92,23 +93,23 @@ def _apply(function: Any, /, *args: Any, **kwargs: Any) -> object:
     first = first_of(Sliced, (args, kwargs))
     if first is None:
         return _checked(name, apply(*args, **kwargs), args)
-    if first.whole is not None:
-        return run_settled(apply, args, kwargs)
+    if first.replica is not None:
+        return run_replicated(apply, args, kwargs)
     view = first.view_
-    view.loans.catch_up()
+    view.aliases.catch_up()
     if view.names is not None:
         view.sums.origin = origins.of_call(function, args, kwargs, view.names)
 
     def agreed(result: Tensor) -> Tensor:  # Its backward need not be linear.
         if type(result) is Sliced:
             return result
-        return sliced_again(with_whole_gradient(result, first.view_.group, first.tag(name)), first)
+        return sliced_again(with_complete_gradient(result, first.view_.group, first.tag(name)), first)
 
-    return tree_map_only(Tensor, agreed, _checked(name, run_whole(name, apply, args, kwargs, is_custom=True), args))
+    return tree_map_only(Tensor, agreed, _checked(name, run_gathered(name, apply, args, kwargs, is_custom=True), args))
 
 
 def _refuse_unwatched(view: View | None, node: object) -> None:
-    """Each ``apply`` makes a node first."""
+    """Refuse a custom function whose ``apply`` has passed ours by. Each ``apply`` makes a node first."""
     is_ours = sys._getframe(2).f_globals.get("__name__", "").startswith("lightning_dpx.")
     if view is not None and not (is_ours or view.is_closed):
         name = type(node).__name__.removesuffix("Backward")
@@ -138,7 +139,7 @@ def _pass_module_hooks(view: View | None, owner: BackwardHook, attach: Callable[
 
 
 def _refuse_old_hook(view: View | None, module: Module, *args: Any) -> None:
-    """torch has just put the hook on one node of the local graph."""
+    """Refuse a hook from ``register_backward_hook``, which torch has just put on one node of the local graph."""
     if view is not None and not view.is_closed:
         raise ViewError(
             f"{type(module).__name__} has a hook from register_backward_hook, which would see one device's rows. Use "
@@ -177,25 +178,25 @@ def _inputs_of_grad(inputs: Sequence[Any]) -> list[Any]:
         if type(tensor) is Sliced:
             gradients.check_observable(tensor)
             gradients.check_graph(tensor.view_)
-    return [whole_behind(each) or each for each in _locals(inputs)]
+    return [complete_gradient_edge(each) or each for each in _locals(inputs)]
 
 
 def _result_of_grad(view: View, tensor: Any, gradient: Tensor | None) -> Tensor | None:
-    """What ``autograd.grad`` gives the user's code for a plain tensor must not be this rank's term alone."""
+    """Turn this rank's partial gradient of a plain tensor into what ``autograd.grad`` returns."""
     (known,) = _locals([tensor])
     if gradient is None or (isinstance(known, Tensor) and known.is_leaf):  # A hook has summed it.
         return gradient
-    return whole_as_plain(gradient, view.group, _TAG) if whole_behind(known) else true_gradient(view, gradient)
+    return as_partial(gradient, view.group, _TAG) if complete_gradient_edge(known) else true_gradient(view, gradient)
 
 
 def _locals(tensors: Sequence[Any]) -> list[Any]:
-    """What autograd knows these tensors by. Each of a process's devices has one of its own."""
+    """List the tensors that autograd knows these by. Each of a process's devices has one of its own."""
     known: list[Any] = []
     for tensor in tensors:
         if is_on_rows(tensor):
             known += parts_of(tensor.local)
         else:
-            known.append(tensor.whole if type(tensor) is Sliced else tensor)
+            known.append(tensor.replica if type(tensor) is Sliced else tensor)
     return known
 
 
@@ -215,7 +216,7 @@ def _grad(func: Any, outputs: Sequence[Any], inputs: Sequence[Any], grad_outputs
             raise RuntimeError("grad can be implicitly created only for scalar outputs")
         else:
             seeds += parts_of(part(seed, output.split_))
-    view.loans.catch_up()
+    view.aliases.catch_up()
     known = _inputs_of_grad(inputs)
     with with_true_gradients(view, _locals(outputs)):
         found = iter(func(_locals(outputs), known, seeds, **how))
@@ -227,19 +228,15 @@ def _grad(func: Any, outputs: Sequence[Any], inputs: Sequence[Any], grad_outputs
         if own[0] is None:
             return None
         result = tensor.like(Parts(own, tensor.local.devices) if type(tensor.local) is Parts else own[0])
-        return result.gathered("autograd.grad") if view.is_settled else result
+        return result.gathered("autograd.grad") if view.is_replicated else result
 
     return tuple(map(result_for, inputs))
 
 
-def _whole(x: Sliced) -> Tensor:
-    return x.gathered("backward") if x.whole is None else x.whole
-
-
 @rule(Tensor.backward, torch.autograd.backward)
 def _backward(func: Any, outputs: Any, *args: object, inputs: Any = None, **kwargs: object) -> None:
-    """The gradients of sliced inputs go to their rows."""
-    outputs, args, kwargs = tree_map_only(Sliced, _whole, (outputs, args, kwargs))
+    """Run a backward from gathered outputs. The gradients of sliced inputs go to their rows."""
+    outputs, args, kwargs = tree_map_only(Sliced, replica_of, (outputs, args, kwargs))
     if inputs is not None:
         inputs = _locals([inputs] if isinstance(inputs, Tensor) else inputs)
     func(outputs, *args, inputs=inputs, **kwargs)
@@ -247,8 +244,8 @@ def _backward(func: Any, outputs: Any, *args: object, inputs: Any = None, **kwar
 
 @rule("grad")
 def _get_gradient(func: Any, x: Sliced) -> Tensor | None:
-    if x.whole is not None:
-        return x.whole_gradient()
+    if x.replica is not None:
+        return x.replica_gradient()
     gradient = x.local.grad
     return None if gradient is None else x.like(gradient)
 
@@ -256,9 +253,9 @@ def _get_gradient(func: Any, x: Sliced) -> Tensor | None:
 @rule(Tensor.grad.__set__)  # type: ignore[union-attr]
 def _set_gradient(func: Any, x: Sliced, value: Tensor | None) -> None:
     x = only_sliced(x)
-    if x.whole is None:
+    if x.replica is None:
         x.local.grad = None if value is None else part(value, x.split_).clone()
     elif x.keeps_gradient:
-        x.gradient = _whole(value) if type(value) is Sliced else value
+        x.gradient = replica_of(value) if type(value) is Sliced else value
     else:
-        x.whole.grad = _whole(value) if type(value) is Sliced else value
+        x.replica.grad = replica_of(value) if type(value) is Sliced else value

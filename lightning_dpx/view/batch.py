@@ -10,32 +10,35 @@ from lightning_dpx.comm.group import VIEW
 from lightning_dpx.data.cutting import map_leaves, row_dim
 from lightning_dpx.errors import ViewError
 from lightning_dpx.view import dispatch, origins  # noqa: F401  The first gives the tensors their operations.
+from lightning_dpx.view.fallback import cut_from, replica_of
+from lightning_dpx.view.sliced import Sliced
 from lightning_dpx.view.split import Rows, Split
-from lightning_dpx.view.tensor import Sliced, View
-from lightning_dpx.view.whole import cut_from
+from lightning_dpx.view.view import View
 
 
-def from_whole(batch: object, rows: Mapping[int, Rows], view: View) -> object:
-    """``rows`` are by the batch's size. A sliced tensor of an earlier view is taken over as it is."""
+def from_unsliced(batch: object, rows: Mapping[int, Rows], view: View) -> object:
+    """Cut a batch of which this process has all rows. ``rows`` are by the batch's size.
+
+    A sliced tensor of an earlier view is taken over as it is.
+    """
 
     def cut(tensor: Tensor) -> Tensor:
-        if type(tensor) is Sliced and tensor.whole is None:
-            tensor.view_.loans.catch_up([tensor.local])
+        if type(tensor) is Sliced and tensor.replica is None:
+            tensor.view_.aliases.catch_up([tensor.local])
             taken_over = Sliced(tensor.local, tensor.split_, view)
             taken_over.layout_ = tensor.layout_
             return taken_over
-        whole = tensor.whole if type(tensor) is Sliced else tensor
-        assert whole is not None
-        if (dim := row_dim(whole, rows)) is None:
-            return whole
-        split = Split(dim, rows[whole.shape[dim]])
-        return cut_from(whole, split.take(whole), split, view)
+        full = replica_of(tensor) if type(tensor) is Sliced else tensor
+        if (dim := row_dim(full, rows)) is None:
+            return full
+        split = Split(dim, rows[full.shape[dim]])
+        return cut_from(full, split.take(full), split, view)
 
     return _with_origins(map_leaves(batch, cut), view)
 
 
 def _with_origins(batch: object, view: View, path: str = "") -> object:
-    """A tensor's origin is its key or place in the batch, since a dict's order may differ between ranks."""
+    """Give each tensor its key or place in the batch as its origin, since a dict's order may differ between ranks."""
     if view.names is None:
         return batch
     if type(batch) is Sliced:
@@ -55,7 +58,7 @@ def _with_origins(batch: object, view: View, path: str = "") -> object:
 
 
 def from_cut(batch: object, dims: Sequence[int | None], rows: Rows, view: View) -> object:
-    """Of a batch that another rank has collated, and then cut along a dimension of each tensor."""
+    """Wrap the rows of a batch that another rank has collated, and then cut along ``dims``."""
     remaining = iter(dims)
 
     def wrap(tensor: Tensor) -> Tensor:
@@ -75,7 +78,7 @@ def _is_field(field: object) -> bool:
 
 
 def from_slice(batch: Any, rows: Rows, view: View) -> object:
-    """Of what ``default_collate`` makes: tensors with a row a sample, and sequences with a text a sample.
+    """Wrap the rows that ``default_collate`` has joined: tensors with a row a sample, and sequences of texts.
 
     A rank without rows has loaded a stand-in, for the shapes.
     """

@@ -1,6 +1,6 @@
-"""The view's exchanges, and the ways between its kinds of gradient. Each is differentiable to any order.
+"""The view's exchanges, and the conversions between its kinds of gradient. Each is differentiable to any order.
 
-"Whole" is said of a tensor whose whole gradient every rank has, and "plain" of one whose ranks' gradients add up.
+A replicated tensor's gradient is complete if every rank has all of it, and partial if the ranks' gradients add up.
 """
 
 from typing import Any
@@ -17,7 +17,7 @@ from lightning_dpx.view.split import Split
 
 
 class _Total(torch.autograd.Function):
-    """From each rank's term to their whole sum. ``known`` is that sum, if it has come in another way."""
+    """Sums the ranks' terms into a tensor with a complete gradient. ``known`` is that sum, if it has already come."""
 
     @staticmethod
     def forward(ctx: Any, term: Tensor, group: Group, tag: str, known: Tensor | None) -> Tensor:
@@ -28,14 +28,14 @@ class _Total(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
-        return whole_as_plain(gradient, *ctx.arguments), None, None, None
+        return as_partial(gradient, *ctx.arguments), None, None, None
 
 
-class _WholeAsPlain(torch.autograd.Function):
+class _AsPartial(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, whole: Tensor, group: Group, tag: str) -> Tensor:
+    def forward(ctx: Any, complete: Tensor, group: Group, tag: str) -> Tensor:
         ctx.arguments = group, f"{tag}, backward"
-        return whole.detach()  # The same memory, and yet no view, which could not be changed in place.
+        return complete.detach()  # The same memory, and yet no view, which could not be changed in place.
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
@@ -47,46 +47,49 @@ def _is_tracked(tensor: Tensor) -> bool:
 
 
 def counted_once(tensor: Tensor, group: Group) -> Tensor:
-    """Of a value that every rank has, as a term of a sum over the ranks. Unlike 1 / ranks, this adds no rounding."""
+    """Turn a replicated value into a term of a sum over the ranks. Unlike 1 / ranks, this adds no rounding."""
     return tensor if group.rank == 0 else tensor * 0
 
 
 def known_total(term: Tensor, total: Tensor, group: Group, tag: str) -> Tensor:
+    """Link ``total``, which has come in another exchange, to this rank's ``term`` of it in the graph."""
     return _Total.apply(term, group, tag, total) if _is_tracked(term) else total
 
 
-def whole_as_plain(whole: Tensor, group: Group, tag: str) -> Tensor:
-    return _WholeAsPlain.apply(whole, group, tag) if group.size > 1 and _is_tracked(whole) else whole
+def as_partial(complete: Tensor, group: Group, tag: str) -> Tensor:
+    """Turn a tensor whose gradient is complete into a plain one. Its backward is an all-reduce."""
+    return _AsPartial.apply(complete, group, tag) if group.size > 1 and _is_tracked(complete) else complete
 
 
-def whole_behind(tensor: object) -> GradientEdge | None:
-    """Of a result of ``whole_as_plain``: where its whole gradient arrives, also from operations that had waited."""
+def complete_gradient_edge(tensor: object) -> GradientEdge | None:
+    """Find where the complete gradient of a result of ``as_partial`` arrives, also from deferred operations."""
     node = getattr(tensor, "grad_fn", None)
-    if node is None or type(node).__name__ != f"{_WholeAsPlain.__name__}Backward":
+    if node is None or type(node).__name__ != f"{_AsPartial.__name__}Backward":
         return None
     return GradientEdge(*node.next_functions[0])
 
 
-def plain_as_whole(plain: Tensor, group: Group, tag: str) -> Tensor:
+def as_complete(plain: Tensor, group: Group, tag: str) -> Tensor:
+    """Turn a plain tensor into one whose gradient is complete on every rank."""
     if group.size == 1 or not _is_tracked(plain):
         return plain
     return known_total(counted_once(plain, group), plain.detach(), group, tag)
 
 
-def with_whole_gradient(plain: Tensor, group: Group, tag: str) -> Tensor:
-    """The same plain tensor. Its whole gradient flows back on the first rank, and none on the others."""
-    return whole_as_plain(plain_as_whole(plain, group, tag), group, tag)
+def with_complete_gradient(plain: Tensor, group: Group, tag: str) -> Tensor:
+    """Return the same plain tensor, whose gradient flows back complete on the first rank and as 0 on the others."""
+    return as_partial(as_complete(plain, group, tag), group, tag)
 
 
 def sum_over_ranks(term: Tensor, group: Group, tag: str) -> Tensor:
-    """A plain tensor."""
+    """All-reduce the ranks' terms into a plain tensor."""
     if type(term) is Parts:
         return torch.stack(term.on_first_device()).sum(0, dtype=term.dtype)
-    return term if group.size == 1 else whole_as_plain(_Total.apply(term, group, tag, None), group, tag)
+    return term if group.size == 1 else as_partial(_Total.apply(term, group, tag, None), group, tag)
 
 
 def join_rows(local: Tensor, split: Split, rank: Rank, tag: str) -> Tensor:
-    """The whole tensor, contiguous and in memory of its own."""
+    """All-gather the ranks' rows into the global tensor, contiguous and in memory of its own."""
     if type(local) is Parts:
         joined = torch.cat([split.rows_first(part) for part in local.on_first_device()])
     elif rank.group.size > 1:

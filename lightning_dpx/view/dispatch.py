@@ -1,4 +1,7 @@
-"""Send each operation on a sliced tensor to its rule, and each on a pending sum to wait or to run."""
+"""Send each operation on a sliced tensor to its rule, and each on a pending sum to wait or to run.
+
+Every operation of a step passes through here, so its cost is the view's cost to the host.
+"""
 
 import types
 from collections.abc import Callable, Sequence
@@ -11,6 +14,7 @@ from torch import Tensor
 
 from lightning_dpx.view import autograd, origins
 from lightning_dpx.view.arguments import first_of, leaves
+from lightning_dpx.view.fallback import name_of, run_gathered, run_replicated, with_global_shapes
 from lightning_dpx.view.pending import Pending, with_plain
 from lightning_dpx.view.rules import (
     along,
@@ -25,9 +29,9 @@ from lightning_dpx.view.rules import (
     shapes,
 )
 from lightning_dpx.view.rules.table import RULES, NoRuleError, is_written_in_python, named
-from lightning_dpx.view.tensor import Sliced, State
+from lightning_dpx.view.sliced import Sliced
 from lightning_dpx.view.thin import follow_layout
-from lightning_dpx.view.whole import name_of, run_settled, run_whole
+from lightning_dpx.view.view import State
 
 FAMILIES = (along, attention, attributes, autograd, draws, indexing, layers, losses, pointwise, products, shapes)
 # These need the rows' graph, also in a replicated view.
@@ -56,22 +60,23 @@ _GRADIENT = Tensor.grad.__get__  # type: ignore[union-attr]
 
 
 def on_sliced(cls: type, func: Any, kinds: Sequence[type], args: Sequence[Any] = (), kwargs: Any = None) -> object:
+    """``Sliced.__torch_function__``: run a rule on the local rows, or else gather the operands."""
     kwargs = kwargs or {}
     if len(kinds) > 1:
         args, kwargs = with_plain((args, kwargs))
     first = args[0] if args and type(args[0]) is Sliced else first_of(Sliced, (args, kwargs))
     if first is None:
-        return run_whole(name_of(func), func, args, kwargs)
+        return run_gathered(name_of(func), func, args, kwargs)
     view = first.view_
-    if first.whole is not None and not view.backwards and func not in _OF_AUTOGRAD:
-        return run_settled(func, args, kwargs)
-    if view.loans.in_use:
+    if first.replica is not None and not view.backwards and func not in _OF_AUTOGRAD:
+        return run_replicated(func, args, kwargs)
+    if view.aliases.in_use:
         rows = [each.local for each in leaves((args, kwargs)) if type(each) is Sliced]
-        view.loans.catch_up(rows, is_assignment=func is Tensor.__setitem__)
+        view.aliases.catch_up(rows, is_assignment=func is Tensor.__setitem__)
     if view.names is not None:
         view.sums.origin = origins.of_call(func, args, kwargs, view.names)
     if (rule := RULES.get(func)) is not None and kwargs.get("out") is None:
-        if view.state is _CLOSED and first.whole is None:
+        if view.state is _CLOSED and first.replica is None:
             view.check_open()
         try:
             result = rule(func, *args, **kwargs)
@@ -80,16 +85,19 @@ def on_sliced(cls: type, func: Any, kinds: Sequence[type], args: Sequence[Any] =
         except TypeError as error:
             if error.__traceback__ is not None and error.__traceback__.tb_next is not None:
                 raise  # From the rule's body. Otherwise the call only spells its arguments in another way.
+        except (RuntimeError, ValueError, IndexError) as error:
+            raise with_global_shapes(error, func, args, kwargs) from error.__cause__
         else:
             if first.split_.rows.are_thin and rule.__module__ in _FOLLOW_STRIDES:
                 follow_layout(result, func, args, kwargs)
             return result
     if is_written_in_python(func):
         return _body_of(func)(*args, **kwargs)
-    return run_whole(name_of(func), func, args, kwargs)
+    return run_gathered(name_of(func), func, args, kwargs)
 
 
 def on_pending(cls: type, func: Any, kinds: Sequence[type], args: Sequence[Any] = (), kwargs: Any = None) -> object:
+    """``Pending.__torch_function__``: defer an operation that cannot fail, and else exchange the sums first."""
     kwargs = kwargs or {}
     first = args[0] if args and type(args[0]) is Pending else None
     in_place = func in _WAITS_IN_PLACE
@@ -121,7 +129,7 @@ def _cannot_fail(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool
 
 @cache
 def _body_of(func: Any) -> Callable[..., object]:
-    """A function of torch.nn.functional without its first lines, which would hand the call to us again.
+    """Copy a function of torch.nn.functional without its first lines, which would hand the call to us again.
 
     Most only check their arguments and call other operations, and those have the rules.
     """

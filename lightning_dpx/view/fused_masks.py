@@ -17,7 +17,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from lightning_dpx.errors import IdleDevicesWarning, Notes
 from lightning_dpx.seeding import derive_seed
-from lightning_dpx.view import stream
+from lightning_dpx.view import rng
 from lightning_dpx.view.split import Split
 
 _OFFSET_ALIGNMENT = 4
@@ -107,7 +107,7 @@ def plan_dropout(
         _say_detour(preferred, kernel, notes)
     if kernel == SDPBackend.MATH:
         return None
-    return FusedDropout(kernel, stream.draw_key(), _row_offset(kernel, one_row), arguments)
+    return FusedDropout(kernel, rng.draw_key(), _row_offset(kernel, one_row), arguments)
 
 
 def _say_detour(preferred: SDPBackend, kernel: SDPBackend, notes: Notes) -> None:
@@ -163,11 +163,11 @@ def _row_offset(kernel: SDPBackend, operands: Sequence[Any]) -> int | None:
 
 @cache
 def can_skip_rows(kernel: SDPBackend, device: torch.device) -> bool:
-    """Try out whether later rows alone, after skipping, get the masks that they get in the whole batch."""
+    """Try out whether later rows alone, after skipping, get the masks that they get in the unsliced batch."""
     values = torch.arange(5 * 3 * 200 * 64, device=device).sin().view(5, 3, 200, 64).half()
     dropout = FusedDropout(kernel, 1, _offset_by_torchs_source(kernel, values, values), {"dropout_p": 0.5})
     try:
-        whole, later = (dropout.call(first, *[values[first:]] * 3) for first in (0, 2))
+        full, later = (dropout.call(first, *[values[first:]] * 3) for first in (0, 2))
     except RuntimeError:  # This GPU lacks the kernel.
         return False
-    return torch.allclose(whole[2:], later, atol=1e-3)
+    return torch.allclose(full[2:], later, atol=1e-3)

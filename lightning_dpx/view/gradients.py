@@ -16,17 +16,18 @@ from lightning_dpx.view.collectives import counted_once, sum_over_ranks
 from lightning_dpx.view.parts import Parts, parts_of
 from lightning_dpx.view.pending import Pending, with_plain
 from lightning_dpx.view.rules.table import HOLDS_ROWS, part
-from lightning_dpx.view.tensor import Sliced, View
+from lightning_dpx.view.sliced import Sliced
+from lightning_dpx.view.view import View
 
 Hook = Callable[[Tensor], Any]
 
 _REGISTER_HOOK = Tensor.register_hook
 _RETAIN_GRAD = Tensor.retain_grad
-_ACCUMULATE_GRAD = torch._C._functions.AccumulateGrad
+_ACCUMULATE_GRAD = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
 
 
 def true_gradient(view: View, gradient: Tensor) -> Tensor:
-    """Of a plain tensor, from this rank's term."""
+    """Sum a plain tensor's partial gradient over the ranks."""
     return sum_over_ranks(gradient.to_dense(), view.group, f"{VIEW} gradient, {list(gradient.shape)}")
 
 
@@ -34,8 +35,8 @@ def is_on_rows(tensor: object) -> bool:
     """Whether this is a sliced tensor whose rows have its graph. After a gather, a write can end that."""
     if type(tensor) is not Sliced:
         return False
-    whole = tensor.whole
-    return whole is None or (tensor.node is not None and whole.grad_fn is tensor.node)
+    replica = tensor.replica
+    return replica is None or (tensor.node is not None and replica.grad_fn is tensor.node)
 
 
 def check_observable(x: Sliced) -> None:
@@ -48,7 +49,8 @@ def check_observable(x: Sliced) -> None:
 
 
 def check_graph(view: View) -> None:
-    if view.loans.has_bypassed_rows:
+    """Refuse to tell gradients after a write that has taken the graph past the rows."""
+    if view.aliases.has_bypassed_rows:
         raise ViewError(
             "The step asks for gradients of the batch's tensors, and writes to a view across the batch, as in "
             "x[0].mul_(2). Assign with x[0] = ... in its place."
@@ -64,25 +66,26 @@ def _add_hook(tensor: Tensor, hook: Hook) -> Any:
 
 
 def _observed(view: View | None, tensor: Tensor) -> tuple[Tensor, View | None]:
-    """What to put a hook on, and the view over whose ranks its gradient then has to be summed."""
-    if view is not None and view.is_settled:
+    """Return the tensor to put a hook on, and the view over whose ranks its gradient then has to be summed."""
+    if view is not None and view.is_replicated:
         view.late_hooks += 1
     if type(tensor) is Sliced:
         check_observable(tensor)
-        if is_on_rows(tensor) and not (tensor.view_.is_closed and tensor.whole is not None):
+        if is_on_rows(tensor) and not (tensor.view_.is_closed and tensor.replica is not None):
             tensor.view_.has_hooks = True
             return tensor, None
-        assert tensor.whole is not None
-        tensor = tensor.whole
+        assert tensor.replica is not None
+        tensor = tensor.replica
     if type(tensor) is Pending:
-        if (whole := tensor.with_whole_gradient()) is not None:
-            return whole, None
+        if (complete := tensor.with_complete_gradient()) is not None:
+            return complete, None
         tensor = tensor.as_plain()
     # A leaf lasts longer than the view, and so is seen to in each backward.
     return tensor, None if view is None or view.group.size == 1 or view.is_closed or tensor.is_leaf else view
 
 
 def register_hook(view: View | None, tensor: Tensor, hook: Hook) -> object:
+    """``Tensor.register_hook``, with a hook that gets the true gradient."""
     tensor, view = _observed(view, tensor)
     if type(tensor) is Sliced:
         return _hook_on_rows(tensor, hook)
@@ -90,15 +93,16 @@ def register_hook(view: View | None, tensor: Tensor, hook: Hook) -> object:
 
 
 def retain_grad(view: View | None, tensor: Tensor) -> None:
+    """``Tensor.retain_grad``, with a ``.grad`` that is the true gradient."""
     given = tensor
     tensor, view = _observed(view, tensor)
     if view is not None and not tensor.retains_grad:
         view.retained.append(tensor)
     # The gradient is that of the tensor as it is after any write, and these would miss one.
-    if type(tensor) is Sliced and tensor.whole is not None:
-        tensor.view_.loans.freeze(tensor.whole, "A gathered tensor that retains its gradient")
+    if type(tensor) is Sliced and tensor.replica is not None:
+        tensor.view_.aliases.freeze(tensor.replica, "A gathered tensor that retains its gradient")
     if type(given) is Pending and given.plain is not None and given.plain is not tensor:
-        given.sums.loans.freeze(given.plain, "A sum over the batch that retains its gradient")
+        given.sums.aliases.freeze(given.plain, "A sum over the batch that retains its gradient")
     with torch._C.DisableTorchFunction():
         for each in parts_of(tensor.local) if type(tensor) is Sliced else [tensor]:
             _RETAIN_GRAD(each)
@@ -112,7 +116,7 @@ def _on_true_gradient(view: View, hook: Hook, gradient: Tensor) -> Tensor:
 
 
 def _as_gradient_of(x: Sliced) -> Callable[[Sequence[Tensor]], Sliced]:
-    """From each device's gradient of the rows to a sliced tensor. It does not keep ``x`` alive."""
+    """Return a function that wraps each device's gradient of the rows of ``x``. It does not keep ``x`` alive."""
     split, view, origin = x.split_, x.view_, x.origin
 
     def sliced(gradients: Sequence[Tensor]) -> Sliced:
@@ -147,10 +151,10 @@ def pass_module_hooks(view: View, run: Callable[..., Any], attach: Callable[[Any
 
     Here the node gets the local rows, and its hooks the true gradients.
     """
-    view.late_hooks += view.is_settled
+    view.late_hooks += view.is_replicated
     values = with_plain(list(args))
     if not view.backwards:
-        values = [each.whole if type(each) is Sliced and each.whole is not None else each for each in values]
+        values = [each.replica if type(each) is Sliced and each.replica is not None else each for each in values]
     places = [place for place, each in enumerate(values) if isinstance(each, Tensor)]
     tensors = [values[place] for place in places]
     owns = [parts_of(each.local) if type(each) is Sliced else [each] for each in tensors]
@@ -182,7 +186,7 @@ def pass_module_hooks(view: View, run: Callable[..., Any], attach: Callable[[Any
         view.has_hooks = True
         attach(SimpleNamespace(register_hook=lambda hook: node.register_hook(partial(on_node, hook))))
 
-    view.loans.catch_up()
+    view.aliases.catch_up()
     passed, is_tracked = run(attach_ours, tuple(local for own in owns for local in own))
     if is_tracked is None:
         return args, None
@@ -204,7 +208,7 @@ def with_true_gradients(
     if view.backwards:
         yield
         return
-    view.loans.catch_up()
+    view.aliases.catch_up()
     with ExitStack() as stack:
         stack.enter_context(view.running_backward())
         if view.group.size > 1:
@@ -216,12 +220,12 @@ def with_true_gradients(
     for tensor, earlier in zip(view.retained, held):
         fresh = None if tensor.grad is None else true_gradient(view, tensor.grad)
         tensor.grad = earlier if fresh is None else fresh if earlier is None else earlier + fresh
-    if view.is_settled:
-        view.gather_live_tensors("gradients")
+    if view.is_replicated:
+        view.gather_again("gradients")
 
 
 def exchange_held_gradients(view: View, inputs: Sequence[Any]) -> None:
-    """Call before the user's backward adds to ``inputs``, or without any to all parameters.
+    """Make ``.grad`` true before the user's backward adds to ``inputs``, or without any to all parameters.
 
     While gradients accumulate, the true one is the mean of the ranks' ``.grad``.
     """
@@ -255,8 +259,8 @@ def _sum_at_leaves(view: View, outputs: Sequence[Any], exchanged: Sequence[Tenso
 def _leaves(outputs: Sequence[Any]) -> list[Tensor]:
     """The tensors to whose ``.grad`` a backward from ``outputs`` adds."""
     found = [each for each in outputs if isinstance(each, Tensor) and each.is_leaf and each.requires_grad]
-    nodes = [each.grad_fn if isinstance(each, Tensor) else each.node for each in outputs]
-    nodes = [node for node in nodes if node is not None]
+    starts = [each.grad_fn if isinstance(each, Tensor) else each.node for each in outputs]
+    nodes: list[Any] = [node for node in starts if node is not None]
     seen = {None, *nodes}
     for node in nodes:
         for child, _ in node.next_functions:

@@ -1,4 +1,4 @@
-"""How much of a step's work on the batch runs whole. It goes by global shapes, and so is alike on any device count."""
+"""Measure how much of a step's work runs replicated. It goes by global shapes, which all device counts share."""
 
 import math
 import re
@@ -10,8 +10,9 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
-from lightning_dpx.view.base import Facade
-from lightning_dpx.view.tensor import Sliced, View
+from lightning_dpx.view.sliced import Sliced
+from lightning_dpx.view.view import View
+from lightning_dpx.view.wrapper import WrapperTensor
 
 _PRODUCTS = re.compile(
     r"linear|_*matmul_*|b?mm|b?addb?mm|einsum|conv(_transpose)?\dd|(lstm|gru|rnn_tanh|rnn_relu)(_cell)?|.*attention.*"
@@ -27,20 +28,20 @@ class Meter(TorchFunctionMode):
         self._from_batch = WeakIdKeyDictionary()  # Plain tensors.
         self._gathers = 0
         self._shared = 0.0
-        self._whole = 0.0
+        self._replicated = 0.0
         view.on_gather = self._note_gather
 
     @property
-    def is_mostly_whole(self) -> bool:
-        return self._whole > max(self._shared, _NEGLIGIBLE)
+    def is_mostly_replicated(self) -> bool:
+        return self._replicated > max(self._shared, _NEGLIGIBLE)
 
-    def _note_gather(self, whole: Tensor) -> None:
+    def _note_gather(self, full: Tensor) -> None:
         self._gathers += 1
-        self.follow([whole])
+        self.follow([full])
 
     def follow(self, tensors: Iterable[Tensor]) -> None:
         for tensor in tensors:
-            if not isinstance(tensor, Facade):
+            if not isinstance(tensor, WrapperTensor):
                 self._from_batch[tensor] = True
 
     def __torch_function__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> object:
@@ -59,5 +60,5 @@ class Meter(TorchFunctionMode):
             if type(results[0]) is Sliced and (self._gathers == gathers or func.__name__.endswith(("mm", "matmul"))):
                 self._shared += math.sqrt(math.prod(sizes))
             else:
-                self._whole += math.sqrt(math.prod(sizes))
+                self._replicated += math.sqrt(math.prod(sizes))
         return result

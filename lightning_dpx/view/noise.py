@@ -1,4 +1,4 @@
-"""Noise with a row a sample, such as a GAN's latents, is drawn whole and then cut, so that devices share the work."""
+"""Cut noise with a row a sample, such as a GAN's latents, so that devices share the work on it."""
 
 import pkgutil
 import sys
@@ -13,10 +13,11 @@ import torch
 from torch import Tensor
 
 from lightning_dpx.patching import attributes_set
+from lightning_dpx.view.sliced import Sliced
 from lightning_dpx.view.split import Rows, Split
-from lightning_dpx.view.tensor import Sliced, View
+from lightning_dpx.view.view import View
 
-# Code under these runs whole, or runs again in the backward, where it must get the same kind of tensor.
+# Code under these runs replicated, or runs again in the backward, where it must get the same kind of tensor.
 _RUNS_APART = ("torch.autograd", "torch.utils.checkpoint", "torch._", "lightning_dpx.view.")
 _step: ContextVar[tuple[View, Mapping[int, Rows]] | None] = ContextVar("step", default=None)
 
@@ -46,7 +47,13 @@ class _Draw:
             return noise
         view, rows = step
         has_rows = noise.ndim > 1 and len(noise) in rows and type(noise) is Tensor
-        if not has_rows or view.is_settled or noise.requires_grad or "out" in kwargs or _runs_apart(sys._getframe(1)):
+        if (
+            not has_rows
+            or view.is_replicated
+            or noise.requires_grad
+            or "out" in kwargs
+            or _runs_apart(sys._getframe(1))
+        ):
             return noise
         split = Split(0, rows[len(noise)])
         view.sums.origin = 0

@@ -15,7 +15,7 @@ from lightning_dpx.view.arguments import first_of, mapped
 
 
 class Parts(Tensor):
-    """Questions about it get the first part's answer."""
+    """The local rows of a process that drives several devices. A question about it gets the first part's answer."""
 
     parts: Sequence[Tensor]
     devices: Sequence[torch.device]
@@ -57,7 +57,7 @@ def on_each_device(devices: Sequence[torch.device], func: Callable[..., Any], /,
 
 
 def _moved(tensor: Tensor, first: torch.device, device: torch.device) -> Tensor:
-    """To each part, its own device stands for the first. A tensor that is elsewhere, as on the host, stays there."""
+    """Move a tensor from the first device to a part's own. One that is elsewhere, as on the host, stays there."""
     return tensor.to(device) if device != first and tensor.device == first else tensor
 
 

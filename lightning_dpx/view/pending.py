@@ -1,7 +1,7 @@
 """Sums over the batch wait until a value is needed, and then all take one exchange.
 
 Until then, small operations on them are only written down. So an ordinary step's loss and logs need no exchange of
-their own: their sums ride in the step's report.
+their own: their sums are sent along with the step's report.
 """
 
 import math
@@ -14,10 +14,10 @@ from torch import Tensor
 
 from lightning_dpx.comm.group import VIEW, Group
 from lightning_dpx.errors import ViewError
+from lightning_dpx.view.aliases import AliasTracker, share_memory
 from lightning_dpx.view.arguments import leaves, mapped
-from lightning_dpx.view.base import Census, Facade, new_facade
-from lightning_dpx.view.collectives import known_total, plain_as_whole, sum_over_ranks, whole_as_plain
-from lightning_dpx.view.loans import Loans, share_memory
+from lightning_dpx.view.collectives import as_complete, as_partial, known_total, sum_over_ranks
+from lightning_dpx.view.wrapper import LiveTensors, WrapperTensor, new_wrapper
 
 _SMALL = 32  # Elements of a tensor that may wait.
 _EXACT_TYPES = (torch.float32, torch.float64, torch.int64, torch.bool)  # Autocast leaves operations on them alone.
@@ -27,8 +27,11 @@ _DETACHING = (torch.detach, Tensor.detach)
 TAG = f"{VIEW} sums"
 
 
-class Pending(Facade):
-    """``local`` is a stand-in with the right shape and type: the same operations, done on sums of 1."""
+class Pending(WrapperTensor):
+    """A sum over the batch that has not been exchanged yet, or a small value that is computed from such sums.
+
+    ``local`` is a placeholder with the right shape and type: the same operations, done on sums of 1.
+    """
 
     sums: "Sums"
     is_tracked: bool  # By autograd.
@@ -38,31 +41,32 @@ class Pending(Facade):
     has_views = False  # Other pending tensors are views of it, or it is one of them.
 
     def known(self) -> Tensor:
-        """Its value, to be read."""
+        """Return its value, to be read. That exchanges all pending sums if it has to."""
         if self.value is None:
             self.sums.resolve()
         assert self.value is not None
         return self.value if self.plain is None else self.plain
 
     def as_plain(self) -> Tensor:
+        """Return its value as a plain tensor, which the user's code may go on to change."""
         if self.plain is None:
             with torch.enable_grad():
-                self.plain = whole_as_plain(self.known(), self.sums.group, f"{TAG}, value {self.number}")
+                self.plain = as_partial(self.known(), self.sums.group, f"{TAG}, value {self.number}")
             self.node = self.plain.grad_fn
             if self.node is not None and self._has_other_readers():
-                self.sums.loans.freeze(self.plain, "A sum over the batch")
+                self.sums.aliases.freeze(self.plain, "A sum over the batch")
         return self.plain
 
     def _has_other_readers(self) -> bool:
         """Whether a write to ``plain`` would have to change the graph of a view, or a retained gradient."""
         value = self.value
         assert value is not None
-        others = [each.value for each in self.sums.census.alive() if each is not self] if self.has_views else []
+        others = [each.value for each in self.sums.live.alive() if each is not self] if self.has_views else []
         return value.retains_grad or any(
             other is not None and other.requires_grad and share_memory(other, value) for other in others
         )
 
-    def with_whole_gradient(self) -> Tensor | None:
+    def with_complete_gradient(self) -> Tensor | None:
         """The tensor at which every rank gets all of this one's gradient, unless ``plain`` has taken its place."""
         known = self.known()
         if self.plain is None:
@@ -70,14 +74,14 @@ class Pending(Facade):
         return self.value if self.node is not None and self.plain.grad_fn is self.node else None
 
     def retained_gradient(self) -> Tensor | None:
-        tensor = self.with_whole_gradient()
+        tensor = self.with_complete_gradient()
         if tensor is None:
             tensor = self.known()
         return tensor.grad if tensor.retains_grad or tensor.is_leaf else None
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: object, args: Sequence[Any] = (), kwargs: Any = None) -> object:  # type: ignore[override]
-        """As for a size, or in ``torch.as_tensor``. Autograd has been passed by."""
+        """Run an operation that has passed Python and autograd by, as for a size or in ``torch.as_tensor``."""
         is_read = func is torch.ops.aten._local_scalar_dense.default
         with torch.overrides.enable_reentrant_dispatch():
             if not is_read and any(map(_is_tracked, args[1:])) and any(map(_is_tracked, filter(is_pending, args))):
@@ -88,7 +92,7 @@ class Pending(Facade):
 
 
 def _pending(stand_in: Tensor, sums: "Sums", is_tracked: bool) -> Pending:
-    pending = new_facade(Pending, stand_in.shape, stand_in, sums.census)
+    pending = new_wrapper(Pending, stand_in.shape, stand_in, sums.live)
     pending.sums = sums
     pending.is_tracked = is_tracked
     return pending
@@ -139,32 +143,32 @@ def _ratio(total: _Total, count: _Total | int, dtype: torch.dtype) -> Tensor:
 
 
 def _own_saving() -> torch.autograd.graph.saved_tensors_hooks:
-    """Activation checkpointing counts what is saved within its function, and these operations may run outside it."""
+    """Keep what these operations save out of an activation checkpoint, outside which they may run."""
     return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)
 
 
 class Sums:
     """The pending sums of one step, and the operations that wait for them."""
 
-    def __init__(self, group: Group, loans: Loans) -> None:
+    def __init__(self, group: Group, tracker: AliasTracker) -> None:
         self.group = group
-        self.loans = loans
+        self.aliases = tracker
         self.origin = 0  # Of the operation under way, and so of its results and terms. See origins.py.
-        self.census: Census[Pending] = Census()
+        self.live: LiveTensors[Pending] = LiveTensors()
         self._terms: list[_Term] = []
         self._operations: list[_Operation] = []
 
     def add(self, term: Tensor, tag: Callable[[], str]) -> Tensor:
         """The sum of the ranks' terms."""
-        if not self._may_ride(term):
+        if not self._can_be_sent_along(term):
             return sum_over_ranks(term, self.group, f"{tag()}, by {self.origin % _HALF:x}")
         total = _pending(torch.ones_like(term), self, term.requires_grad)
         self._terms.append(_Term(term, total, self.origin))
         return total
 
     def mean(self, term: Tensor, count: Tensor | int, dtype: torch.dtype, tag: Callable[[], str]) -> Tensor:
-        """That sum over ``count``, which is the global one, or else a tensor with this rank's."""
-        if not (self._may_ride(term) and dtype in _EXACT_TYPES):
+        """The sum of the terms over ``count``, which is the global one, or else a tensor with this rank's part."""
+        if not (self._can_be_sent_along(term) and dtype in _EXACT_TYPES):
             total = self.add(term, tag)
             return (total / (self.add(count, tag) if isinstance(count, Tensor) else count)).to(dtype)
         result = _pending(torch.ones_like(term, dtype=dtype), self, term.requires_grad)
@@ -177,7 +181,7 @@ class Sums:
         self._terms.append(_Term(term, total, self.origin))
         return total
 
-    def _may_ride(self, term: Tensor) -> bool:
+    def _can_be_sent_along(self, term: Tensor) -> bool:
         return self.group.size > 1 and term.numel() <= _SMALL and term.dtype in _EXACT_TYPES
 
     # Writing down
@@ -211,7 +215,7 @@ class Sums:
         return result
 
     def detached_copy(self, pending: Pending) -> Pending:
-        """As ``self.log`` takes one, in a single operation."""
+        """Defer the copy that ``self.log`` takes, as a single operation."""
         result = _pending(pending.local, self, False)
         self._operations.append(_Operation(Tensor.clone, (pending,), {}, result, False, torch.get_default_dtype()))
         return result
@@ -219,14 +223,14 @@ class Sums:
     def _may_wait(self, operand: Tensor) -> bool:
         if type(operand) is Pending:
             return operand.sums is self and operand.value is None
-        return not isinstance(operand, Facade) and operand.numel() <= _SMALL and operand.layout == torch.strided
+        return not isinstance(operand, WrapperTensor) and operand.numel() <= _SMALL and operand.layout == torch.strided
 
     def _as_of_now(self, operand: object) -> object:
-        """A plain operand may be changed before the operation runs."""
+        """Copy a plain operand, which may be changed before the operation runs."""
         if type(operand) is Pending or not isinstance(operand, Tensor):
             return operand
         with _own_saving():
-            return plain_as_whole(operand.clone(), self.group, f"{TAG}, operand {len(self._operations)}")
+            return as_complete(operand.clone(), self.group, f"{TAG}, operand {len(self._operations)}")
 
     # Catching up
 
@@ -247,6 +251,7 @@ class Sums:
         return numbers
 
     def finish(self, totals: Sequence[float]) -> None:
+        """Take the totals of ``numbers``, and run the deferred operations."""
         if totals[0] != self._sort_terms() * self.group.size and not self.group.broken:
             raise ViewError(
                 "The ranks have computed a sum over the batch from different tensors or numbers, as when they join "
@@ -264,6 +269,7 @@ class Sums:
         self._catch_up()
 
     def resolve(self) -> None:
+        """Exchange all pending sums now, and run the deferred operations."""
         if not self._terms:
             return
         checksum = self._sort_terms()
@@ -298,10 +304,10 @@ class Sums:
         torch.set_default_dtype(default_dtype)
 
     def close(self) -> None:
-        """Whatever outlives the step becomes a plain tensor."""
+        """Turn every pending tensor that outlives the step into a plain one."""
         self.resolve()
-        survivors = self.census.alive()
-        self.census.forget()
+        survivors = self.live.alive()
+        self.live.forget()
         for tensor in survivors:
             plain = tensor.as_plain()
             tensor.become(plain, tensor.retained_gradient(), is_leaf=plain.is_leaf)
@@ -322,7 +328,7 @@ def _is_one_float(term: Tensor) -> bool:
 
 
 def _as_type(number: float, dtype: torch.dtype) -> float:
-    """torch refuses to fill a float32 with a number that is too large for it."""
+    """Overflow to infinity as ``dtype`` would. torch refuses to fill a float32 with a number that is too large."""
     return number * math.inf if dtype == torch.float32 and abs(number) > _LARGEST_FLOAT32 else number
 
 

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import torch
 
+from lightning_dpx.view.aliases import AliasTracker, share_memory
 from lightning_dpx.view.layout import Layout, as_aliases, with_strides
-from lightning_dpx.view.loans import Loans, share_memory
 from lightning_dpx.view.parts import parts_of
 from lightning_dpx.view.sliced import Sliced
 
@@ -49,15 +49,15 @@ def describe(tensor: Sliced) -> Description:
     )
 
 
-def replicate(tensors: Sequence[tuple[Sliced, Description]], loans: Loans, doing: str) -> None:
-    """Give each its ``whole``, and move the gradients of their rows there. All ranks pass the same."""
+def replicate(tensors: Sequence[tuple[Sliced, Description]], tracker: AliasTracker, doing: str) -> None:
+    """Give each tensor its ``replica``, and move the gradients of its rows there. All ranks pass the same."""
     by_storage = defaultdict(list)
     for tensor, description in tensors:
-        if tensor.whole is None:
+        if tensor.replica is None:
             by_storage[description.storage].append((tensor, description))
     for aliases in by_storage.values():
         with torch.inference_mode(aliases[0][0].local.is_inference()), torch.enable_grad():
-            _replicate_aliases(aliases, loans, doing)
+            _replicate_aliases(aliases, tracker, doing)
     with_gradient = [tensor for tensor, description in tensors if description.has_gradient]
     for tensor in with_gradient:
         fresh = tensor.gathered(doing, tensor.local.grad)
@@ -66,24 +66,24 @@ def replicate(tensors: Sequence[tuple[Sliced, Description]], loans: Loans, doing
         tensor.local.grad = None
 
 
-def _replicate_aliases(aliases: Sequence[tuple[Sliced, Description]], loans: Loans, doing: str) -> None:
+def _replicate_aliases(aliases: Sequence[tuple[Sliced, Description]], tracker: AliasTracker, doing: str) -> None:
     tensors, descriptions = zip(*aliases)
-    wholes = [tensor.gathered(doing) for tensor in tensors]
+    replicas = [tensor.gathered(doing) for tensor in tensors]
     members = Counter(graph for graph, _ in {(each.graph, each.identity) for each in descriptions})
     # As a view of the gathered base, such a tensor sends its gradient past its own rows.
     bypassed = [members[each.graph] > 1 and not each.is_base for each in descriptions]
     can_share = not any(is_bypassed and each.is_observed for is_bypassed, each in zip(bypassed, descriptions))
     shares = can_share and len(tensors) > 1
     if shares:
-        wholes = as_aliases(wholes, [each.layout for each in descriptions], [each.graph for each in descriptions])
+        replicas = as_aliases(replicas, [each.layout for each in descriptions], [each.graph for each in descriptions])
     else:
-        wholes = [with_strides(whole, each.layout.strides) for whole, each in zip(wholes, descriptions)]
+        replicas = [with_strides(replica, each.layout.strides) for replica, each in zip(replicas, descriptions)]
 
-    lent = [loan.copy for loan in loans.in_use if share_memory(loan.local, tensors[0].local)]
-    for tensor, whole, is_bypassed in zip(tensors, wholes, bypassed):
-        tensor.whole = whole
-        tensor.node = None if shares and is_bypassed else whole.grad_fn
+    lent = [copy.tensor for copy in tracker.in_use if share_memory(copy.local, tensors[0].local)]
+    for tensor, replica, is_bypassed in zip(tensors, replicas, bypassed):
+        tensor.replica = replica
+        tensor.node = None if shares and is_bypassed else replica.grad_fn
         tensor.has_aliases = shares
     if lent or not can_share or any(tensor.local.retains_grad for tensor in tensors):
-        for each in (*lent, *wholes):
-            loans.freeze(each, f"A tensor that was gathered for {doing}")
+        for each in (*lent, *replicas):
+            tracker.freeze(each, f"A tensor that was gathered for {doing}")

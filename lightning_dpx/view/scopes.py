@@ -10,7 +10,7 @@ from lightning_dpx.errors import ViewError
 from lightning_dpx.view.gradients import check_graph, with_true_gradients
 from lightning_dpx.view.noise import cutting_noise
 from lightning_dpx.view.split import Rows
-from lightning_dpx.view.tensor import View
+from lightning_dpx.view.view import View
 
 
 @contextmanager
@@ -23,10 +23,10 @@ def in_forward(view: View, rows: Mapping[int, Rows]) -> Iterator[None]:
             if "TorchScript interpreter" in str(error):  # It drops the text of ours.
                 raise ViewError("TorchScript got a tensor of the batch, past Python.") from error
             raise
-    view.loans.check()
+    view.aliases.check()
     if view.has_hooks:
         check_graph(view)
-    if view.is_settled and not view.group.are_alike(f"{VIEW} hooks on gradients", view.late_hooks):
+    if view.is_replicated and not view.group.are_alike(f"{VIEW} hooks on gradients", view.late_hooks):
         raise ViewError("Only some ranks add a hook on a gradient, or retain one. Do that on all ranks.")
 
 

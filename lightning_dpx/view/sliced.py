@@ -10,14 +10,14 @@ from torch import Tensor
 
 from lightning_dpx.comm.group import VIEW
 from lightning_dpx.errors import ViewError
-from lightning_dpx.view.base import Facade, new_facade
 from lightning_dpx.view.collectives import join_rows
 from lightning_dpx.view.layout import Layout
 from lightning_dpx.view.parts import parts_of
 from lightning_dpx.view.split import Split
+from lightning_dpx.view.wrapper import WrapperTensor, new_wrapper
 
 if TYPE_CHECKING:
-    from lightning_dpx.view.tensor import View
+    from lightning_dpx.view.view import View
 
 _COPIES = ("_to_copy", "clone", "detach", "alias")  # What torch.tensor and torch.as_tensor call, past Python.
 
@@ -28,7 +28,7 @@ def _global_shape(local: torch.Size, dim: int, for_each_row: int, own: int, tota
     return torch.Size([*local[:dim], for_each_row * total, *local[dim + 1 :]])
 
 
-class Sliced(Facade):
+class Sliced(WrapperTensor):
     """A tensor of the global batch, of which kernels and the backward see only ``local``, this process's rows.
 
     dispatch.py gives it its operations.
@@ -39,8 +39,8 @@ class Sliced(Facade):
     origin: int  # See origins.py.
     layout_: Layout | None = None  # Where too few rows are here to tell it. See thin.py.
     # Once the view is replicated:
-    whole: Tensor | None = None
-    node: object = None  # While this is the `grad_fn` of `whole`, all of its gradient reaches `local`.
+    replica: Tensor | None = None  # All rows.
+    node: object = None  # While this is the `grad_fn` of `replica`, all of its gradient reaches `local`.
     has_aliases = False
     gradient: Tensor | None = None  # Gathered from the rows.
 
@@ -48,7 +48,7 @@ class Sliced(Facade):
     def __new__(cls, local: Tensor, split: Split, view: "View") -> "Sliced":
         dim, rows, outer, inner = split
         shape = _global_shape(local.shape, dim, outer * inner, rows.own, rows.total)
-        self = new_facade(cls, shape, local, view.census)
+        self = new_wrapper(cls, shape, local, view.live)
         self.split_ = split
         self.view_ = view
         sums = view.sums
@@ -62,21 +62,23 @@ class Sliced(Facade):
         return self.global_shape[0]
 
     def like(self, local: Tensor, split: Split | None = None) -> "Sliced":
-        """A result of an operation on this tensor."""
+        """Wrap the local result of an operation on this tensor."""
         return _new_sliced(Sliced, local, split or self.split_, self.view_)
 
     def tag(self, doing: str) -> str:
+        """Name an exchange of this tensor, so that ranks notice if they mean different ones."""
         return f"{VIEW} {doing} of a tensor of origin {self.origin % 2**32:x}, {self.dtype} {list(self.global_shape)}"
 
     def gathered(self, doing: str, rows: Tensor | None = None) -> Tensor:
-        """The whole tensor, or the whole of other ``rows`` in its shape, such as its gradient."""
+        """Gather all rows of this tensor, or of other ``rows`` in its shape, such as its gradient."""
         view = self.view_
         view.check_open()
-        whole = join_rows(self.local if rows is None else rows, self.split_, view.rank, self.tag(doing))
-        view.note_gather(doing, whole, self.split_.rows)
-        return whole
+        full = join_rows(self.local if rows is None else rows, self.split_, view.rank, self.tag(doing))
+        view.note_gather(doing, full, self.split_.rows)
+        return full
 
     def global_layout(self) -> Layout:
+        """Work out the strides and the offset that this tensor has on one device."""
         split = self.split_
         local = parts_of(self.local)[0]
         if self.layout_ is not None:
@@ -92,11 +94,11 @@ class Sliced(Facade):
         """Whether autograd leaves a ``.grad`` on the rows."""
         return self.local.retains_grad or (self.local.is_leaf and self.local.requires_grad)
 
-    def whole_gradient(self) -> Tensor | None:
+    def replica_gradient(self) -> Tensor | None:
         """``.grad``, once the view is replicated."""
-        assert self.whole is not None
-        if not self.keeps_gradient and (self.whole.is_leaf or self.whole.retains_grad):
-            return self.whole.grad
+        assert self.replica is not None
+        if not self.keeps_gradient and (self.replica.is_leaf or self.replica.retains_grad):
+            return self.replica.grad
         return self.gradient
 
     @classmethod
@@ -104,10 +106,10 @@ class Sliced(Facade):
         if func.overloadpacket.__name__ not in _COPIES:
             raise ViewError(f"{func} got a sliced tensor past Python, as from TorchScript or a C++ extension.")
         (x,) = args
-        x.view_.loans.catch_up([x.local])
+        x.view_.aliases.catch_up([x.local])
         x.view_.sums.origin = x.origin
         with torch.overrides.enable_reentrant_dispatch():
-            return x.like(func(x.local, **kwargs or {})) if x.whole is None else func(x.whole, **kwargs or {})
+            return x.like(func(x.local, **kwargs or {})) if x.replica is None else func(x.replica, **kwargs or {})
 
 
 _new_sliced = Sliced.__new__

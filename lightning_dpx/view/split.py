@@ -31,7 +31,7 @@ class Rows:
         return range(start, start + self.sizes[index])
 
     def each(self, func: Callable[..., Any], /, *args: Any) -> Any:
-        """For work that depends on which rows it is for. ``func`` gets their range, and then the arguments."""
+        """Call ``func`` for each of this process's devices, with the range of its rows and then the arguments."""
         if not self.devices:
             return func(self._range, *args)
         return on_each_device(self.devices, lambda index, *own: func(self._range_of(index), *own), *args)
@@ -50,7 +50,10 @@ class Rows:
 
 
 class Split(NamedTuple):
-    """Dimension ``dim`` is (outer, rows, inner), flattened. (time x batch) has an outer, (batch x heads) an inner."""
+    """The dimension along which a tensor is cut, and how its rows lie in it.
+
+    Dimension ``dim`` is (outer, rows, inner), flattened. (time x batch) has an outer, and (batch x heads) an inner.
+    """
 
     dim: int
     rows: Rows
@@ -64,23 +67,26 @@ class Split(NamedTuple):
     def at(self, dim: int) -> "Split":
         return self if dim == self.dim else Split(dim, self.rows, self.outer, self.inner)
 
-    def cut(self, whole: Tensor) -> Tensor:
-        """This process's part."""
+    def cut(self, full: Tensor) -> Tensor:
+        """Return this process's part of a replicated tensor, as a view if it can be."""
         if self.outer == 1:
-            return self.rows.make(lambda own: whole.narrow(self.dim, own.start * self.inner, len(own) * self.inner))
-        return self.rows.make(lambda own: self.rows_back(self.rows_first(whole).narrow(0, own.start, len(own))))
+            return self.rows.make(lambda own: full.narrow(self.dim, own.start * self.inner, len(own) * self.inner))
+        return self.rows.make(lambda own: self.rows_back(self.rows_first(full).narrow(0, own.start, len(own))))
 
-    def take(self, whole: Tensor) -> Tensor:
-        """This process's part, to be a sliced tensor's rows. It has the views that ``whole`` has."""
+    def take(self, full: Tensor) -> Tensor:
+        """Return this process's part, to be a sliced tensor's rows. It has the views that ``full`` has."""
         if len(self.rows.sizes) == 1:
-            return self.cut(whole)
-        if self.dim or whole.stride(0) < max(whole.stride()):
-            return self.cut(whole).clone()
-        _WITH_ALL_ROWS.add(whole.untyped_storage())
-        return self.cut(whole)
+            return self.cut(full)
+        if self.dim or full.stride(0) < max(full.stride()):
+            return self.cut(full).clone()
+        _WITH_ALL_ROWS.add(full.untyped_storage())
+        return self.cut(full)
 
     def global_layout(self, local: Tensor) -> Layout:
-        """From a part with several rows. Its storage is blocks of ``rows.own`` rows, and each grows to all rows."""
+        """Work out the global layout from a part with several rows.
+
+        Its storage is blocks of ``rows.own`` rows, and each block grows to all rows.
+        """
         row = local.stride(self.dim) * self.inner
         if not row or local.untyped_storage() in _WITH_ALL_ROWS:
             return Layout(local.stride(), int(local.storage_offset()))
@@ -92,7 +98,7 @@ class Split(NamedTuple):
         return Layout(tuple(map(grown, local.stride())), grown(int(local.storage_offset())))
 
     def rows_first(self, tensor: Tensor) -> Tensor:
-        """(..., dim, ...) as (rows, ..., outer, inner, ...)."""
+        """Rearrange (..., dim, ...) as (rows, ..., outer, inner, ...)."""
         count = tensor.shape[self.dim] // (self.outer * self.inner)
         return tensor.unflatten(self.dim, (self.outer, count, self.inner)).movedim(self.dim + 1, 0)
 

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_dpx.view.aliases import share_memory
 from lightning_dpx.view.arguments import leaves, mapped
 from lightning_dpx.view.layout import Layout
-from lightning_dpx.view.loans import share_memory
 from lightning_dpx.view.parts import parts_of
-from lightning_dpx.view.tensor import Sliced
+from lightning_dpx.view.sliced import Sliced
 
 _MOST_KNOWN = 4096
 _known: dict[object, list[tuple[Layout, bool]]] = {}

@@ -15,9 +15,9 @@ from lightning_dpx.comm.group import SoloGroup
 from lightning_dpx.comm.rank import Rank
 from lightning_dpx.errors import Notes
 from lightning_dpx.view import fused_masks
-from lightning_dpx.view.batch import from_whole
+from lightning_dpx.view.batch import from_unsliced
 from lightning_dpx.view.split import Rows
-from lightning_dpx.view.tensor import View
+from lightning_dpx.view.view import View
 
 pytestmark = pytest.mark.gpu
 sdpa = F.scaled_dot_product_attention
@@ -58,7 +58,7 @@ def on_slices(attend, sizes, dtype):
     for rank in range(len(sizes)):
         torch.manual_seed(0)
         view = View(Rank(SoloGroup(), x.device, None), Notes(speaks=True))
-        result = attend(from_whole(x, {5: Rows(sizes, rank)}, view), bias).local
+        result = attend(from_unsliced(x, {5: Rows(sizes, rank)}, view), bias).local
         gradients = torch.autograd.grad(result.float().mean((1, 2, 3)).sum(), (x, bias), allow_unused=True)
         results.append((result.detach(), *gradients))
     outputs, *gradients = zip(*results)

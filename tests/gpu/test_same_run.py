@@ -32,7 +32,7 @@ from lightning_dpx import gather_batch
 from lightning_dpx.comm.group import SoloGroup
 from lightning_dpx.comm.rank import Rank
 from lightning_dpx.sync.batch_statistics import global_batch_norm
-from lightning_dpx.view import stream
+from lightning_dpx.view import rng
 
 pytestmark = pytest.mark.gpu
 
@@ -221,8 +221,8 @@ def test_a_trial_that_fails_on_one_rank_runs_again_on_slices():
 
 def test_masks_come_from_one_kernel_and_are_those_of_the_cpu():
     def draw():
-        assert stream._fused(torch.device("cuda")) is not None, "the kernel does not compile, or gives other numbers"
-        return [stream.words(2**61 + 5, 2**33, 1000, torch.device(name)).cpu() for name in ("cpu", "cuda")]
+        assert rng._fused(torch.device("cuda")) is not None, "the kernel does not compile, or gives other numbers"
+        return [rng.words(2**61 + 5, 2**33, 1000, torch.device(name)).cpu() for name in ("cpu", "cuda")]
 
     assert torch.equal(*on_ranks(draw)[0])
 

@@ -15,8 +15,9 @@ from lightning_dpx.data.slicing import Layout
 from lightning_dpx.errors import Notes
 from lightning_dpx.view import dispatch
 from lightning_dpx.view.pending import Pending
+from lightning_dpx.view.sliced import Sliced
 from lightning_dpx.view.split import Rows, Split
-from lightning_dpx.view.tensor import Sliced, View
+from lightning_dpx.view.view import View
 
 CPU = torch.device("cpu")
 RANKS = 3

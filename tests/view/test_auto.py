@@ -174,7 +174,7 @@ FOR_SLICES = {
     "a collective at the epoch's end": (Gathering, loader, "all_gather_object"),
     "a transfer hook": (Transferring, loader, "data_ptr"),
     "no rows": (Stateful, lambda: loader(collate_fn=Graphs), "no tensor with a row"),
-    "mostly whole": (lambda: Stateful(recomputed, width=100), loader, "run whole"),
+    "mostly whole": (lambda: Stateful(recomputed, width=100), loader, "run replicated"),
     "sharded": (Stateful, lambda: sharded, "shards the train loader"),
 }
 
@@ -214,7 +214,7 @@ def test_code_for_ranks_gets_the_run_of_slices_and_its_first_step_counts_once():
 
 def test_one_device_judges_the_work_as_several_do():
     (one,) = on_ranks(lambda: run(FOR_SLICES["mostly whole"][0], loader, "auto", devices=1, max_steps=1))
-    assert "run whole" in one["plan"].view_reason
+    assert "run replicated" in one["plan"].view_reason
 
 
 class Friendly(Stateful):

@@ -8,10 +8,11 @@ from lightning_dpx import DPXError
 from lightning_dpx.comm.group import SoloGroup
 from lightning_dpx.comm.rank import Rank
 from lightning_dpx.errors import Notes
-from lightning_dpx.view.batch import from_whole
+from lightning_dpx.view.batch import from_unsliced
 from lightning_dpx.view.rules.table import RULES
+from lightning_dpx.view.sliced import Sliced
 from lightning_dpx.view.split import Rows
-from lightning_dpx.view.tensor import Sliced, View
+from lightning_dpx.view.view import View
 from view import operators
 
 
@@ -35,7 +36,7 @@ def test_the_operator_check_finds_wrong_values_and_gradients():
 def sliced(whole, sizes=None, rank=0):
     """As one rank sees it. Without others, only what is local works."""
     view = View(Rank(SoloGroup(), torch.device("cpu"), None), Notes(speaks=False))
-    return from_whole(whole, {len(whole): Rows(sizes or [len(whole)], rank)}, view)
+    return from_unsliced(whole, {len(whole): Rows(sizes or [len(whole)], rank)}, view)
 
 
 @pytest.mark.parametrize(
@@ -70,6 +71,11 @@ def test_a_view_across_the_batch_passes_its_writes_on_and_never_goes_stale(mode)
 def test_what_outlives_its_view_is_a_plain_tensor(mode):
     with mode():
         kept = sliced(torch.arange(3.0)) * 2
-        kept.view_.settle("the test")
+        kept.view_.gather_live_tensors("the test")
         kept.view_.close()
     assert (type(kept), kept.tolist()) == (torch.Tensor, [0, 2, 4])
+
+
+def test_an_error_of_a_rule_has_the_global_shapes():
+    with pytest.raises(RuntimeError, match="5x4 and 3x2"):
+        torch.nn.Linear(3, 2)(sliced(torch.ones(5, 4), [3, 2]))

@@ -11,12 +11,12 @@ from toys import PlainSGD, loader, trainer
 from lightning_dpx.comm.group import Group
 from lightning_dpx.comm.rank import Rank
 from lightning_dpx.errors import Notes
-from lightning_dpx.view import stream
+from lightning_dpx.view import rng
 from lightning_dpx.view.autograd import watching_autograd
-from lightning_dpx.view.batch import from_whole
+from lightning_dpx.view.batch import from_unsliced
 from lightning_dpx.view.noise import cutting_noise
 from lightning_dpx.view.split import Rows
-from lightning_dpx.view.tensor import View
+from lightning_dpx.view.view import View
 from view import test_models
 from view.test_rules import sliced
 
@@ -51,7 +51,7 @@ def shares(step, batch):
     own = [each[: ROWS // RANKS].clone() for each in batch]
     view = View(Rank(Mirror(), torch.device("cpu"), None), Notes(speaks=False))
     rows = {ROWS: Rows([ROWS // RANKS] * RANKS, 0)}
-    sliced_batch = [each.like(each.local.clone()) for each in from_whole(batch, rows, view)]
+    sliced_batch = [each.like(each.local.clone()) for each in from_unsliced(batch, rows, view)]
     with cutting_noise(view, rows), watching_autograd(lambda: view):
         viewed = cost(step, sliced_batch)
     return [ours / slices for ours, slices in zip(viewed, cost(step, own))]
@@ -89,9 +89,9 @@ def test_architectures_from_transformers():
 
 def test_a_draw_makes_only_this_ranks_numbers(monkeypatch):
     counts = []
-    words = stream.words
+    words = rng.words
     monkeypatch.setattr(
-        stream, "words", lambda key, first, count, device: counts.append(count) or words(key, first, count, device)
+        rng, "words", lambda key, first, count, device: counts.append(count) or words(key, first, count, device)
     )
     for ranks in (2, 64):
         F.dropout(sliced(torch.ones(4 * ranks, 100), [4] * ranks, rank=1))

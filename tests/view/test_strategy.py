@@ -26,7 +26,7 @@ from toys import (
 )
 
 import lightning_dpx
-from lightning_dpx.view.tensor import Sliced
+from lightning_dpx.view.sliced import Sliced
 from view.runs import GLOBAL
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lightning_dpx.view.rules.pointwise import on_parts
 from lightning_dpx.view.rules.table import dims_of, map_results, need, only_sliced, part, rule, writing
-from lightning_dpx.view.tensor import Sliced
+from lightning_dpx.view.sliced import Sliced
 
 
 def along_others(func: Any, x: Tensor, dims: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lightning_dpx.view import fused_masks
 from lightning_dpx.view.rules.table import first_sliced, from_right, need, only_sliced, part, result_from_right, rule
-from lightning_dpx.view.tensor import Sliced
+from lightning_dpx.view.sliced import Sliced
 
 _DROPOUT_RATE = 7  # Among the arguments of multi_head_attention_forward, after the value.
 

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from lightning_dpx.errors import ViewError
-from lightning_dpx.view.base import Facade
 from lightning_dpx.view.parts import parts_of
 from lightning_dpx.view.rules.table import first_sliced, maybe_leaf, only_sliced, part, rule
-from lightning_dpx.view.tensor import Sliced
+from lightning_dpx.view.sliced import Sliced
+from lightning_dpx.view.wrapper import WrapperTensor
 
 
 def _local(value: object) -> object:
@@ -79,7 +79,7 @@ def _set_requires_grad(func: Any, x: Sliced, requires_grad: bool = True) -> Slic
 
 
 class _Data(property):
-    """``Tensor.data`` during a run. torch's setter asks only its target, and would take a facade's null pointer."""
+    """``Tensor.data`` during a run. torch's setter asks only its target, and would take a wrapper's null pointer."""
 
     __name__ = "data"
 
@@ -88,7 +88,7 @@ _TORCHS_DATA: Any = Tensor.data
 
 
 def _assign_data(target: Tensor, value: Tensor) -> None:
-    if isinstance(value, Facade) and not isinstance(target, Facade):
+    if isinstance(value, WrapperTensor) and not isinstance(target, WrapperTensor):
         value.__torch_function__(DATA.__set__, (Tensor, type(value)), (target, value))
     else:
         _TORCHS_DATA.__set__(target, value)

@@ -1,13 +1,16 @@
-"""Draws in the shape of a sliced tensor come from the stream. Any other is made whole, from generators seeded alike."""
+"""Random draws. Those in the shape of a sliced tensor come from rng.py.
+
+Any other is replicated, and comes from generators that are seeded alike.
+"""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from lightning_dpx.view import stream
+from lightning_dpx.view import rng
 from lightning_dpx.view.rules.table import maybe_leaf, need, only_sliced, rule, writing
-from lightning_dpx.view.tensor import Sliced
+from lightning_dpx.view.sliced import Sliced
 
 _SELU_FLOOR = -1.7580993408473766
 
@@ -22,7 +25,7 @@ def _dropout(func: Any, x: Tensor, p: float, train: bool) -> Sliced:
     if func.__name__.startswith("feature"):  # One draw for each channel.
         need(x.ndim > 1 and x.split_.dim < 2)
         shape = torch.Size([*shape[:2], *[1] * (x.ndim - 2)])
-    kept = stream.kept(x, p, shape)  # It is all that the backward needs, at a byte an element.
+    kept = rng.kept(x, p, shape)  # It is all that the backward needs, at a byte an element.
     if func.__name__.endswith("_"):
         writing(x).mul_(kept).div_(1 - p)
         return x
@@ -36,7 +39,7 @@ def _alpha_dropout(func: Any, x: Tensor, p: float, train: bool) -> Sliced:
         return x
     need(0 < p < 1 and x.dtype.is_floating_point)
     scale = ((1 - p) * (1 + p * _SELU_FLOOR**2)) ** -0.5  # It keeps a mean of 0 and a variance of 1.
-    return x.like((x.local.where(stream.kept(x, p), _SELU_FLOOR) - p * _SELU_FLOOR) * scale)
+    return x.like((x.local.where(rng.kept(x, p), _SELU_FLOOR) - p * _SELU_FLOOR) * scale)
 
 
 @rule("rand_like randn_like")
@@ -44,21 +47,21 @@ def _draw_like(func: Any, x: Tensor, *, dtype: Any = None, device: Any = None, r
     x = only_sliced(x)
     dtype = dtype or x.dtype
     need(dtype.is_floating_point)
-    draw = stream.uniform if func is torch.rand_like else stream.normal
+    draw = rng.uniform if func is torch.rand_like else rng.normal
     return maybe_leaf(x.like(draw(x, dtype).to(device or x.device).contiguous().requires_grad_(requires_grad)))
 
 
 @rule(Tensor.uniform_)
 def _fill_evenly(func: Any, x: Sliced, low: float = 0, high: float = 1, /) -> Sliced:
     need(x.dtype.is_floating_point and low <= high)
-    writing(x).copy_(stream.uniform(x, x.dtype) * (high - low) + low)
+    writing(x).copy_(rng.uniform(x, x.dtype) * (high - low) + low)
     return x
 
 
 @rule(Tensor.normal_)
 def _fill_normally(func: Any, x: Sliced, mean: float = 0, std: float = 1, *, generator: object = None) -> Sliced:
     need(x.dtype.is_floating_point and std >= 0 and generator is None)
-    writing(x).copy_(stream.normal(x, x.dtype) * std + mean)
+    writing(x).copy_(rng.normal(x, x.dtype) * std + mean)
     return x
 
 
@@ -66,11 +69,11 @@ def _fill_normally(func: Any, x: Sliced, mean: float = 0, std: float = 1, *, gen
 def _fill_with_bits(func: Any, x: Tensor, p: float = 0.5) -> Sliced:
     x = only_sliced(x)
     need(isinstance(p, float) and 0 < p < 1)
-    writing(x).copy_(stream.kept(x, 1 - p))
+    writing(x).copy_(rng.kept(x, 1 - p))
     return x
 
 
 @rule(torch.bernoulli, Tensor.bernoulli)
 def _bernoulli(func: Any, x: Sliced) -> Sliced:
     need(x.dtype.is_floating_point)
-    return x.like((stream.uniform(x, torch.promote_types(x.dtype, torch.float32)) < x.local).to(x.dtype))
+    return x.like((rng.uniform(x, torch.promote_types(x.dtype, torch.float32)) < x.local).to(x.dtype))

@@ -1,4 +1,4 @@
-"""``x[...]``, where the index leaves the sliced dimension whole, is a mask over it, or is itself sliced."""
+"""Indexing, where the index passes over the sliced dimension, is a mask over it, or is itself sliced."""
 
 from typing import Any
 
@@ -7,8 +7,8 @@ from torch import Tensor
 
 from lightning_dpx.view.parts import parts_of
 from lightning_dpx.view.rules.table import dims_of, first_sliced, need, only_sliced, part, rule, writing
+from lightning_dpx.view.sliced import Sliced
 from lightning_dpx.view.split import Rows, Split
-from lightning_dpx.view.tensor import Sliced
 
 
 def _is_positions(item: object, ndim: int) -> bool:

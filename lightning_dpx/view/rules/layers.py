@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from lightning_dpx.sync.batch_statistics import global_batch_norm
 from lightning_dpx.view.parts import Parts, parts_of
 from lightning_dpx.view.rules.table import map_results, need, only_sliced, part, rule
-from lightning_dpx.view.tensor import Sliced
+from lightning_dpx.view.sliced import Sliced
 
 _OF_NORMS = ("running_mean", "running_var", "weight", "bias")
 _GATES = {"LSTM": 4, "GRU": 3, "RNN_TANH": 1, "RNN_RELU": 1}
@@ -34,7 +34,7 @@ def _all_but(last: int) -> Callable[..., Any]:
 def _of_embedding(
     x: Tensor, *args: object, max_norm: object = None, scale_grad_by_freq: bool = False, **_: object
 ) -> int:
-    return x.ndim if max_norm is None and not scale_grad_by_freq else 0  # Both look at the whole batch.
+    return x.ndim if max_norm is None and not scale_grad_by_freq else 0  # Both look at all rows.
 
 
 @rule(F.linear)

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 
 from lightning_dpx.view.rules.table import first_sliced, from_right, need, part, result_from_right, rule, writing
-from lightning_dpx.view.tensor import Sliced
+from lightning_dpx.view.sliced import Sliced
 
 _NAMES = """
     abs acos add addcdiv addcmul asin atan atan2 bitwise_and bitwise_not bitwise_or bitwise_xor ceil celu clamp

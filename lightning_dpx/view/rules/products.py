@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from lightning_dpx.view.rules.table import first_sliced, from_right, need, part, plain, result_from_right, rule
-from lightning_dpx.view.tensor import Sliced
+from lightning_dpx.view.sliced import Sliced
 
 
 @rule("matmul __matmul__ mm bmm")

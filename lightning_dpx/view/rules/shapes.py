@@ -10,15 +10,15 @@ from torch import Tensor
 
 from lightning_dpx.view.rules.along import along_others
 from lightning_dpx.view.rules.table import NoRuleError, dims_of, first_sliced, need, only_sliced, part, rule
+from lightning_dpx.view.sliced import Sliced
 from lightning_dpx.view.split import Split
-from lightning_dpx.view.tensor import Sliced
 
 T = TypeVar("T")
 Arguments = tuple[object, ...]
 _ONLY_INTS = frozenset([int])
 
 
-def _on_ghost(func: Any, shape: Sequence[int], args: Arguments, kwargs: dict[str, object]) -> torch.Size:
+def _on_meta(func: Any, shape: Sequence[int], args: Arguments, kwargs: dict[str, object]) -> torch.Size:
     """The result's shape. torch checks the arguments and works it out, on a tensor without values."""
     need(not any(isinstance(each, torch.dtype) for each in (*args, *kwargs.values())))
     return func(torch.empty(shape, device="meta"), *args, **kwargs).shape
@@ -46,7 +46,7 @@ def _reshaped(
     func: Any, old: torch.Size, old_dim: int, old_outer: int, old_inner: int, args: Arguments, kwargs: Any
 ) -> tuple[list[int], int, int, int]:
     """The local shape, and the split's dimension, outer and inner. The rows must stay within one dimension."""
-    shape = _on_ghost(func, old, args, kwargs)
+    shape = _on_meta(func, old, args, kwargs)
     need(old.numel())
     before = math.prod(old[:old_dim]) * old_outer
     after = math.prod(old[old_dim + 1 :]) * old_inner
@@ -74,7 +74,7 @@ def _as_other(func: Any, x: Tensor, other: Tensor) -> Tensor:
 
 @_remembered
 def _permuted(func: Any, ndim: int, dim: int, args: Arguments, kwargs: Any) -> int:
-    return _on_ghost(func, _with_length([1] * ndim, dim, 2), args, kwargs).index(2)
+    return _on_meta(func, _with_length([1] * ndim, dim, 2), args, kwargs).index(2)
 
 
 @rule("permute transpose swapaxes swapdims movedim moveaxis t T mT")
@@ -87,7 +87,7 @@ def _permute(func: Any, x: Tensor, /, *args: object, **kwargs: object) -> Sliced
 @rule("expand broadcast_to")
 def _expand(func: Any, x: Tensor, /, *args: object, **kwargs: object) -> Sliced:
     x = only_sliced(x)
-    shape = _on_ghost(func, x.shape, args, kwargs)
+    shape = _on_meta(func, x.shape, args, kwargs)
     split = x.split_.at(x.split_.dim + len(shape) - x.ndim)
     return x.like(x.local.expand(_with_length(shape, split.dim, -1)), split)
 
@@ -95,7 +95,7 @@ def _expand(func: Any, x: Tensor, /, *args: object, **kwargs: object) -> Sliced:
 @rule("repeat tile")
 def _repeat(func: Any, x: Tensor, /, *args: object, **kwargs: object) -> Sliced:
     x = only_sliced(x)
-    shape = _on_ghost(func, x.shape, args, kwargs)
+    shape = _on_meta(func, x.shape, args, kwargs)
     need(shape.numel())
     old = x.split_
     dim = old.dim + len(shape) - x.ndim

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lightning_dpx.view.sliced import Sliced
 from lightning_dpx.view.split import Split
-from lightning_dpx.view.tensor import Sliced
 
 Rule = TypeVar("Rule", bound=Callable[..., object])
 RULES: dict[object, Callable[..., object]] = {}  # Each takes the function, and then its arguments.
@@ -16,16 +16,20 @@ HOLDS_ROWS = "dpx_holds_rows"
 
 
 class NoRuleError(Exception):
-    """The rule does not cover this call, which then runs whole."""
+    """The rule does not cover this call, which then runs on gathered operands."""
 
 
 def need(condition: object) -> None:
+    """Give up the rule unless the condition holds."""
     if not condition:
         raise NoRuleError
 
 
 def rule(*functions: object) -> Callable[[Rule], Rule]:
-    """A text stands for the functions and Tensor methods of its names. Some exist only in some versions of torch."""
+    """Register a rule for these functions.
+
+    A text stands for the functions and Tensor methods of its names. Some exist only in some versions of torch.
+    """
 
     def register(implementation: Rule) -> Rule:
         for each in functions:
@@ -50,7 +54,7 @@ def named(names: str) -> list[object]:
 
 
 def is_written_in_python(function: object) -> bool:
-    """Those of torch.nn.functional have other arguments than their namesakes, which they go on to call."""
+    """Whether this is a function of torch.nn.functional, whose arguments differ from those of its namesake."""
     return getattr(function, "__globals__", None) is vars(F)
 
 
@@ -62,12 +66,14 @@ def first_sliced(values: Iterable[object]) -> Sliced:
 
 
 def only_sliced(x: object, others: Iterable[object] = ()) -> Sliced:
+    """Return ``x``, and give up the rule unless it is sliced and the ``others`` are not."""
     if type(x) is not Sliced or (others and Sliced in map(type, others)):
         raise NoRuleError
     return x
 
 
 def plain(value: Any, doing: str) -> Any:
+    """Gather an operand if it is sliced."""
     return value.gathered(doing) if type(value) is Sliced else value
 
 
@@ -81,11 +87,11 @@ def part(value: Any, split: Split) -> Any:
     broadcasts = split.dim < 0 and (dim < 0 or value.shape[dim] == 1)
     need(broadcasts or (dim < value.ndim and value.shape[dim] == split.length))
     need(not value.is_sparse)
-    whole = plain(value, "operands that are sliced in different ways")
+    full = plain(value, "operands that are sliced in different ways")
     if broadcasts:
-        return whole
-    own = split.at(dim).cut(whole)
-    may_be_saved = torch.is_grad_enabled() and whole.is_contiguous()  # A view of it would keep all rows in memory.
+        return full
+    own = split.at(dim).cut(full)
+    may_be_saved = torch.is_grad_enabled() and full.is_contiguous()  # A view of it would keep all rows in memory.
     return own.clone() if may_be_saved else own
 
 
@@ -98,7 +104,7 @@ def result_from_right(x: Sliced, local: Tensor, split: Split) -> Sliced:
 
 
 def map_results(results: Any, change: Callable[[Tensor], Tensor]) -> Any:
-    """Over a tensor, or a tuple, list or named result of them."""
+    """Change a tensor, or each in a tuple, list or named result."""
     return change(results) if isinstance(results, Tensor) else type(results)(list(map(change, results)))
 
 
@@ -111,7 +117,7 @@ def dims_of(x: Tensor, dims: Any) -> list[int]:
 
 
 def maybe_leaf(x: Sliced) -> Sliced:
-    """For a rule that can switch ``requires_grad`` on. Other leaves of a graph have their gradients summed."""
+    """Mark rows that may have become a leaf of the graph. Other leaves have their gradients summed."""
     if x.local.requires_grad:
         vars(x.local)[HOLDS_ROWS] = True
     return x
@@ -119,6 +125,6 @@ def maybe_leaf(x: Sliced) -> Sliced:
 
 def writing(x: Sliced) -> Tensor:
     """The rows that an in-place operation is about to change."""
-    x.view_.loans.before_writing(x.local)
+    x.view_.aliases.before_writing(x.local)
     x.origin = x.view_.sums.origin + 1
     return x.local

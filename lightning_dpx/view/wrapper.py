@@ -9,12 +9,15 @@ import torch
 from torch import Tensor
 
 
-class Facade(Tensor):
-    """The questions that every layer asks are answered here, without the detour through ``__torch_function__``."""
+class WrapperTensor(Tensor):
+    """A tensor that reports a global shape, and keeps its values in other tensors.
+
+    It answers the questions that every layer asks itself, without the detour through ``__torch_function__``.
+    """
 
     global_shape: torch.Size
     local: Tensor
-    number: int  # Its place in the census.
+    number: int  # Its place among the live tensors.
 
     shape = property(attrgetter("global_shape"))
     ndim = property(lambda self: len(self.global_shape))
@@ -41,25 +44,25 @@ class Facade(Tensor):
             torch.utils.swap_tensors(self, alias)
 
 
-F = TypeVar("F", bound=Facade)
+F = TypeVar("F", bound=WrapperTensor)
 
 
 _make_wrapper = Tensor._make_wrapper_subclass
 _forbid_memory = torch._C._set_throw_on_mutable_data_ptr  # An extension gets an error, and no null pointer.
 
 
-def new_facade(cls: type[F], shape: torch.Size, local: Tensor, census: "Census[F]") -> F:
-    """Most operations make one, so each lookup here counts."""
+def new_wrapper(cls: type[F], shape: torch.Size, local: Tensor, live: "LiveTensors[F]") -> F:
+    """Make a wrapper around ``local``, and list it in ``live``. Most operations do, so each lookup counts."""
     self: F = _make_wrapper(cls, shape, None, None, None, local.dtype, torch.strided, local.device)
     _forbid_memory(self)
     self.global_shape = shape
     self.local = local
-    census.made.append(weakref.ref(self))
-    self.number = len(census.made)
+    live.made.append(weakref.ref(self))
+    self.number = len(live.made)
     return self
 
 
-class Census(Generic[F]):
+class LiveTensors(Generic[F]):
     """Lists tensors as they are made, and knows which are still alive."""
 
     def __init__(self) -> None:
@@ -69,5 +72,5 @@ class Census(Generic[F]):
         return [tensor for reference in self.made if (tensor := reference()) is not None]
 
     def forget(self) -> None:
-        """A tensor with weak references cannot ``become`` another."""
+        """Drop the weak references, with which a tensor cannot ``become`` another."""
         self.made = []

@@ -31,14 +31,14 @@ def _unchanged(before: Tensor, after: Tensor) -> Tensor:
     return (before == after) | (before.isnan() & after.isnan())
 
 
-class Loan:
-    """A gathered ``copy`` of the tensor whose rows are ``local``."""
+class GatheredCopy:
+    """A replicated copy, ``tensor``, of the sliced tensor whose rows are ``local``."""
 
     def __init__(self, operation: str, local: Tensor, split: Split, copy: Tensor) -> None:
         self.operation = operation
         self.local = local
         self.split = split
-        self.copy = copy
+        self.tensor = copy
         self.key: Hashable = None  # What a later operation must ask for, to get this copy again.
         self.rows_before: Tensor | None = None  # To find writes that autograd does not count.
         self.is_expanded = any(size > 1 and not step for size, step in zip(local.shape, local.stride()))
@@ -50,16 +50,16 @@ class Loan:
 
     @property
     def is_in_use(self) -> bool:
-        return _references(self.copy) > self._own_references
+        return _references(self.tensor) > self._own_references
 
     @property
     def is_written(self) -> bool:
-        """By an operation of torch's."""
-        return self.copy._version != self._version or self.copy.shape != self._layout[0]
+        """Whether an operation of torch's has written to the copy."""
+        return self.tensor._version != self._version or self.tensor.shape != self._layout[0]
 
     @property
     def has_new_graph(self) -> bool:
-        return self.copy.grad_fn is not self._node
+        return self.tensor.grad_fn is not self._node
 
     @property
     def is_current(self) -> bool:
@@ -70,15 +70,16 @@ class Loan:
             self.rows_before = self.local.detach().clone()
 
     def write_back(self) -> None:
-        if (self.copy.shape, self.copy.stride()) != self._layout:
+        """Copy this rank's rows of the copy into ``local``."""
+        if (self.tensor.shape, self.tensor.stride()) != self._layout:
             raise ViewError(
                 f"{self.operation} changes the shape of a tensor in place. Use the form that returns a new tensor."
             )
         has_graph = self.has_new_graph
         with torch.inference_mode(self.local.is_inference()), torch.set_grad_enabled(has_graph):
-            (self.local if has_graph else self.local.detach()).copy_(self.split.cut(self.copy))
-        self._version = self.copy._version
-        self._node = self.copy.grad_fn
+            (self.local if has_graph else self.local.detach()).copy_(self.split.cut(self.tensor))
+        self._version = self.tensor._version
+        self._node = self.tensor.grad_fn
         self._version_of_rows = _version(self.local)
         if self.rows_before is not None:
             self.remember_rows()
@@ -88,7 +89,7 @@ class Loan:
         if self.rows_before is None:
             return
         with torch.inference_mode():
-            rows = self.split.cut(self.copy)
+            rows = self.split.cut(self.tensor)
             for local, before, after in zip(*map(parts_of, (self.local, self.rows_before, rows))):
                 unchanged = _unchanged(before, after)
                 if not (local.is_cpu and unchanged.all()):
@@ -96,69 +97,71 @@ class Loan:
                     before.copy_(after)
 
 
-class Loans:
-    """The copies of one step that have views, and the tensors that must not change."""
+class AliasTracker:
+    """Tracks one step's gathered copies that have views, and the tensors that must not change."""
 
     def __init__(self) -> None:
-        self.in_use: list[Loan] = []
+        self.in_use: list[GatheredCopy] = []
         self.has_bypassed_rows = False  # Gradients may flow through a written copy, past the rows' own graph.
-        self._loans: list[Loan] = []
+        self._copies: list[GatheredCopy] = []
         self._frozen: list[tuple[Tensor, Tensor, object, str]] = []
 
-    def borrow(self, operation: str, local: Tensor, split: Split, number: int, gather: Callable[[], Tensor]) -> Loan:
-        """A copy that has views is used again, so that those see what the operation writes."""
+    def copy_for(
+        self, operation: str, local: Tensor, split: Split, number: int, gather: Callable[[], Tensor]
+    ) -> GatheredCopy:
+        """Return a copy for an operation. One that has views is used again, so that those see what is written."""
         key = number, torch.is_grad_enabled() and local.requires_grad
-        for loan in self._loans:
-            if loan.key == key and loan.is_current and share_memory(loan.local, local):
-                return loan
-        loan = Loan(operation, local, split, gather())
-        loan.key = key
-        return loan
+        for copy in self._copies:
+            if copy.key == key and copy.is_current and share_memory(copy.local, local):
+                return copy
+        copy = GatheredCopy(operation, local, split, gather())
+        copy.key = key
+        return copy
 
-    def keep(self, loan: Loan) -> None:
-        """The user's code has got a view of this copy."""
-        if loan not in self._loans:
-            others = [other for other in self._of(loan.local) if other.is_in_use]
-            self._loans = [other for other in self._loans if other in others or other not in self._of(loan.local)]
-            self._loans.append(loan)
+    def keep(self, copy: GatheredCopy) -> None:
+        """Keep a copy in step with its rows, because the user's code has got a view of it."""
+        if copy not in self._copies:
+            others = [other for other in self._of(copy.local) if other.is_in_use]
+            self._copies = [other for other in self._copies if other in others or other not in self._of(copy.local)]
+            self._copies.append(copy)
             for other in others:
                 other.key = None
-            if others or loan.is_expanded:  # A write to one copy would miss the others.
-                for each in (*others, loan):
-                    self.freeze(each.copy, f"A view across the batch, made by {each.operation},")
-        if loan not in self.in_use:
-            loan.remember_rows()
-            self.in_use.append(loan)
+            if others or copy.is_expanded:  # A write to one copy would miss the others.
+                for each in (*others, copy):
+                    self.freeze(each.tensor, f"A view across the batch, made by {each.operation},")
+        if copy not in self.in_use:
+            copy.remember_rows()
+            self.in_use.append(copy)
 
-    def _of(self, local: Tensor) -> list[Loan]:
-        return [loan for loan in self._loans if share_memory(loan.local, local)]
+    def _of(self, local: Tensor) -> list[GatheredCopy]:
+        return [copy for copy in self._copies if share_memory(copy.local, local)]
 
     def catch_up(self, rows: Iterable[Tensor] | None = None, *, is_assignment: bool = False) -> None:
         """Write back to these rows, or to all. ``x[:2] += 1`` writes to a view, and then assigns it."""
-        loans = self.in_use if rows is None else dict.fromkeys(loan for local in rows for loan in self._of(local))
-        for loan in [loan for loan in loans if loan in self.in_use]:
-            if loan.is_written:
-                self.has_bypassed_rows |= loan.has_new_graph and not is_assignment
-                self.before_writing(loan.local, loan)
-                loan.write_back()
+        copies = self.in_use if rows is None else dict.fromkeys(copy for local in rows for copy in self._of(local))
+        for copy in [copy for copy in copies if copy in self.in_use]:
+            if copy.is_written:
+                self.has_bypassed_rows |= copy.has_new_graph and not is_assignment
+                self.before_writing(copy.local, copy)
+                copy.write_back()
             else:
-                loan.merge_back()
-            if not loan.is_in_use:
-                self.in_use.remove(loan)
+                copy.merge_back()
+            if not copy.is_in_use:
+                self.in_use.remove(copy)
 
-    def before_writing(self, local: Tensor, source: Loan | None = None) -> None:
-        """The copies of these rows are about to go out of date, but for the ``source`` of the write."""
-        for loan in self._of(local) if self._loans else ():
-            if loan is source:
+    def before_writing(self, local: Tensor, source: GatheredCopy | None = None) -> None:
+        """Drop the copies of these rows, but for the ``source`` of the write, and refuse if one is in use."""
+        for copy in self._of(local) if self._copies else ():
+            if copy is source:
                 continue
-            if loan.is_in_use:
+            if copy.is_in_use:
                 raise ViewError(
-                    f"A view across the batch, made by {loan.operation}, is still in use while the tensor itself is "
+                    f"A view across the batch, made by {copy.operation}, is still in use while the tensor itself is "
                     "changed in place, and the two do not share memory. clone() the view."
                 )
-            self._loans.remove(loan)
-            if loan in self.in_use:
-                self.in_use.remove(loan)
+            self._copies.remove(copy)
+            if copy in self.in_use:
+                self.in_use.remove(copy)
 
     def freeze(self, tensor: Tensor, name: str) -> None:
         """Have ``check`` refuse a write to this tensor."""
@@ -166,7 +169,7 @@ class Loans:
             self._frozen.append((tensor, tensor.detach().clone(), tensor.grad_fn, name))
 
     def check(self) -> None:
-        """Call at the end of a forward."""
+        """Write all copies back, and refuse any write to a frozen tensor. Call it at the end of a forward."""
         self.catch_up()
         frozen, self._frozen = self._frozen, []
         for tensor, before, node, name in frozen:

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_dpx.view.tensor import Sliced
+from lightning_dpx.view.sliced import Sliced
 
 
 def _signed(number: int) -> int:
@@ -44,7 +44,7 @@ def _mixed(counters: Tensor, key: int) -> Tensor:
 
 
 def _on_host(key: int, first: int, count: int) -> Tensor:
-    """The same in NumPy, which has unsigned numbers and takes less time for a call."""
+    """Compute ``words`` in NumPy, which has unsigned numbers and takes less time for a call."""
     state = np.arange(first + 1, first + 1 + count, dtype=np.uint64)
     for start in range(0, count, _BLOCK):
         block = state[start : start + _BLOCK]
@@ -73,6 +73,7 @@ def _fused(device: torch.device) -> Callable[..., Tensor] | None:
 
 
 def words(key: int, first: int, count: int, device: torch.device) -> Tensor:
+    """Return ``count`` 64-bit numbers of a key's sequence, from position ``first`` on."""
     if device.type == "cpu":
         return _on_host(key, first, count)
     mix = _fused(device) if device.type == "cuda" else None
@@ -100,12 +101,12 @@ def integers(like: Sliced, dtype: torch.dtype, shape: torch.Size | None = None) 
 
 
 def kept(like: Sliced, rate: float, shape: torch.Size | None = None) -> Tensor:
-    """True with the probability 1 - ``rate``."""
+    """Draw a local mask that is true with the probability 1 - ``rate``."""
     return integers(like, torch.int32, shape) >= min(round(rate * 2**32) - 2**31, 2**31 - 1)
 
 
 def symmetric(like: Sliced, dtype: torch.dtype) -> Tensor:
-    """Even between -1 and 1, and never at either. In float64 if ``dtype`` is, and else in float32."""
+    """Draw evenly between -1 and 1, and never at either. In float64 if ``dtype`` is, and else in float32."""
     if dtype == torch.float64:
         return (integers(like, torch.int64) >> 11).bitwise_or_(1).double().mul_(2.0**-52)
     return (integers(like, torch.int32) >> 7).bitwise_or_(1).float().mul_(2.0**-24)

@@ -28,10 +28,7 @@ _OUTPUT = ["hydra/output=dpx", "hydra.output_subdir=null"]
 
 
 class KeepSweepRecord(Callback):
-    """Puts back the ``multirun.yaml`` of a folder's earlier sweep, if a job of the new sweep is refused."""
-
-    def __init__(self) -> None:
-        self._earlier: dict[Path, bytes] = {}
+    """A Hydra callback that puts back a folder's earlier ``multirun.yaml`` if a job of the new sweep is refused."""
 
     @override
     def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
@@ -56,12 +53,10 @@ def _readable(override: str) -> str:
 
 
 def _check_ranges(overrides: list[str]) -> None:
-    """Hydra's basic sweeper lists all jobs before it starts one."""
+    """Refuse a huge range, since Hydra's basic sweeper lists all jobs before it starts one."""
     for parsed in OverridesParser.create().parse_overrides(overrides):
         if parsed.is_range_sweep() and list(islice(parsed.sweep_iterator(), MAX_JOBS, MAX_JOBS + 1)):
-            raise ConfigurationError(
-                f"{parsed.input_line} is past the limit of {MAX_JOBS:,} jobs. Pass a shorter range."
-            )
+            raise ConfigurationError(f"{parsed.input_line} is past the limit of {MAX_JOBS:,} jobs. Shorten it.")
 
 
 def _set_search_path(folder: Path | None) -> None:

@@ -16,12 +16,14 @@ from tqdm import tqdm
 from lightning_dpx.cli.job import Job
 from lightning_dpx.cli.settings import count_devices, prepare
 from lightning_dpx.data.tuning import Trial
-from lightning_dpx.diagnostics import picture, workers
+from lightning_dpx.diagnostics import workers
 from lightning_dpx.diagnostics.dry_run import BARE_TRAINER, plan_run
 from lightning_dpx.diagnostics.progress import Progress
+from lightning_dpx.diagnostics.report import check_plot_request
 from lightning_dpx.diagnostics.verification import verify as verify_model
 from lightning_dpx.errors import ConfigurationError, say
 from lightning_dpx.plan import Plan, describe_slices
+from lightning_dpx.strategies.planning import Topology
 
 _USUAL_VERIFIED_DEVICES = 4
 _MAX_VERIFIED_DEVICES = 64
@@ -29,9 +31,10 @@ _BAR = 30
 
 
 def _checked_job(config: DictConfig) -> Job:
+    """Build the job, and refuse the settings that ``dpx train`` would."""
     prepare(config)
     job = Job.of(config)
-    job.trainer(**{**job.settings, **BARE_TRAINER, "callbacks": None})  # It refuses what `dpx train` would.
+    job.trainer(**{**job.settings, **BARE_TRAINER, "callbacks": None, "logger": False})
     return job
 
 
@@ -42,10 +45,8 @@ def _dry_run(config: DictConfig) -> tuple[Plan, Any]:
         warnings.simplefilter("ignore")
         job = _checked_job(config)
         hardware = config.hardware
-        where = {"accelerator": hardware.accelerator, "devices": count_devices(hardware), "nodes": hardware.num_nodes}
-        return plan_run(
-            job.model, job.data, job.strategy.options, name=config.strategy.name, settings=job.settings, **where
-        )
+        topology = Topology(strategy=config.strategy.name, accelerator=hardware.accelerator, nodes=hardware.num_nodes)
+        return plan_run(job.model, job.data, job.strategy.options, topology, count_devices(hardware), job.settings)
 
 
 def _size(count: int | None) -> str:
@@ -62,32 +63,24 @@ def plan(config: DictConfig, *, as_json: bool) -> None:
         pool = f"measured at start, in each of {made.processes} processes"
     else:
         pool = f"{first.num_workers} a process, {first.num_workers * made.processes} in all"
-    micro = (
-        f"{first.micro_batches} of up to {made.micro_batch_size}"
-        if first and first.micro_batches
-        else made.micro_batch_size
-    )
+    micro = first and first.micro_batches and f"{first.micro_batches} of up to {made.micro_batch_size}"
+    verdicts = {each.name: f"{each.verdict} ({each.reason})" if each.reason else each.verdict for each in made.loaders}
+    optimizer_is = "a device" if made.processes == made.devices else "on the first device"
     rows = [
         ("strategy", made.strategy),
         ("view", made.describe_view()),
         ("devices", f"{made.devices} x {made.accelerator} on {made.nodes} node{'s' * (made.nodes > 1)}"),
-        *(
-            (f"{each.name} loader", f"{each.verdict}{f' ({each.reason})' if each.reason else ''}")
-            for each in made.loaders
-        ),
+        *((f"{name} loader", verdict) for name, verdict in verdicts.items()),
         ("global batch", made.global_batch or "of the loader's own sizes"),
         ("slices", describe_slices(made.slices) or "vary"),
-        ("micro-batches", micro or "none"),
+        ("micro-batches", micro or made.micro_batch_size or "none"),
         ("steps an epoch", made.steps_per_epoch or "unknown"),
         ("effective rate", made.describe_rate()),
         ("workers", pool),
         ("BatchNorm exchanges", f"{made.batch_norm_exchanges} a step"),
         ("gradients", f"{_size(made.gradient_bytes)} a step"),
         ("model memory", f"{_size(made.model_bytes)} a device"),
-        (
-            "optimizer memory",
-            f"{_size(made.optimizer_bytes)} {'a device' if made.processes == made.devices else 'on the first device'}",
-        ),
+        ("optimizer memory", f"{_size(made.optimizer_bytes)} {optimizer_is}"),
         *(("warning", warning) for warning in made.warnings),
     ]
     for name, value in rows:
@@ -102,7 +95,7 @@ def _as_override(name: str, value: object) -> str:
 
 def verify(config: DictConfig, *, steps: int, devices: int | None, plot: Path | None, plot_steps: int) -> None:
     if plot is not None:
-        picture.check_request(plot, plot_steps)
+        check_plot_request(plot, plot_steps)
     if devices is not None and devices > _MAX_VERIFIED_DEVICES:
         raise ConfigurationError(f"--devices {devices} is past the limit of {_MAX_VERIFIED_DEVICES}. 2 or 3 will do.")
     job = _checked_job(config)
@@ -110,15 +103,8 @@ def verify(config: DictConfig, *, steps: int, devices: int | None, plot: Path | 
         devices = min(max(2, count_devices(config.hardware) * config.hardware.num_nodes), _USUAL_VERIFIED_DEVICES)
     options = {name: getattr(job.strategy.options, name) for name in job.strategy.options.names()}
     options["seed"] = config.seed if options["seed"] is None else options["seed"]
-    result = verify_model(
-        job.model,
-        job.data,
-        devices=devices,
-        steps=steps,
-        strategy=config.strategy.name,
-        trainer=job.settings,
-        **options,
-    )
+    options |= {"strategy": config.strategy.name, "trainer": job.settings}
+    result = verify_model(job.model, job.data, devices=devices, steps=steps, **options)
     print(result, flush=True)
     if result.fix_options:
         print("As overrides:", *(_as_override(name, value) for name, value in result.fix_options.items()), flush=True)

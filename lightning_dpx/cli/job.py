@@ -13,13 +13,11 @@ from lightning_dpx.errors import ConfigurationError
 
 
 def _as_list(key: str, value: object, kind: type) -> list[object]:
-    """One object, a list, or a mapping by name, as config groups give it."""
+    """The objects of a setting that may be one object, a list, or a mapping by name, as config groups give it."""
     items = list(value.values()) if isinstance(value, dict) else value if isinstance(value, list) else [value]
     for item in items:
         if not isinstance(item, kind | None):
-            raise ConfigurationError(
-                f"{key} has {item!r}, which is no {kind.__module__}.{kind.__name__}. Give a _target_."
-            )
+            raise ConfigurationError(f"{key} has {item!r}, which is no {kind.__name__} of Lightning. Give a _target_.")
     return [item for item in items if item is not None]
 
 
@@ -36,7 +34,7 @@ class Job:
 
     @classmethod
     def of(cls, config: DictConfig) -> "Job":
-        """``config`` has been through ``settings.prepare``."""
+        """Build the objects of a config that has been through ``settings.prepare``."""
         strategy = instantiate(config.strategy)
         lightning = importlib.import_module(config.strategy.namespace)
         if config.seed is not None:

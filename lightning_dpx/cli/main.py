@@ -6,6 +6,7 @@ import re
 import sys
 import traceback
 import warnings
+from collections.abc import Callable
 from dataclasses import fields
 from functools import partial
 from pathlib import Path
@@ -16,8 +17,9 @@ from hydra.errors import HydraException, InstantiationException
 from omegaconf.errors import OmegaConfBaseException
 
 from lightning_dpx.checkpoint.weights import export_weights
-from lightning_dpx.cli import inspection, schema
+from lightning_dpx.cli import schema
 from lightning_dpx.cli.composing import run_with_hydra
+from lightning_dpx.cli.inspection import plan, tune, verify
 from lightning_dpx.cli.settings import BAD_INPUT
 from lightning_dpx.cli.train import train
 from lightning_dpx.diagnostics.report import PLOT_STEPS
@@ -44,45 +46,41 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "dpx", description="The same Lightning run on any number of devices.", epilog=_STATUSES
     )
-    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    def command(name: str, summary: str, example: str, *, composes: bool = True) -> argparse.ArgumentParser:
+    def command(task: Callable[..., None], summary: str, example: str) -> argparse.ArgumentParser:
+        name, composes = task.__name__, task is not export
         epilog = "\n\n".join([f"example:\n  dpx {name} {example}", *[_GROUPS] * composes, _STATUSES])
         own = commands.add_parser(
             name, help=summary, description=summary, epilog=epilog, formatter_class=argparse.RawDescriptionHelpFormatter
         )
+        own.set_defaults(task=task)
         if composes:
             own.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="Hydra overrides")
-            own.add_argument(
-                "--config-dir", "-cd", type=Path, help="a folder with your own configs, which win over built-in ones"
-            )
-            own.add_argument(
-                "--config-name", "-cn", help="a primary config in that folder, in place of the built-in one"
-            )
+            own.add_argument("--config-dir", "-cd", type=Path, help="a folder of configs, which win over built-in ones")
+            own.add_argument("--config-name", "-cn", help="a primary config in that folder")
             own.add_argument("--cfg", "-c", choices=["job", "hydra", "all"], help="show the composed config, and stop")
             own.add_argument("--resolve", action="store_true", help="with --cfg, resolve interpolations")
         return own
 
-    own = command("train", "train and test, and leave model.pt in the output folder", "hardware=cpu hardware.devices=2")
+    own = command(train, "train and test, and leave model.pt in the output folder", "hardware=cpu hardware.devices=2")
     own.add_argument("--multirun", "-m", action="store_true", help="sweep over comma-separated values")
-    own = command(
-        "plan", "show what a run would do, without training or its hardware", "hardware=gpu_x8 hardware.num_nodes=4"
-    )
-    own.add_argument("--json", action="store_true", help="print JSON in place of the table")
-    own = command("verify", "compare a short run on one device and on several", "--devices 3 --plot verify.png")
+    own = command(plan, "show what a run would do, without its hardware", "hardware=gpu_x8 hardware.num_nodes=4")
+    own.add_argument("--json", dest="as_json", action="store_true", help="print JSON in place of the table")
+    own = command(verify, "compare a short run on one device and on several", "--devices 3 --plot verify.png")
     own.add_argument("--steps", type=int, default=3, help="steps to compare before the epoch's last (default: 3)")
     own.add_argument("--devices", type=int, help="CPU devices to try (default: the profile's, between 2 and 4)")
     own.add_argument("--plot", type=Path, metavar="FILE", help="draw how far stock DDP and dpx are from one device")
     own.add_argument("--plot-steps", type=int, default=PLOT_STEPS, help=f"steps to draw (default: {PLOT_STEPS})")
-    own = command("tune", "measure how many loader workers to use", "hardware=cpu hardware.devices=2")
+    own = command(tune, "measure how many loader workers to use", "hardware=cpu hardware.devices=2")
     own.add_argument("--time-limit", type=float, default=20, metavar="SECONDS", help="for the search (default: 20)")
-    own = command("export", "write a checkpoint's weights as a plain state_dict", "last.ckpt model.pt", composes=False)
+    own = command(export, "write a checkpoint's weights as a plain state_dict", "last.ckpt model.pt")
     own.add_argument("checkpoint", metavar="CHECKPOINT", help="a .ckpt file, by path or URL")
     own.add_argument("out", metavar="OUT", help="a .pt or .safetensors file, by path or URL")
     return parser
 
 
-def _export(checkpoint: str, out: str) -> None:
+def export(checkpoint: str, out: str) -> None:
     if out.endswith(".ckpt"):  # As when the shell has expanded *.ckpt to two files.
         raise ConfigurationError(f"OUT is {out}, the name of a checkpoint. Pass a .pt or .safetensors file.")
     try:
@@ -92,27 +90,23 @@ def _export(checkpoint: str, out: str) -> None:
     print(f"Saved the weights to {out}")
 
 
-def _run(arguments: argparse.Namespace) -> None:
-    if arguments.command == "export":
-        _export(arguments.checkpoint, arguments.out)
+def _run(options: dict[str, Any]) -> None:
+    """Run a command. The options that are not for Hydra are the arguments of its function."""
+    task = options.pop("task")
+    if task is export:
+        export(**options)
         return
-    flags = ["--multirun"] * getattr(arguments, "multirun", False) + ["--resolve"] * arguments.resolve
-    for flag, value in (("--config-name", arguments.config_name), ("--cfg", arguments.cfg)):
-        flags += [flag, value] if value else []
-    task: Any = train
-    if arguments.command == "plan":
-        task = partial(inspection.plan, as_json=arguments.json)
-    elif arguments.command == "verify":
-        picture = {"plot": arguments.plot, "plot_steps": arguments.plot_steps}
-        task = partial(inspection.verify, steps=arguments.steps, devices=arguments.devices, **picture)
-    elif arguments.command == "tune":
-        task = partial(inspection.tune, time_limit=arguments.time_limit)
-    extra = [] if task is train else _NO_OUTPUT_FOLDER
-    run_with_hydra(task, flags, [*arguments.overrides, *extra], arguments.config_dir)
+    flags = [f"--{name}" for name in ("multirun", "resolve") if options.pop(name, False)]
+    for name in ("config-name", "cfg"):
+        if value := options.pop(name.replace("-", "_")):
+            flags += [f"--{name}", value]
+    overrides = options.pop("overrides") + ([] if task is train else _NO_OUTPUT_FOLDER)
+    folder = options.pop("config_dir")
+    run_with_hydra(partial(task, **options), flags, overrides, folder)
 
 
 def _short(error: BaseException) -> str:
-    """Hydra and OmegaConf wrap the cause, and add lines about their own state."""
+    """The message of an error, without the wrapping and the lines about their state that Hydra and OmegaConf add."""
     cause = error.__cause__
     if isinstance(error, InstantiationException) and isinstance(cause, DPXError):
         return str(cause)
@@ -139,7 +133,7 @@ def _is_bad_input(error: Exception) -> bool:
 
 
 def _quieten_lightning() -> None:
-    """The plan says what Lightning's start-up lines would."""
+    """Turn off Lightning's start-up lines. The plan says what they would."""
     for logger in ("lightning", "lightning.pytorch", "lightning.fabric", "pytorch_lightning", "lightning_fabric"):
         logging.getLogger(logger).setLevel(logging.WARNING)
 
@@ -147,7 +141,7 @@ def _quieten_lightning() -> None:
 def main() -> None:
     parser = _parser()
     arguments, rest = parser.parse_known_args()
-    if rest and (arguments.command == "export" or any(each.startswith("-") for each in rest)):
+    if rest and (arguments.task is export or any(each.startswith("-") for each in rest)):
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     if rest:  # Overrides on both sides of a flag.
         arguments.overrides += rest
@@ -155,7 +149,7 @@ def main() -> None:
         when_imported(package, _quieten_lightning)
     warnings.filterwarnings("ignore", r".*isinstance\(treespec, LeafSpec\)")
     try:
-        _run(arguments)
+        _run(vars(arguments))
     except Exception as error:
         if _is_bad_input(error):
             print(f"dpx: {_short(error)}", file=sys.stderr)

@@ -31,6 +31,9 @@ class Record:
     checkpoint_folders: list[str] = field(default_factory=list)
     version: int = VERSION
 
+    def to_json(self) -> str:
+        return json.dumps(asdict(self), indent=2, ensure_ascii=False, default=str)
+
 
 def run_folder_of(checkpoint: str) -> Path | None:
     """The nearest folder above a checkpoint in which ``dpx train`` has run."""
@@ -47,7 +50,7 @@ class RunFolder:
         self.record = _read_record(path / "run.json") if self.has_run else None
 
     def checkpoints(self) -> list[str]:
-        """Those of this folder's run, also where its callbacks have saved them elsewhere."""
+        """The checkpoints of this folder's run, also where its callbacks have saved them elsewhere."""
         inside = [path for path in list_checkpoints(self.path) if not self._is_of_nested_run(path)]
         if (record := self.record) is None:
             return inside
@@ -72,7 +75,7 @@ class RunFolder:
         return furthest_of(self.checkpoints(), self.path)
 
     def files(self) -> list[Path]:
-        """All that a new run would replace or be mixed up with. ``plan.json`` comes last, since it marks the run."""
+        """The files that a new run would replace or be mixed up with. ``plan.json``, which marks a run, is last."""
         if not self.has_run:
             return list(self.path.glob(WEIGHTS))
         checkpoints = [Path(path) for path in self.checkpoints() if Path(path).is_relative_to(self.path)]
@@ -114,9 +117,7 @@ def find_checkpoint(resume: str) -> str:
     named = RunFolder(Path(resume))
     found = named.latest() if named.has_run else latest_checkpoint(resume)
     if found is None:
-        raise ConfigurationError(
-            f"resume={resume} has no checkpoint to go on from. Pass a run's folder or a .ckpt file."
-        )
+        raise ConfigurationError(f"resume={resume} has no checkpoint. Pass a run's folder or a .ckpt file.")
     return found
 
 
@@ -126,7 +127,3 @@ def config_of(checkpoint: str, header: Checkpoint) -> str | None:
         return str(header[KEY]["config"])
     folder = run_folder_of(checkpoint)
     return (folder / "config.yaml").read_text("utf-8") if folder and (folder / "config.yaml").is_file() else None
-
-
-def as_json(record: Record) -> str:
-    return json.dumps(asdict(record), indent=2, ensure_ascii=False, default=str)

@@ -29,7 +29,7 @@ _OUTPUT = {
 
 @dataclass
 class Hardware:
-    """What the machine decides, and nothing that changes the run. The defaults are the profile ``auto``."""
+    """The schema of a hardware profile: what the machine decides. The defaults are the profile ``auto``."""
 
     accelerator: str = "${dpx.machine:accelerator}"
     devices: Any = "${dpx.machine:devices,${.accelerator}}"  # A count, or a list of GPU indices.
@@ -40,7 +40,7 @@ class Hardware:
 
 
 def _config_type(annotation: object) -> object:
-    """OmegaConf has no literals or functions. The strategy checks the values itself."""
+    """An option's type for OmegaConf, which has no literals or functions. The strategy checks the values itself."""
     if get_origin(annotation) is Literal:
         return str
     if get_origin(annotation) in (Union, UnionType):
@@ -69,6 +69,8 @@ else:
 
 @dataclass
 class DDPStrategy(Strategy):
+    """The schema of the configs for ``dpx_ddp`` and its variants."""
+
     process_group_backend: str | None = "${dpx.hardware:backend}"
 
 

@@ -6,7 +6,7 @@ import os
 import re
 import sys
 from dataclasses import fields
-from typing import Any
+from typing import Any, get_args
 
 import torch
 from hydra.core.hydra_config import HydraConfig
@@ -14,7 +14,7 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 
 from lightning_dpx.cli import schema
 from lightning_dpx.cli.config_files import MAX_DEPTH
-from lightning_dpx.cli.recording import RecordedConfig, leaves
+from lightning_dpx.cli.recorded_config import RecordedConfig, leaves
 from lightning_dpx.errors import ConfigurationError, say
 from lightning_dpx.machine import external_launch
 from lightning_dpx.options import nearest
@@ -29,30 +29,14 @@ MAX_RESOLVING_SECONDS = 10
 _DEFAULTS: dict[str, Any] = {"seed": 0, "resume": "auto", "allow_changes": [], "trainer": {}, "data": None}
 _GROUPS = ("hardware", "strategy", "model")
 _ENDLESS = sys.maxsize
-# The Trainer's arguments that are counts: the least, the most, and whether null will do.
-_COUNTS = {
-    "max_epochs": (-1, _ENDLESS, True),
-    "max_steps": (-1, _ENDLESS, False),
-    "min_epochs": (0, _ENDLESS, True),
-    "min_steps": (0, _ENDLESS, True),
-    "accumulate_grad_batches": (1, MAX_ACCUMULATION, False),
-    "log_every_n_steps": (0, _ENDLESS, True),
-    "check_val_every_n_epoch": (1, _ENDLESS, True),
-    "num_sanity_val_steps": (-1, _ENDLESS, True),
-    "reload_dataloaders_every_n_epochs": (0, _ENDLESS, False),
+# The bounds of the Trainer's counts, where they are not those of any count.
+_BOUNDS = {
+    "max_epochs": (-1, _ENDLESS),
+    "max_steps": (-1, _ENDLESS),
+    "num_sanity_val_steps": (-1, _ENDLESS),
+    "check_val_every_n_epoch": (1, _ENDLESS),
+    "accumulate_grad_batches": (1, MAX_ACCUMULATION),
 }
-_NUMBERS = ("gradient_clip_val", "overfit_batches", *(f"limit_{stage}_batches" for stage in ("train", "val", "test")))
-_SWITCHES = (
-    "enable_checkpointing",
-    "enable_progress_bar",
-    "enable_model_summary",
-    "benchmark",
-    "inference_mode",
-    "detect_anomaly",
-    "deterministic",
-    "sync_batchnorm",
-    "barebones",
-)
 
 
 def prepare(config: DictConfig) -> RecordedConfig:
@@ -70,23 +54,21 @@ def prepare(config: DictConfig) -> RecordedConfig:
     if config.strategy.namespace not in BINDINGS:
         raise ConfigurationError(f"namespace={config.strategy.namespace} is not valid. Pass {' or '.join(BINDINGS)}.")
     trainer = importlib.import_module(config.strategy.namespace).Trainer
-    arguments = list(inspect.signature(trainer.__init__).parameters)[1:]
-    _check_trainer(config, arguments)
-    _check_top_level(config, written, arguments)
+    types = {name: each.annotation for name, each in inspect.signature(trainer).parameters.items()}
+    _check_trainer(config, types)
+    _check_top_level(config, written, list(types))
     return RecordedConfig(written, OmegaConf.to_container(config))
 
 
 def _complete(config: DictConfig) -> None:
-    """A primary config of the user's own may leave out all but the model."""
+    """Fill in the defaults, since a primary config of the user's own may leave out all but the model."""
     with open_dict(config):
         for key, default in _DEFAULTS.items():
             if key not in config or (key == "trainer" and config.trainer is None):
                 config[key] = default
         for key in (*_GROUPS, "trainer", "data"):
             if not isinstance(value := config.get(key), DictConfig | None):
-                raise ConfigurationError(
-                    f"{key}={value!r} is not a mapping. Pick a file by `- {key}: NAME` in defaults."
-                )
+                raise ConfigurationError(f"{key}={value!r} is no mapping. Pick a file by `- {key}: NAME` in defaults.")
         name = (config.get("strategy") or {}).get("name", "dpx_ddp")
         kind = schema.Strategy if name == "dpx_dp" else schema.DDPStrategy
         config.strategy = OmegaConf.merge(kind, {"name": name}, config.get("strategy") or {})
@@ -148,27 +130,30 @@ def _check_hardware(config: DictConfig) -> None:
 
 def from_other_groups(config: DictConfig) -> dict[str, object]:
     """The Trainer's arguments that the hardware and strategy groups decide."""
-    return {
-        "strategy": config.strategy,
-        **{key: config.hardware[key] for key in ("accelerator", "devices", "num_nodes")},
-    }
+    hardware = {key: config.hardware[key] for key in ("accelerator", "devices", "num_nodes")}
+    return {"strategy": config.strategy, **hardware}
 
 
-def _check_trainer(config: DictConfig, arguments: list[str]) -> None:
-    """Lightning checks few of these, and takes any text for true."""
+def _check_trainer(config: DictConfig, types: dict[str, Any]) -> None:
+    """Check the Trainer's arguments by their types. Lightning checks few of them, and takes any text for true."""
     decided = from_other_groups(config)
     for name, value in list(config.trainer.items()):
         key = f"trainer.{name}"
-        if name not in (*arguments, "_target_"):
-            raise ConfigurationError(f"{key} is no argument of Lightning's Trainer.{nearest(str(name), arguments)}")
+        if name not in (*types, "_target_"):
+            raise ConfigurationError(f"{key} is no argument of Lightning's Trainer.{nearest(str(name), list(types))}")
         if name in decided and schema.as_number(value) != decided[name]:
             raise ConfigurationError(f"{key} differs from the hardware and strategy groups. Set it there.")
-        if name in _COUNTS and not (value is None and _COUNTS[name][2]):
-            config.trainer[name] = _count(key, value, *_COUNTS[name][:2])
-        if name in _SWITCHES and not isinstance(value, bool | None) and (name, value) != ("deterministic", "warn"):
+        allowed = set(get_args(types.get(name)) or [types.get(name)])
+        if value is None and type(None) in allowed:
+            continue
+        allowed.discard(type(None))
+        is_switch = allowed == {bool} or (name == "deterministic" and value != "warn")
+        if allowed == {int}:
+            config.trainer[name] = _count(key, value, *_BOUNDS.get(name, (0, _ENDLESS)))
+        elif is_switch and not isinstance(value, bool):
             raise ConfigurationError(f"{key}={value!r} is not valid. Pass true or false, without quotes.")
-        if name in _NUMBERS and not (value is None or (type(value) in (int, float) and value >= 0)):
-            raise ConfigurationError(f"{key}={value!r} is not valid. Pass a number of at least 0, or null.")
+        elif allowed == {int, float} and not (type(value) in allowed and value >= 0):
+            raise ConfigurationError(f"{key}={value!r} is not valid. Pass a number of at least 0.")
 
 
 def _check_top_level(config: DictConfig, written: object, trainer_arguments: list[str]) -> None:

@@ -9,7 +9,7 @@ from omegaconf import DictConfig, OmegaConf
 from lightning_dpx.checkpoint import entry
 from lightning_dpx.checkpoint.entry import Checkpoint
 from lightning_dpx.checkpoint.latest import try_header
-from lightning_dpx.cli.recording import RecordedConfig
+from lightning_dpx.cli.recorded_config import RecordedConfig
 from lightning_dpx.cli.run_folder import KEY, Record, RunFolder, config_of, find_checkpoint
 from lightning_dpx.errors import ConfigurationError
 
@@ -37,7 +37,7 @@ class Start:
 
 
 def choose_start(config: DictConfig, recorded: RecordedConfig, folder: RunFolder) -> Start:
-    """Every rank calls this, and it only reads."""
+    """Decide where the job begins. Every rank calls this, so it only reads."""
     if not folder.has_run and (folder.path / "config.yaml").exists():
         raise ConfigurationError(f"The run would overwrite {folder.path / 'config.yaml'}. Pass another hydra.run.dir.")
     resume = _resume_setting(config.resume)
@@ -86,7 +86,7 @@ def _describe(changes: Changes) -> str:
 
 
 def _evident_changes(config: DictConfig, header: Checkpoint) -> Changes:
-    """Where a checkpoint has no config, its seed and rates still show what it would override."""
+    """The changes that the seed and the rates of a checkpoint show, for one that has no config."""
     changes: Changes = {}
     seed = config.seed if config.strategy.seed is None else config.strategy.seed
     if seed is not None and (saved := header.get(entry.KEY, {}).get("seed")) not in (None, seed):

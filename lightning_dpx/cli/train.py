@@ -19,11 +19,11 @@ from omegaconf import DictConfig, OmegaConf
 
 from lightning_dpx.adapter.namespace import find
 from lightning_dpx.checkpoint.entry import Checkpoint
-from lightning_dpx.checkpoint.finite import nonfinite_keys
+from lightning_dpx.checkpoint.finite import FiniteGuard
 from lightning_dpx.checkpoint.weights import export_weights
 from lightning_dpx.cli.job import Job
-from lightning_dpx.cli.recording import RecordedConfig
-from lightning_dpx.cli.run_folder import KEY, WEIGHTS, RunFolder, as_json
+from lightning_dpx.cli.recorded_config import RecordedConfig
+from lightning_dpx.cli.run_folder import KEY, WEIGHTS, RunFolder
 from lightning_dpx.cli.settings import check_machine, prepare
 from lightning_dpx.cli.starting import Start, choose_start
 from lightning_dpx.errors import ConfigurationError, DPXError, say
@@ -53,9 +53,12 @@ def train(config: DictConfig) -> None:
     with _only_writer(folder.path, trainer):
         if trainer.is_global_zero:
             say(f"dpx: {start.message}")
-        if bad_keys := _fit(job, trainer, start):
+        guard = FiniteGuard(job.model.state_dict())
+        _fit(job, trainer, start)
+        guard.inspect(job.model.state_dict())
+        if guard.bad_keys:
             if trainer.is_global_zero:
-                raise _diverged(bad_keys, recorder)
+                raise _diverged(sorted(guard.bad_keys), recorder)
             return
         if trainer.is_global_zero:
             export_weights(job.model, folder.path / WEIGHTS)
@@ -66,7 +69,7 @@ def train(config: DictConfig) -> None:
 
 @dataclass
 class Recorder:
-    """The Trainer's hooks that keep the folder's record. They touch it only once the run is sure to train."""
+    """The Trainer's hooks that write the folder's record, once the run is sure to train, and keep secrets out."""
 
     folder: RunFolder
     start: Start
@@ -80,7 +83,7 @@ class Recorder:
         def save(original: Callable[..., None], checkpoint: Checkpoint, *args: object, **kwargs: object) -> None:
             if not self.has_written:  # As after SIGTERM in the sanity check.
                 self._write(trainer)
-            checkpoint[KEY] = {**json.loads(as_json(self.start.record)), "config": self.config.yaml}
+            checkpoint[KEY] = {**json.loads(self.start.record.to_json()), "config": self.config.yaml}
             for name in checkpoint.keys() & {"hyper_parameters", "datamodule_hyper_parameters"}:
                 checkpoint[name] = self.config.without_secrets(checkpoint[name])
             original(checkpoint, *args, **kwargs)
@@ -122,40 +125,30 @@ class Recorder:
         elsewhere = (str(folder) for folder in folders if folder and not self.folder.holds(folder))
         record.checkpoint_folders = sorted({*record.checkpoint_folders, *elsewhere})
         plan = json.dumps(trainer.strategy.plan.to_dict(), indent=2)
-        own = {"plan.json": plan, "run.json": as_json(record), "config.yaml": self.config.yaml}
+        own = {"plan.json": plan, "run.json": record.to_json(), "config.yaml": self.config.yaml}
         for name, text in (own | self.hydras_files).items():
             self.folder.write(name, text)
 
 
 def _trainer(job: Job, recorder: Recorder) -> Trainer:
-    folder = recorder.folder.path
-    hardware = OmegaConf.to_container(job.config.hardware)
-    assert isinstance(hardware, dict)
-    callbacks = job.lightning.callbacks
-    settings = dict(job.settings)
-    own = list(settings.pop("callbacks", None) or ())
-    own.append(
-        callbacks.LambdaCallback(
-            setup=recorder.setup, on_train_start=recorder.on_train_start, on_fit_end=recorder.on_fit_end
-        )
-    )
-    saves = settings.get("enable_checkpointing") is not False and not settings.get("barebones")
-    if saves and not any(isinstance(each, callbacks.Checkpoint) for each in own):
-        own.append(callbacks.ModelCheckpoint(str(folder / "checkpoints")))
-    logger = (
-        None if settings.get("barebones") else find(job.config.strategy.namespace, "loggers.CSVLogger")(folder, "logs")
-    )
-    return job.trainer(
-        strategy=job.strategy,
-        callbacks=own,
-        **{name: hardware[name] for name in ("accelerator", "devices", "num_nodes")},
-        **{"default_root_dir": str(folder), "logger": logger, **settings},
-    )
+    """The job's Trainer, which keeps its logs and checkpoints in the folder unless the config says otherwise."""
+    folder, kinds = recorder.folder.path, job.lightning.callbacks
+    hooks = {name: getattr(recorder, name) for name in ("setup", "on_train_start", "on_fit_end")}
+    callbacks = [*(job.settings.get("callbacks") or ()), kinds.LambdaCallback(**hooks)]
+    defaults: dict[str, object] = {"default_root_dir": str(folder)}
+    if not job.settings.get("barebones"):
+        defaults["logger"] = job.lightning.loggers.CSVLogger(folder, "logs")
+        has_saver = any(isinstance(each, kinds.Checkpoint) for each in callbacks)
+        if job.settings.get("enable_checkpointing") is not False and not has_saver:
+            callbacks.append(kinds.ModelCheckpoint(str(folder / "checkpoints")))
+    hardware: Any = OmegaConf.to_container(job.config.hardware)
+    defaults |= {name: hardware[name] for name in ("accelerator", "devices", "num_nodes")}
+    return job.trainer(**{**defaults, **job.settings, "strategy": job.strategy, "callbacks": callbacks})
 
 
 @contextmanager
 def _only_writer(folder: Path, trainer: Trainer) -> Iterator[None]:
-    """Two jobs in one folder would replace each other's files. The lock ends with its process."""
+    """Lock the folder, since two jobs in it would replace each other's files. The lock ends with its process."""
     lock = FileLock(folder / ".dpx-run.lock")
     if trainer.is_global_zero:
         with suppress(OSError, NotImplementedError):  # Some file systems have no locks.
@@ -169,10 +162,7 @@ def _only_writer(folder: Path, trainer: Trainer) -> Iterator[None]:
         lock.release()
 
 
-def _fit(job: Job, trainer: Trainer, start: Start) -> list[str]:
-    """Returns the names of the weights that have turned NaN or infinite."""
-    before = job.model.state_dict()
-    were_finite = before.keys() - nonfinite_keys(before)  # A mask may hold infinities by design.
+def _fit(job: Job, trainer: Trainer, start: Start) -> None:
     # Hyperparameters can be any objects, and unpickling those runs code. Only the folder's own run is trusted.
     trusts = start.continues_folder and "weights_only" in inspect.signature(trainer.fit).parameters
     options: dict[str, Any] = {"weights_only": False} if trusts else {}
@@ -186,8 +176,6 @@ def _fit(job: Job, trainer: Trainer, start: Start) -> list[str]:
             f"{start.checkpoint} holds Python objects, whose loading runs code. If you trust it, resume in its own "
             "folder with hydra.run.dir, or set TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD=1."
         ) from error
-    after = job.model.state_dict()
-    return sorted(key for key in nonfinite_keys(after) if key in were_finite or after[key].isnan().any())
 
 
 def _diverged(bad_keys: list[str], recorder: Recorder) -> DPXError:

@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 
 class Cause(NamedTuple):
+    """A reason why runs differ, and what to do about it."""
+
     text: str
     advice: str | None = None  # What to change by hand. It removes the cause, and does not merely hide it.
 
@@ -75,10 +77,10 @@ LOGGED = Cause(
     "log a torchmetrics object, or compute the value from lightning_dpx.gather_batch(...)",
 )
 READS_THE_WORLD = Cause(
-    "the step saw the whole batch, so the code itself depends on the device count or on the rank",
+    "the step saw the global batch, so the code itself depends on the device count or on the rank",
     "look for world_size, num_devices, the rank, and collectives of your own",
 )
-UNKNOWN = Cause("a slice gives another result than its rows do in the whole batch, for a reason that was not found")
+UNKNOWN = Cause("a slice gives another result than its rows do in the unsliced batch, for a reason that was not found")
 
 
 def dataset_state(paths: list[str]) -> Cause:

@@ -1,4 +1,4 @@
-"""Work out why two recordings differ."""
+"""Work out why the runs of a pair differ."""
 
 import math
 from dataclasses import replace
@@ -7,17 +7,23 @@ import torch
 
 from lightning_dpx.diagnostics import causes
 from lightning_dpx.diagnostics.causes import Cause
-from lightning_dpx.diagnostics.comparison import Difference, compare, faults
-from lightning_dpx.diagnostics.observations import LOGS, Moment, Recording, Sketch
+from lightning_dpx.diagnostics.comparison import Difference
+from lightning_dpx.diagnostics.observations import LOGS, Moment
 from lightning_dpx.diagnostics.pairs import Pair
 from lightning_dpx.diagnostics.recording import record
 from lightning_dpx.sync.batch_norm import batch_norm_layers
 
+_ON_SLICED_PROCESSES = {"strategy": "dpx_ddp", "view": "slice"}
+
 
 def explain(pair: Pair, first: Difference) -> Cause:
+    """The cause of the first difference."""
     notes = pair.many.notes
     if first.kind == "samples":
-        return _of_samples(pair, first)
+        if first.name != "size":
+            return causes.SAMPLES
+        size, other = (run.observations[first.moment].values["size"] for run in (pair.one, pair.many))
+        return causes.BATCH_DIVIDED_TWICE if other < size else causes.BATCH_GROWS
     if pair.many.dataset_state:
         return causes.dataset_state(pair.many.dataset_state)
     if first.kind == "validation values" and any(topic.startswith("sharded val") for topic in notes):
@@ -29,79 +35,50 @@ def explain(pair: Pair, first: Difference) -> Cause:
     if first.kind == "learning rate":
         return causes.SCHEDULE
     view = pair.many.evaluation_view if first.kind == "validation values" else pair.many.view
-    if view != "slice":
-        return causes.READS_THE_WORLD
-    return _on_slices(pair, first)
-
-
-def _of_samples(pair: Pair, first: Difference) -> Cause:
-    if first.name != "size":
-        return causes.SAMPLES
-    size, other = (run.observations[first.moment].values["size"] for run in (pair.one, pair.many))
-    assert not isinstance(size, Sketch) and not isinstance(other, Sketch)
-    return causes.BATCH_DIVIDED_TWICE if other < size else causes.BATCH_GROWS
+    return _on_slices(pair, first) if view == "slice" else causes.READS_THE_WORLD
 
 
 def _on_slices(pair: Pair, first: Difference) -> Cause:
     notes = pair.many.notes
     in_step = first.kind in ("loss", "gradients")
-    has_micro_batches = isinstance(pair.trial.options.get("micro_batch_size"), int)
+    has_micro_batches = isinstance(pair.fit.options.get("micro_batch_size"), int)
     if in_step and "draws in training_step" in notes:
-        return causes.DRAWS_ALONE if _differs_only_by_dropout(pair) else causes.DRAWS
+        probed = None if batch_norm_layers(pair.fit.model) else _probe(pair)
+        return causes.DRAWS_ALONE if probed and probed.agrees() else causes.DRAWS
     if first.kind == "validation values" and "draws in validation_step" in notes:
         return causes.DRAWS
     if "batch norm" in notes and (first.kind == "buffers" or (in_step and not has_micro_batches)):
         return causes.MICRO_BATCH_NORM if has_micro_batches else causes.BATCH_NORM
-    energies = (run.energy.get(first.moment.batch, 0) for run in (pair.one, pair.many))
-    if in_step and not math.isclose(*energies, rel_tol=1e-6):
+    squares = (run.input_squares.get(first.moment.batch, 0) for run in (pair.one, pair.many))
+    if in_step and not math.isclose(*squares, rel_tol=1e-6):
         return causes.COLLATION if pair.many.has_own_collation else causes.SAMPLES
     if in_step and "different denominators" in notes:
         return causes.DENOMINATORS
-    if pair.trial.strategy == "dpx_dp" and _agrees_on_processes(pair):
-        return causes.REPLICA_STATE
-    if first.kind in LOGS:
-        return causes.LOGGED
-    return _of_loss(pair) if in_step else causes.STATE
-
-
-def _agrees_on_processes(pair: Pair) -> bool:
-    trial = replace(pair.trial.with_options(strategy="dpx_ddp", view="slice"), purpose="to find the cause")
-    many = record(trial, pair.leash)
-    return many.error is None and not faults(compare(pair.one, many, pair.tolerance, pair.ignored))
+    if pair.fit.strategy == "dpx_dp":
+        on_processes = replace(pair.fit.with_options(**_ON_SLICED_PROCESSES), purpose="to find the cause")
+        if replace(pair, many=record(on_processes)).agrees():
+            return causes.REPLICA_STATE
+    if not in_step:
+        return causes.LOGGED if first.kind in LOGS else causes.STATE
+    if (probed := _probe(pair)) is None or probed.agrees():
+        return causes.UNKNOWN
+    is_reweighable = all(_is_reweighable(probed, moment) for moment in probed.one.of_kind("gradients"))
+    return causes.DENOMINATOR if is_reweighable else causes.COMPARES_SAMPLES
 
 
 def _probe(pair: Pair) -> Pair | None:
-    """Only processes show each slice's gradient."""
-    probed = pair.with_options("to find the cause", {"strategy": "dpx_ddp", "view": "slice"}, probes=True)
+    """Record both runs again in evaluation mode, on processes, which show each slice's gradient. None if one fails."""
+    probed = pair.with_options("to find the cause", _ON_SLICED_PROCESSES, probes=True)
     return None if probed.one.error or probed.many.error else probed
 
 
-def _differs_only_by_dropout(pair: Pair) -> bool:
-    if batch_norm_layers(pair.trial.model):
-        return False
-    probed = _probe(pair)
-    return probed is not None and probed.agrees()
-
-
-def _of_loss(pair: Pair) -> Cause:
-    if (probed := _probe(pair)) is None or probed.agrees():
-        return causes.UNKNOWN
-    moments = probed.one.of_kind("gradients")
-    if all(_is_reweighable(probed.one, probed.many, moment, pair.tolerance) for moment in moments):
-        return causes.DENOMINATOR
-    return causes.COMPARES_SAMPLES
-
-
-def _is_reweighable(one: Recording, many: Recording, moment: Moment, tolerance: float) -> bool:
+def _is_reweighable(probed: Pair, moment: Moment) -> bool:
     """Whether some weights for the slices' gradients add up to the one-device gradient."""
-    gradients = {name: each.bins for name, each in one.observations[moment].values.items() if isinstance(each, Sketch)}
-    if not gradients or not many.parts.get(moment):
+    gradient = {name: sketch.bins for name, sketch in probed.one.observations[moment].values.items()}
+    if not gradient or not (slices := probed.many.slice_gradients.get(moment)):
         return False
-    target = torch.cat(list(gradients.values())).nan_to_num(0, 0, 0)
-    columns = [
-        torch.cat([part[name].bins if name in part else torch.zeros_like(own) for name, own in gradients.items()])
-        for part in many.parts[moment]
-    ]
-    parts = torch.stack(columns, dim=1).nan_to_num(0, 0, 0)
-    nearest = parts @ (torch.linalg.pinv(parts) @ target)
-    return bool((nearest - target).norm() <= tolerance * target.norm())
+    target = torch.cat(list(gradient.values()))
+    columns = [torch.cat([own.get(name, 0 * bins) for name, bins in gradient.items()]) for own in slices]
+    matrix = torch.stack(columns, dim=1)
+    nearest = matrix @ (torch.linalg.pinv(matrix) @ target)
+    return bool((nearest - target).norm() <= probed.tolerance * target.norm())

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
-import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
+from torch.utils.data import BatchSampler, IterableDataset
 
+from lightning_dpx.diagnostics.observations import real_entries
 from lightning_dpx.diagnostics.progress import Progress
-from lightning_dpx.diagnostics.trial import STOCK, Trial
+from lightning_dpx.diagnostics.short_fit import STOCK_DDP, ShortFit
 from lightning_dpx.errors import ConfigurationError
 
 if TYPE_CHECKING:
@@ -30,56 +32,70 @@ class Curve:
 
 @dataclass(frozen=True, kw_only=True)
 class Drift:
-    model: str
-    strategy: str
-    devices: int
-    precision: str
+    """The curves of the picture. Each strategy is measured against its own run on one device."""
+
+    fit: ShortFit
     view: str | None
     dpx: Curve
     stock: Curve
+    stock_divided: Curve | None  # With the batch divided by hand. None if it cannot be.
     training: Curve  # How far the one-device run has moved from its start, which gives the others a scale.
 
 
 @dataclass
 class _Trace:
+    """The hooks that note the weights after each step."""
+
     steps: int
     weights: dict[int, dict[str, Tensor]] = field(default_factory=dict)  # By step.
+    batch_sizes: list[int | None] = field(default_factory=list)  # Of the training loaders. None: not a plain size.
+    sizes_to_set: list[int] = field(default_factory=list)
     view: str | None = None
     error: str | None = None
 
+    def setup(self, trainer: Trainer, module: nn.Module, stage: str) -> None:
+        process = trainer.strategy.process_dataloader
+
+        def resize(loader: Any) -> object:
+            if not trainer.validating:
+                sampler = getattr(loader, "batch_sampler", None)
+                if self.sizes_to_set:
+                    loader.batch_sampler.batch_size = self.sizes_to_set[len(self.batch_sizes) % len(self.sizes_to_set)]
+                is_plain = type(sampler) is BatchSampler and not isinstance(loader.dataset, IterableDataset)
+                self.batch_sizes.append(loader.batch_sampler.batch_size if is_plain else None)
+            return process(loader)
+
+        vars(trainer.strategy)["process_dataloader"] = resize
+
     def on_train_start(self, trainer: Trainer, module: nn.Module) -> None:
-        self._note(0, module)
+        self.on_train_batch_end(trainer, module)
         if not any(config.reduce_on_plateau for config in trainer.lr_scheduler_configs):
             trainer.limit_val_batches = 0  # No scheduler waits for its values.
 
     def on_train_batch_end(self, trainer: Trainer, module: nn.Module, *_: object) -> None:
-        if trainer.global_step not in self.weights:
-            self._note(trainer.global_step, module)
-        trainer.should_stop |= trainer.global_step >= self.steps
+        if (step := trainer.global_step) not in self.weights:
+            self.weights[step] = {name: _sample(each) for name, each in module.named_parameters() if not is_lazy(each)}
+        trainer.should_stop |= step >= self.steps
 
     def on_train_end(self, trainer: Trainer, module: nn.Module) -> None:
         self.view = getattr(getattr(trainer.strategy, "plan", None), "view", None)
 
-    def _note(self, step: int, module: nn.Module) -> None:
-        self.weights[step] = {name: _sample(each) for name, each in module.named_parameters() if not is_lazy(each)}
-
 
 def _sample(parameter: Tensor) -> Tensor:
-    """Scaled so that its norm estimates the whole tensor's."""
-    dense = parameter.detach().to_dense()
-    flat = (torch.view_as_real(dense) if dense.is_complex() else dense).flatten()
+    """Some of a tensor's entries, scaled so that their norm estimates the tensor's."""
+    flat = real_entries(parameter)
     picked = flat[:: (len(flat) // _ENTRIES) | 1]
     return picked.double() * math.sqrt(len(flat) / max(1, len(picked)))
 
 
-def _trace_rank(trial: Trial) -> _Trace:
-    trace = _Trace(trial.steps)
-    trace.error = trial.fit(trace)
+def _trace_rank(sizes_to_set: list[int], fit: ShortFit) -> _Trace:
+    trace = _Trace(fit.steps, sizes_to_set=sizes_to_set)
+    trace.error = fit.run(trace)
     return trace
 
 
-def _trace(trial: Trial) -> _Trace:
-    return trial.on_ranks(_trace_rank)[0]
+def _trace(fit: ShortFit, *sizes_to_set: int) -> _Trace:
+    return fit.on_ranks(partial(_trace_rank, list(sizes_to_set)))[0]
 
 
 def _distance(reference: dict[str, Tensor], other: dict[str, Tensor]) -> float:
@@ -93,23 +109,26 @@ def _curve(one: _Trace, many: _Trace) -> Curve:
     return Curve({step: _distance(one.weights[step], many.weights[step]) for step in steps}, one.error or many.error)
 
 
-def measure_drift(trial: Trial, steps: int) -> Drift:
-    """Each strategy is measured against its own run on one device, since they shuffle and draw differently."""
-    progress = Progress("plot", trial.progress.is_shown)
-    trial = replace(trial, steps=steps, progress=progress, purpose="")
-    one = _trace(replace(trial, devices=1))
+def measure_drift(fit: ShortFit, steps: int) -> Drift:
+    """Train under dpx and under stock DDP, each on one device and on several.
+
+    Stock DDP on one device has a DistributedSampler too. So with the batch divided by hand, its ranks together get the
+    very samples of that run, and only what the step does with them differs.
+    """
+    fit = replace(fit, steps=steps, progress=Progress("plot", fit.progress.is_shown))
+    one = _trace(replace(fit, devices=1))
     if len(one.weights) < 2:
         raise ConfigurationError(f"The model does not train on one CPU device: {one.error or 'it takes no step'}")
-    many = _trace(trial)
-    stock = replace(trial, strategy=STOCK)
-    moved = {step: _distance(weights, one.weights[0]) for step, weights in one.weights.items() if step}
+    many = _trace(fit)
+    stock = replace(fit, strategy=STOCK_DDP)
+    stock_one = _trace(replace(stock, devices=1))
+    divided = [size // fit.devices for size in stock_one.batch_sizes if size and size % fit.devices == 0]
+    can_divide = divided and len(divided) == len(stock_one.batch_sizes)
     return Drift(
-        model=type(trial.model).__name__,
-        strategy=trial.strategy,
-        devices=trial.devices,
-        precision="float64" if trial.precision == "64-true" else "float32",
+        fit=fit,
         view=many.view,
         dpx=_curve(one, many),
-        stock=_curve(_trace(replace(stock, devices=1)), _trace(stock)),
-        training=Curve(moved),
+        stock=_curve(stock_one, _trace(stock)),
+        stock_divided=_curve(stock_one, _trace(stock, *divided)) if can_divide else None,
+        training=Curve({step: _distance(weights, one.weights[0]) for step, weights in one.weights.items() if step}),
     )

@@ -2,8 +2,8 @@
 
 import importlib
 import tempfile
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 BARE_TRAINER = {
     "accelerator": "cpu",
     "num_nodes": 1,
-    "logger": False,
+    "barebones": False,
     "enable_checkpointing": False,
     "enable_progress_bar": False,
     "enable_model_summary": False,
@@ -35,7 +35,7 @@ T = TypeVar("T")
 
 
 class _MirrorGroup(Group):
-    """Ranks that are not there, and that would all say what this one says."""
+    """A group of ranks that are not there, and that would all say what this one says."""
 
     def __init__(self, size: int) -> None:
         self.size = size
@@ -45,30 +45,36 @@ class _MirrorGroup(Group):
 
 
 class _PlannedError(Exception):
-    pass
+    """Ends the dry run where its first step would begin."""
 
 
-def silent_logger(namespace: str, folder: str) -> object:
-    """A logger that takes whatever a model's hooks send to ``self.logger``, and whose folder is ``folder``."""
-    dummy = find(namespace, "loggers.logger.DummyLogger")
-    return type("SilentLogger", (dummy,), dict.fromkeys(("log_dir", "save_dir", "root_dir"), folder))()
+@contextmanager
+def bare_trainer(namespace: str, *, on_metrics: Callable[..., None] | None = None, **settings: Any) -> Iterator[Any]:
+    """A Trainer on the CPU that shows nothing and leaves no file.
+
+    Its logger takes whatever a model's hooks send to ``self.logger``, and hands logged numbers to ``on_metrics``.
+    """
+    with tempfile.TemporaryDirectory(prefix="dpx-") as folder:
+
+        class SilentLogger(find(namespace, "loggers.logger.DummyLogger")):  # type: ignore[misc]
+            log_dir = save_dir = root_dir = folder
+
+            def log_metrics(self, metrics: object, step: int | None = None) -> None:
+                if on_metrics is not None:
+                    on_metrics(metrics)
+
+        logger = settings.get("logger") is not False and SilentLogger()
+        settings |= {**BARE_TRAINER, "logger": logger, "default_root_dir": folder}
+        yield importlib.import_module(namespace).Trainer(**settings)
 
 
 def plan_run(
-    model: object,
-    data: object,
-    options: Options,
-    *,
-    name: str,
-    accelerator: str,
-    devices: int,
-    nodes: int,
-    settings: dict[str, Any],
+    model: object, data: object, options: Options, topology: Topology, devices: int, settings: dict[str, Any]
 ) -> tuple[Plan, Any]:
-    """The plan for ``devices`` on each of ``nodes``, and the training loader. ``settings`` are the Trainer's."""
+    """The plan for ``devices`` on each node, and the training loader. ``settings`` are the Trainer's."""
     namespace = namespace_of(model)
     cpu = torch.device("cpu")
-    processes = 1 if name == "dpx_dp" else devices * nodes
+    processes = 1 if topology.strategy == "dpx_dp" else devices * topology.nodes
 
     class DryRun(type(make_strategy("dpx_dp", namespace))):  # type: ignore[misc]
         tunes_workers = False
@@ -79,10 +85,9 @@ def plan_run(
 
             def parallelize(module: torch.nn.Module, notes: Notes) -> Parallelism:
                 parallelism = Parallelism(module, options, cpu, group, notes)
-                parallelism.layout.devices = devices * nodes
+                parallelism.layout.devices = devices * topology.nodes
                 return parallelism
 
-            topology = Topology(strategy=name, accelerator=accelerator, nodes=nodes)
             return self.run_with_parts(trainer, call, group, topology, parallelize)
 
         def on_train_start(self) -> None:
@@ -91,13 +96,10 @@ def plan_run(
     strategy = DryRun(cluster_environment=find(namespace, "plugins.environments.LightningEnvironment")())
     strategy.options = options
     strategy.calls.seed_option = options.seed
-    settings = {**settings, **BARE_TRAINER, "callbacks": None, "devices": 1, "strategy": strategy}
-    with tempfile.TemporaryDirectory(prefix="dpx-") as scratch:
-        logger = False if settings.get("barebones") else silent_logger(namespace, scratch)
-        settings |= {"logger": logger, "default_root_dir": scratch}
-        trainer = importlib.import_module(namespace).Trainer(**settings)
-        with job.connected_alone("gloo"), suppress(_PlannedError):  # A DistributedSampler asks for a group.
-            trainer.fit(model, data)
+    settings = {**settings, "callbacks": None, "logger": True, "devices": 1, "strategy": strategy}
+    # A DistributedSampler asks for a process group.
+    with bare_trainer(namespace, **settings) as trainer, job.connected_alone("gloo"), suppress(_PlannedError):
+        trainer.fit(model, data)
     sliced_loaders = strategy.parts.loaders.training
     if any("DistributedSampler" in sliced.reason for sliced in sliced_loaders):
         strategy.parts.parallelism.notes.add(

@@ -2,6 +2,8 @@
 
 import sys
 import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from tqdm import tqdm
@@ -14,48 +16,31 @@ _SECONDS_BETWEEN_LINES = 10.0
 
 @dataclass(frozen=True)
 class Progress:
-    """Of one command. It travels to the processes that do the work, which draw their own tasks."""
+    """The progress display of one command. It is handed to the processes that do the work."""
 
     command: str
     is_shown: bool = True
     began: float = field(default_factory=time.time)
 
-    @property
-    def is_due(self) -> bool:
-        return self.is_shown and time.time() >= self.began + SILENT_SECONDS
-
     def say(self, text: str) -> None:
-        if self.is_due:
-            say(f"{self.command}: {text} ({time.time() - self.began:.0f} s)", sys.stderr)
+        if self.is_shown and (seconds := time.time() - self.began) >= SILENT_SECONDS:
+            say(f"{self.command}: {text} ({seconds:.0f} s)", sys.stderr)
 
-
-class Task:
-    """One run of about ``steps`` steps."""
-
-    def __init__(self, progress: Progress, name: str, steps: int) -> None:
-        self._progress = progress
-        self._name = name
-        self._steps = steps
-        self._bar: tqdm | None = None
-        self._next_line = 0.0
-        self.show(0)
-
-    def show(self, done: int) -> None:
-        if not self._progress.is_due:
+    @contextmanager
+    def task(self, name: str, steps: int) -> Iterator[Callable[[int], object]]:
+        """Show one run of about ``steps`` steps. Yields the function to call with the number of steps done."""
+        delay = max(0, self.began + SILENT_SECONDS - time.time())
+        if self.is_shown and sys.stderr.isatty():
+            with tqdm(desc=f"{self.command}: {name}", total=steps, unit="step", leave=False, delay=delay) as bar:
+                yield lambda done: bar.update(min(done, steps) - bar.n)
             return
-        if sys.stderr.isatty():
-            self._draw(done)
-        elif time.time() >= self._next_line:
-            self._next_line = time.time() + _SECONDS_BETWEEN_LINES
-            self._progress.say(f"{self._name}, step {done}" if done else self._name)
+        next_line = time.time() + delay
 
-    def _draw(self, done: int) -> None:
-        if self._bar is None:
-            title = f"{self._progress.command}: {self._name}"
-            self._bar = tqdm(desc=title, total=max(self._steps, done), initial=done, unit="step", leave=False)
-        self._bar.total = max(self._steps, done)
-        self._bar.update(done - self._bar.n)
+        def show(done: int) -> None:
+            nonlocal next_line
+            if time.time() >= next_line:
+                next_line = time.time() + _SECONDS_BETWEEN_LINES
+                self.say(f"{name}, step {done}" if done else name)
 
-    def close(self) -> None:
-        if self._bar is not None:
-            self._bar.close()
+        show(0)
+        yield show

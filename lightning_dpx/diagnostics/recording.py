@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any, cast
 
@@ -15,13 +15,11 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 from torchmetrics import Metric
 
-from lightning_dpx.adapter.namespace import find, namespace_of
 from lightning_dpx.data.fingerprint import index_checksum
 from lightning_dpx.data.sliced_loader import GlobalBatch
-from lightning_dpx.diagnostics.leash import Leash
-from lightning_dpx.diagnostics.observations import Kind, Moment, Observation, Recording, Sketch, Value
-from lightning_dpx.diagnostics.shortcut import Shortcut
-from lightning_dpx.diagnostics.trial import STOCK, Trial
+from lightning_dpx.diagnostics.observations import Kind, Moment, Observation, Recording, Sketch
+from lightning_dpx.diagnostics.short_epoch import ShortEpoch
+from lightning_dpx.diagnostics.short_fit import STOCK, ShortFit
 from lightning_dpx.optim.sharding import parameters_of
 
 if TYPE_CHECKING:
@@ -29,56 +27,52 @@ if TYPE_CHECKING:
 
     from lightning_dpx.strategies.base import SameRun
 
-_VALIDATES_EVERY_EPOCH = {"val_check_interval": 1.0, "check_val_every_n_epoch": 1}
+_LOGS_AND_VALIDATES = {"log_every_n_steps": 1, "val_check_interval": 1.0, "check_val_every_n_epoch": 1}
 
 
-def record(trial: Trial, leash: Leash, *, probes: bool = False) -> Recording:
-    """Rank 0's recording. ``probes``: in evaluation mode, and with each slice's own gradient."""
-    first, *others = trial.on_ranks(partial(_record_rank, leash=leash, probes=probes))
+def record(fit: ShortFit, *, probes: bool = False) -> Recording:
+    """Run the fit, and return rank 0's recording. ``probes``: in evaluation mode, and with each slice's gradient."""
+    first, *others = fit.on_ranks(partial(_record_rank, _Prober if probes else _Recorder))
     for other in others:
         first.error = first.error or other.error
-        for batch in first.energy.keys() & other.energy.keys():
-            first.energy[batch] += other.energy[batch]
-        for moment in first.parts.keys() & other.parts.keys():
-            first.parts[moment] += other.parts[moment]
+        for batch in first.input_squares.keys() & other.input_squares.keys():
+            first.input_squares[batch] += other.input_squares[batch]
+        for moment in first.slice_gradients.keys() & other.slice_gradients.keys():
+            first.slice_gradients[moment] += other.slice_gradients[moment]
     return first
 
 
-def _record_rank(trial: Trial, *, leash: Leash, probes: bool) -> Recording:
-    recorder = (_Prober if probes else _Recorder)(trial, leash)
-    recording = recorder.recording
-
-    def prepare(trainer: Trainer) -> None:
-        shortcut = Shortcut(trainer, trial, recording)
-        strategy = trainer.strategy
-        vars(strategy)["process_dataloader"] = partial(shortcut.process_dataloader, strategy.process_dataloader)
-
-    logger = trial.settings.get("logger") is not False and _logger(trial, str(leash.folder), recorder.take_logs)
-    recording.error = trial.fit(recorder, prepare, logger=logger, log_every_n_steps=1, **_VALIDATES_EVERY_EPOCH)
-    return recording
+def _record_rank(kind: type[_Recorder], fit: ShortFit) -> Recording:
+    recorder = kind(fit)
+    recorder.recording.error = fit.run(recorder, on_metrics=recorder.take_logs, **_LOGS_AND_VALIDATES)
+    return recorder.recording
 
 
-def _logger(trial: Trial, folder: str, take: Callable[[Mapping[str, object]], None]) -> object:
-    """In place of the user's. It hands on numbers, and swallows images and the like."""
+@torch.no_grad()
+def _share_gradients(fit: ShortFit, moment: Moment, gradients: Mapping[str, Tensor]) -> None:
+    """Overwrite the gradients with those of the first one-device run, so that rounding cannot look like a fault.
 
-    class Listening(find(namespace_of(trial.model), "loggers.logger.DummyLogger")):  # type: ignore[misc]
-        save_dir = log_dir = folder
+    Adam turns the rounding noise of a gradient that should be zero into a full step. With the same gradients, weights,
+    buffers and metrics can differ only for a real reason. The first run takes the rounded values too.
+    """
+    path = fit.folder / f"{fit.precision}-{moment.batch}-{moment.repeat}.pt"
+    dense = {name: each for name, each in gradients.items() if each.is_floating_point() and not each.is_sparse}
+    if fit.devices == 1 and not path.exists():  # After a NaN there would be nothing left to compare.
+        torch.save({name: each.nan_to_num(0, 0, 0).bfloat16() for name, each in dense.items()}, path)
+    for name, shared in torch.load(path, weights_only=True).items() if path.exists() else ():
+        if name in dense and dense[name].shape == shared.shape:
+            dense[name].copy_(shared)
 
-        def log_metrics(self, metrics: Mapping[str, object], step: int | None = None) -> None:
-            take(metrics)
 
-    return Listening()
-
-
-def _numbers(values: Mapping[str, Any]) -> dict[str, Value]:
-    numbers: dict[str, Value] = {}
+def _numbers(values: Mapping[str, Any]) -> dict[str, float]:
+    numbers = {}
     for name, value in values.items():
         with contextlib.suppress(TypeError, ValueError, RuntimeError):  # A logger takes other things too.
             numbers[str(name)] = float(value)
     return numbers
 
 
-def _sketches(tensors: Mapping[str, Tensor]) -> dict[str, Value]:
+def _sketches(tensors: Mapping[str, Tensor]) -> dict[str, Sketch]:
     return {name: Sketch.of(tensor) for name, tensor in tensors.items() if not is_lazy(tensor)}
 
 
@@ -89,18 +83,18 @@ def _parameters(trainer: Trainer, module: nn.Module) -> dict[str, Tensor]:
     return named | {f"parameter {number} outside the module": each for number, each in enumerate(outside)}
 
 
-def _rates(trainer: Trainer) -> dict[str, Value]:
+def _rates(trainer: Trainer) -> dict[str, float]:
     groups = [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
     return _numbers({f"group {number}": group.get("lr") for number, group in enumerate(groups)})
 
 
 def _saved_buffers(module: nn.Module) -> dict[str, Tensor]:
-    """The others are caches, whose size may follow a slice's padding and do no harm."""
+    """The buffers in the ``state_dict``. The others are caches, whose size may follow a slice's padding."""
     saved = module.state_dict()
     return {name: buffer for name, buffer in module.named_buffers() if name in saved}
 
 
-def _attributes(module: nn.Module) -> dict[str, Value]:
+def _attributes(module: nn.Module) -> dict[str, float]:
     layers = [(prefix, layer) for prefix, layer in module.named_modules(prefix="self") if not isinstance(layer, Metric)]
     return {
         f"{prefix}.{name}": float(value)
@@ -111,12 +105,14 @@ def _attributes(module: nn.Module) -> dict[str, Value]:
 
 
 class _Recorder:
-    """Its hooks must not ask for the rank or compute with the batch: that would change which view runs, and how."""
+    """The hooks that make a recording.
 
-    def __init__(self, trial: Trial, leash: Leash) -> None:
+    They must not ask for the rank or compute with the batch: that would change which view runs, and how.
+    """
+
+    def __init__(self, fit: ShortFit) -> None:
         self.recording = Recording()
-        self._trial = trial
-        self._leash = leash
+        self._fit = fit
         self._batch = 0
         self._place: tuple[int, int] | None = None
         self._step = 0
@@ -125,28 +121,30 @@ class _Recorder:
         self._training_names: set[str] = set()
         self._validation_names: set[str] = set()
 
-    def _observe(self, kind: Kind, values: dict[str, Value]) -> Moment:
+    def _observe(self, kind: Kind, values: dict[str, Any]) -> Moment:
         moment = Moment(self._batch, kind, self._repeats[kind])
         self._repeats[kind] += 1
         self.recording.observations[moment] = Observation(self._step, values)
         return moment
 
     def _strategy(self, trainer: Trainer) -> SameRun | None:
-        return None if self._trial.strategy == STOCK else cast("SameRun", trainer.strategy)
+        return None if self._fit.strategy == STOCK else cast("SameRun", trainer.strategy)
+
+    def setup(self, trainer: Trainer, module: nn.Module, stage: str) -> None:
+        shorten = ShortEpoch(trainer, self._fit, self.recording).process_dataloader
+        vars(trainer.strategy)["process_dataloader"] = partial(shorten, trainer.strategy.process_dataloader)
 
     def take_logs(self, metrics: Mapping[str, object]) -> None:
         self._observe("validation values" if self._is_validating else "logged values", _numbers(metrics))
 
     def _observe_state(self, trainer: Trainer, module: nn.Module) -> None:
-        """Call where all hooks of a batch have run."""
+        """Observe all that lasts from batch to batch. Call it where all hooks of a batch have run."""
         self._observe("learning rate", _rates(trainer))
         self._observe("weights", _sketches(_parameters(trainer, module)))
         self._observe("buffers", _sketches(_saved_buffers(module)))
         self._observe("attributes", _attributes(module))
-        logged = trainer.callback_metrics
-        self._observe(
-            "logged values", _numbers({key: logged[key] for key in logged if key not in self._validation_names})
-        )
+        logged = {key: value for key, value in trainer.callback_metrics.items() if key not in self._validation_names}
+        self._observe("logged values", _numbers(logged))
 
     def _note_plan(self, trainer: Trainer) -> None:
         if (strategy := self._strategy(trainer)) is not None and (plan := strategy.plan) is not None:
@@ -160,7 +158,7 @@ class _Recorder:
     def on_train_epoch_start(self, trainer: Trainer, module: nn.Module) -> None:
         self.recording.is_ending = False
 
-    def _begin_batch(self, trainer: Trainer, module: nn.Module, batch_idx: int) -> None:
+    def on_train_batch_start(self, trainer: Trainer, module: nn.Module, batch: object, batch_idx: int) -> None:
         place = (trainer.current_epoch, batch_idx)
         if place == self._place:  # The strategy has taken the batch back, and runs it again.
             observations = self.recording.observations.items()
@@ -172,9 +170,6 @@ class _Recorder:
         self._place = place
         self._step = trainer.global_step
         self._repeats.clear()
-
-    def on_train_batch_start(self, trainer: Trainer, module: nn.Module, batch: object, batch_idx: int) -> None:
-        self._begin_batch(trainer, module, batch_idx)
         if (strategy := self._strategy(trainer)) is not None:
             assert strategy.parts.steps.current is not None
             self._observe_samples(strategy.parts.steps.current.loaded)
@@ -186,7 +181,7 @@ class _Recorder:
         tensors: list[Tensor] = []
         apply_to_collection(real, Tensor, tensors.append, allow_frozen=True)
         plain = [each for each in tensors if type(each) is Tensor and each.is_floating_point()]
-        self.recording.energy[self._batch] = sum(float(each.detach().double().square().sum()) for each in plain)
+        self.recording.input_squares[self._batch] = sum(float(each.detach().double().square().sum()) for each in plain)
 
     def on_before_backward(self, trainer: Trainer, module: nn.Module, loss: Tensor) -> None:
         self.recording.single_precision |= loss.dtype != torch.float64
@@ -203,18 +198,18 @@ class _Recorder:
         gradients = {name: each.grad for name, each in parameters if each in stepped and each.grad is not None}
         moment = self._observe("gradients", _sketches(gradients))
         self._observe("learning rate", _rates(trainer))
-        self._leash.align(f"{moment.batch}-{moment.repeat}", gradients)
+        _share_gradients(self._fit, moment, gradients)
 
     def on_train_batch_end(self, trainer: Trainer, *_: object) -> None:
         self.recording.steps = trainer.global_step
-        if trainer.global_step >= self._trial.steps:
+        if trainer.global_step >= self._fit.steps:
             self.recording.is_ending = True
             # The first epoch goes on to its last batch.
             trainer.should_stop |= trainer.current_epoch > 0 or trainer.is_last_batch
 
     def on_train_epoch_end(self, trainer: Trainer, module: nn.Module) -> None:
         self.recording.is_ending = True
-        trainer.should_stop |= trainer.global_step >= self._trial.steps
+        trainer.should_stop |= trainer.global_step >= self._fit.steps
 
     def on_train_end(self, trainer: Trainer, module: nn.Module) -> None:
         self._observe_state(trainer, module)
@@ -235,45 +230,32 @@ class _Recorder:
     def on_validation_end(self, trainer: Trainer, module: nn.Module) -> None:
         logged = trainer.callback_metrics
         self._validation_names = logged.keys() - self._training_names
-        self._observe(
-            "validation values", _numbers({key: logged[key] for key in logged if key in self._validation_names})
-        )
+        self._observe("validation values", _numbers({key: logged[key] for key in sorted(self._validation_names)}))
         self._is_validating = False
 
 
 class _Prober(_Recorder):
-    """Evaluation mode stills dropout, and keeps BatchNorm from mixing the slices' gradients."""
+    """A recorder that also notes the gradient of each backward, before the ranks combine it.
 
-    def __init__(self, trial: Trial, leash: Leash) -> None:
-        super().__init__(trial, leash)
-        self._parts: list[dict[str, Sketch]] = []
-        self._part: dict[str, Tensor] | None = None
+    It runs in evaluation mode, which turns dropout off, and keeps BatchNorm from mixing the slices' gradients.
+    """
 
     def on_train_start(self, trainer: Trainer, module: nn.Module) -> None:
+        self._backwards: list[dict[str, Tensor]] = []  # Since the last optimizer step.
         module.eval()
         for name, parameter in module.named_parameters():
             if parameter.requires_grad and not is_lazy(parameter):
                 parameter.register_hook(partial(self._add, name))
 
     def _add(self, name: str, gradient: Tensor) -> None:
-        if self._part is not None:
-            self._part[name] = gradient.detach().to_dense() + self._part.get(name, 0)
-
-    def _close_part(self) -> None:
-        if self._part is not None:
-            self._parts.append({name: Sketch.of(gradient) for name, gradient in self._part.items()})
-        self._part = None
+        for latest in self._backwards[-1:]:
+            latest[name] = Sketch.of(gradient).bins + latest.get(name, 0)
 
     def on_before_backward(self, trainer: Trainer, module: nn.Module, loss: Tensor) -> None:
         super().on_before_backward(trainer, module, loss)
-        self._close_part()
-        self._part = {}
-
-    def on_after_backward(self, trainer: Trainer, module: nn.Module) -> None:
-        super().on_after_backward(trainer, module)
-        self._close_part()
+        self._backwards.append({})
 
     def on_before_optimizer_step(self, trainer: Trainer, module: nn.Module, optimizer: Optimizer) -> None:
-        self.recording.parts[Moment(self._batch, "gradients", self._repeats["gradients"])] = self._parts
-        self._parts = []
+        self.recording.slice_gradients[Moment(self._batch, "gradients", self._repeats["gradients"])] = self._backwards
+        self._backwards = []
         super().on_before_optimizer_step(trainer, module, optimizer)

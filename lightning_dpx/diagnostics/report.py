@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import os
 from dataclasses import InitVar, dataclass
+from importlib.util import find_spec
+from pathlib import Path
 from typing import TYPE_CHECKING
 
-from lightning_dpx.diagnostics import picture
 from lightning_dpx.diagnostics.drift import measure_drift
-from lightning_dpx.diagnostics.trial import Trial
+from lightning_dpx.diagnostics.short_fit import ShortFit
 from lightning_dpx.errors import ConfigurationError
 
 if TYPE_CHECKING:
@@ -20,7 +21,7 @@ _VIEWS = {"global": "the global view", "slice": "slices"}
 
 @dataclass(frozen=True, kw_only=True)
 class Verification:
-    """True when the runs agree. It prints as the diagnosis."""
+    """The report of ``verify``. It is true when the runs agree, and prints as the diagnosis."""
 
     agrees: bool
     devices: int
@@ -38,13 +39,13 @@ class Verification:
     differing: tuple[str, ...] = ()  # All that differs, such as "loss" and "buffers".
     checked: tuple[str, ...] = ()
     unchecked: tuple[str, ...] = ()
-    trial: InitVar[Trial | None] = None  # No field, since it holds the model, which need not be picklable.
+    fit: InitVar[ShortFit | None] = None  # No field, since it holds the model, which need not be picklable.
 
-    def __post_init__(self, trial: Trial | None) -> None:
-        vars(self)["trial"] = trial
+    def __post_init__(self, fit: ShortFit | None) -> None:
+        vars(self)["fit"] = fit
 
     def __getstate__(self) -> dict[str, object]:
-        return {**vars(self), "trial": None}
+        return {**vars(self), "fit": None}
 
     def __bool__(self) -> bool:
         return self.agrees
@@ -80,13 +81,32 @@ class Verification:
     def plot(self, path: str | os.PathLike[str] | None = None, *, steps: int = PLOT_STEPS) -> Figure:
         """Draw how far stock DDP and dpx are from the one-device run after each step, and save that to ``path``.
 
-        This trains four copies of the model as it is now, in other processes. It needs matplotlib.
+        This trains up to five copies of the model as it is now, in other processes. It needs matplotlib.
         """
-        picture.check_request(path, steps)
-        trial = vars(self)["trial"]
-        if trial is None:
+        check_plot_request(path, steps)
+        if (fit := vars(self)["fit"]) is None:
             raise ConfigurationError(
                 "This report is a copy, and has no model to train for the picture. Call plot() on the report that "
                 "verify returned, in the process that called it."
             )
-        return picture.draw(measure_drift(trial, steps), path)
+        from lightning_dpx.diagnostics.picture import draw
+
+        return draw(measure_drift(fit, steps), path)
+
+
+def check_plot_request(path: str | os.PathLike[str] | None, steps: int) -> None:
+    """Refuse a picture that cannot be made, before the long work."""
+    if find_spec("matplotlib") is None:
+        raise ConfigurationError(
+            'The picture needs matplotlib. Install the plot extra: pip install ".[plot]" in the lightning-dpx clone, '
+            "or pip install matplotlib."
+        )
+    if not isinstance(steps, int) or steps < 1:
+        raise ConfigurationError(f"The picture cannot show {steps!r} steps. Pass a whole number of at least 1.")
+    if path is None:
+        return
+    file = Path(path)
+    if file.suffix.lower() not in (".png", ".svg", ".pdf", ".jpg", ".jpeg", ".webp") or file.is_dir():
+        raise ConfigurationError(f"{file} is no name for a picture. Pass a file that ends in .png, .svg or .pdf.")
+    if not file.parent.is_dir():
+        raise ConfigurationError(f"{file} cannot be written, because {file.parent} is not a folder. Make it first.")

@@ -1,6 +1,5 @@
 """``verify``: try a model on one device and on several, and say whether and why the runs differ."""
 
-import math
 import tempfile
 from dataclasses import replace
 from pathlib import Path
@@ -8,17 +7,16 @@ from typing import Any
 
 from lightning_dpx.adapter.namespace import namespace_of
 from lightning_dpx.diagnostics import causes, coverage
-from lightning_dpx.diagnostics.causes import Cause
-from lightning_dpx.diagnostics.comparison import Difference, compare, faults, largest_gradient_distance
+from lightning_dpx.diagnostics.comparison import Difference, compare, gradient_distance
 from lightning_dpx.diagnostics.diagnosis import explain
-from lightning_dpx.diagnostics.observations import LOGS, Sketch
+from lightning_dpx.diagnostics.observations import LOGS, Moment
 from lightning_dpx.diagnostics.pairs import Pair
 from lightning_dpx.diagnostics.progress import Progress
 from lightning_dpx.diagnostics.recording import record
 from lightning_dpx.diagnostics.remedies import find_remedy
 from lightning_dpx.diagnostics.report import Verification
+from lightning_dpx.diagnostics.short_fit import ShortFit
 from lightning_dpx.diagnostics.stock_data import check_data
-from lightning_dpx.diagnostics.trial import Trial
 from lightning_dpx.errors import ConfigurationError
 from lightning_dpx.strategies.factory import make_strategy
 
@@ -65,83 +63,77 @@ def verify(
         )
     seed = 0 if options.get("seed") is None else options["seed"]
     workers = None if options.get("num_workers") == "auto" else options.get("num_workers")
-    trial = Trial(
-        model=model,
-        data=data,
-        val_data=val_data,
-        strategy="dpx_dp" if strategy == "dpx_dp" else "dpx_ddp",
-        devices=devices,
-        steps=steps,
-        options={**options, "seed": seed, "num_workers": workers, "pin_memory": False},
-        settings=trainer or {},
-        progress=Progress("verify", progress),
-    )
     with tempfile.TemporaryDirectory(prefix="dpx-verify-") as folder:
-        return _judge(Pair.of(trial, Path(folder)))
+        fit = ShortFit(
+            model=model,
+            data=data,
+            val_data=val_data,
+            strategy="dpx_dp" if strategy == "dpx_dp" else "dpx_ddp",
+            devices=devices,
+            steps=steps,
+            options={**options, "seed": seed, "num_workers": workers, "pin_memory": False},
+            settings=trainer or {},
+            progress=Progress("verify", progress),
+            folder=Path(folder),
+        )
+        return _judge(Pair.of(fit))
 
 
 def _judge(pair: Pair) -> Verification:
-    _require_a_finite_gradient(pair)
     is_repeatable = True
     if not pair.agrees():
-        again = record(replace(pair.trial, devices=1, purpose="once more"), pair.leash)
-        unrepeated = compare(pair.one, again, pair.tolerance)
-        is_repeatable = all(each.kind in LOGS for each in faults(unrepeated))
-        pair = replace(pair, ignored=frozenset(each.name for each in unrepeated if each.kind in (*LOGS, "attributes")))
+        unrepeated = compare(pair.one, record(replace(pair.fit, devices=1, purpose="once more")), pair.tolerance)
+        ignorable = [each for each in unrepeated if each.kind in (*LOGS, "attributes")]
+        is_repeatable = ignorable == unrepeated
+        pair = replace(pair, ignored=frozenset(each.name for each in ignorable))
 
+    ours, theirs = (run.of_kind("gradients") for run in (pair.one, pair.many))
+    report = Verification(
+        agrees=False,
+        devices=pair.fit.devices,
+        steps=pair.one.steps,
+        precision=pair.precision,
+        gradient_distance=max((gradient_distance(ours[at], theirs[at]) for at in ours if at in theirs), default=0.0),
+        view=pair.many.view,
+        view_reason=pair.many.view_reason,
+        evaluation_view=pair.many.evaluation_view,
+        fit=pair.fit,
+    )
     if pair.failure is not None:
-        remedy = find_remedy(pair, Cause(pair.failure))
-        return _report(
-            pair,
-            step=pair.many.steps,
-            difference="the run fails",
-            cause=pair.failure,
-            fix=remedy.options and remedy.text,
-            fix_options=remedy.options,
-            gradient_distance=None,
-        )
-    if found := faults(pair.differences()):
-        return _diagnose(pair, found, is_repeatable)
+        fix, options = find_remedy(pair, None)
+        report = replace(report, step=pair.many.steps, difference="the run fails", gradient_distance=None)
+        return replace(report, cause=pair.failure, fix=fix if options else None, fix_options=options)
 
-    data = check_data(pair.trial, pair.one, pair.leash)
-    if data.complaint is not None:
+    if faults := pair.faults():
+        first = faults[0]
+        differing = tuple(dict.fromkeys(each.kind for each in faults))
+        report = replace(report, step=first.step, difference=_describe(pair, first), differing=differing)
+        if not is_repeatable:
+            return replace(report, cause=causes.UNREPEATABLE.text, fix=causes.UNREPEATABLE.advice)
+        cause = explain(pair, first)
+        fix, options = find_remedy(pair, cause.advice)
+        return replace(report, cause=cause.text + _attributes_that_differ(pair, first), fix=fix, fix_options=options)
+
+    complaint, stock_error = check_data(pair.fit, pair.one)
+    if complaint is not None:
         cause = causes.NOT_STOCKS_DATA
-        return _report(pair, difference=data.complaint, differing=("samples",), cause=cause.text, fix=cause.advice)
-    checked = coverage.checked(pair)
-    unchecked = coverage.unchecked(pair)
-    if data.error is None:
+        return replace(report, difference=complaint, differing=("samples",), cause=cause.text, fix=cause.advice)
+    checked, unchecked = tuple(coverage.checked(pair)), tuple(coverage.unchecked(pair))
+    if stock_error is None:
         checked += ("the data against stock Lightning's",)
     else:
-        unchecked += (f"the data against stock Lightning's, which fails on one device ({data.error})",)
-    return _report(pair, agrees=True, checked=checked, unchecked=unchecked)
+        unchecked += (f"the data against stock Lightning's, which fails on one device ({stock_error})",)
+    return replace(report, agrees=True, checked=checked, unchecked=unchecked)
 
 
-def _require_a_finite_gradient(pair: Pair) -> None:
-    """Runs of nothing but NaN would agree."""
-    for seen in pair.one.of_kind("gradients").values():
-        norms = [each.norm for each in seen.values.values() if isinstance(each, Sketch)]
-        if norms and all(map(math.isfinite, norms)):
-            return
-    raise ConfigurationError(
-        f"On one CPU device, none of the first {pair.one.steps} steps has a finite gradient, so there is nothing to "
-        "compare. Check that training_step returns a finite loss, or pass more steps."
-    )
-
-
-def _diagnose(pair: Pair, found: list[Difference], is_repeatable: bool) -> Verification:
-    first = found[0]
-    verb = "differ" if first.kind.endswith("s") and first.kind != "loss" else "differs"
-    findings: dict[str, Any] = {
-        "step": first.step,
-        "difference": f"the {first.kind} {verb}{coverage.where(pair, first)} ({first.detail})",
-        "differing": tuple(dict.fromkeys(each.kind for each in found)),
-    }
-    if not is_repeatable:
-        return _report(pair, **findings, cause=causes.UNREPEATABLE.text, fix=causes.UNREPEATABLE.advice)
-    cause = explain(pair, first)
-    remedy = find_remedy(pair, cause)
-    text = cause.text + _attributes_that_differ(pair, first)
-    return _report(pair, **findings, cause=text, fix=remedy.text, fix_options=remedy.options)
+def _describe(pair: Pair, first: Difference) -> str:
+    """The difference in words, which also say if it first shows in a batch that is shorter than the first."""
+    verb = "differs" if first.kind in ("loss", "learning rate") else "differ"
+    sizes = {moment: values["size"] for moment, values in pair.one.of_kind("samples").items()}
+    size = sizes.get(Moment(first.moment.batch, "samples", 0))
+    is_short = first.kind in ("loss", "gradients") and size is not None and size < next(iter(sizes.values()))
+    where = f" in a short batch of {size}" if is_short else ""
+    return f"the {first.kind} {verb}{where} ({first.detail})"
 
 
 def _attributes_that_differ(pair: Pair, first: Difference) -> str:
@@ -152,18 +144,3 @@ def _attributes_that_differ(pair: Pair, first: Difference) -> str:
     if not details or first.kind == "samples":
         return ""
     return f". By then the module's attributes differ ({'; '.join(list(details.values())[:_MOST_NAMED_ATTRIBUTES])})"
-
-
-def _report(pair: Pair, **findings: Any) -> Verification:
-    common: dict[str, Any] = {
-        "agrees": False,
-        "devices": pair.trial.devices,
-        "steps": pair.one.steps,
-        "precision": "float32" if pair.is_single else "float64",
-        "gradient_distance": largest_gradient_distance(pair.one, pair.many),
-        "view": pair.many.view,
-        "view_reason": pair.many.view_reason,
-        "evaluation_view": pair.many.evaluation_view,
-        "trial": pair.trial,
-    }
-    return Verification(**(common | findings))

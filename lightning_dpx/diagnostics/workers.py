@@ -1,7 +1,7 @@
 """``find_num_workers``: the search behind ``num_workers="auto"``, for use without a Trainer."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from datetime import timedelta
 from functools import partial
 from typing import Any
@@ -54,31 +54,16 @@ def find_num_workers(
     return search(data, devices, devices, use_cache=cache, **settings).workers
 
 
-def search(
-    loader: object,
-    processes: int,
-    world: int,
-    *,
-    times: int = 1,
-    on_trial: Callable[[tuning.Trial], object] | None = None,
-    **settings: object,
-) -> tuning.Search:
-    """Search on ``processes`` ranks of a job of ``world``. ``on_trial`` is called in the first of them."""
+def search(loader: object, processes: int, world: int, *, times: int = 1, **settings: Any) -> tuning.Search:
+    """Search on ``processes`` ranks of a job of ``world``. ``settings`` are those of ``tuning.search_workers``."""
     if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset):
         return tuning.Search(
             getattr(loader, "num_workers", 0), (), "a stream keeps its own count, which shapes its batches"
         )
-    return on_processes(partial(_search_as_rank, loader, processes, world, times, on_trial, settings), processes)[0]
+    return on_processes(partial(_search_as_rank, loader, processes, world, times, **settings), processes)[0]
 
 
-def _search_as_rank(
-    loader: DataLoader,
-    processes: int,
-    world: int,
-    times: int,
-    on_trial: Callable[[tuning.Trial], object] | None,
-    settings: dict[str, Any],
-) -> tuning.Search:
+def _search_as_rank(loader: DataLoader, processes: int, world: int, times: int, **settings: Any) -> tuning.Search:
     rank = int(os.environ["LOCAL_RANK"])
     cpu = torch.device("cpu")
     timeout = timedelta(minutes=10)
@@ -90,4 +75,6 @@ def _search_as_rank(
     notes = Notes(speaks=False)
     context = Context(options=Options(), layout=layout, group=group, seed=0, notes=notes, local_processes=processes)
     sliced = IndexedLoader(loader, "train", context, Order(loader, times=times), sharded=False)
-    return tuning.search_workers(sliced, on_trial=on_trial if rank == 0 else None, **settings)
+    if rank != 0:
+        settings.pop("on_trial", None)
+    return tuning.search_workers(sliced, **settings)

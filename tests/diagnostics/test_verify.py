@@ -16,7 +16,7 @@ from toys import Augmented, Net, PlainSGD, Stream, assert_close, loader, rows, w
 
 from lightning_dpx import verify
 from lightning_dpx.data import order
-from lightning_dpx.diagnostics import progress, shortcut, stock_data
+from lightning_dpx.diagnostics import progress, short_epoch, stock_data
 from lightning_dpx.errors import ConfigurationError
 
 GLOBAL = {"view": "global"}
@@ -223,7 +223,7 @@ def test_what_was_out_of_reach_is_said(monkeypatch):
         def validation_step(self, batch, batch_idx):
             raise KeyError("no such file")
 
-    monkeypatch.setattr(shortcut, "STREAM_REACH", 2)
+    monkeypatch.setattr(short_epoch, "STREAM_REACH", 2)
     result = verified(Broken(), DataLoader(Stream(rows(70)), 7), val_data=loader())
     assert result and "the epoch's last batch" not in result.checked
     assert "Not checked: the last batch of the train loader" in str(result) and "no such file" in str(result)

@@ -1,4 +1,4 @@
-"""Take the short way through an epoch: its first batches, and then its last.
+"""Shorten an epoch to its first batches and its last.
 
 The loaders keep their lengths, so schedules are those of the real run. What they give is noted on the way.
 """
@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from collections import Counter, deque
 from collections.abc import Callable, Generator, Iterator
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
 from typing import TYPE_CHECKING, Any
@@ -19,8 +20,8 @@ from lightning_dpx.data.loader_copy import fetches_in_batches, only_looks_up
 from lightning_dpx.data.merging import count_rows
 from lightning_dpx.data.probing import probe
 from lightning_dpx.data.sliced_loader import Cursor, GlobalBatch, SlicedLoader, length_of
-from lightning_dpx.diagnostics.observations import Pass, Recording, SeenBatch
-from lightning_dpx.diagnostics.trial import Trial
+from lightning_dpx.diagnostics.observations import BatchChecksums, Pass, Recording
+from lightning_dpx.diagnostics.short_fit import ShortFit
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
@@ -33,12 +34,12 @@ def _is_map_style(loader: object) -> bool:
     return isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
 
 
+@dataclass
 class _StockLoader:
-    """Stock Lightning's loader, with other batches."""
+    """A loader of stock Lightning's that keeps its length and attributes, and gives fewer batches."""
 
-    def __init__(self, loader: Any, shorten: Callable[[Iterator[object]], Iterator[object]]) -> None:
-        self._loader = loader
-        self._shorten = shorten
+    _loader: Any
+    _shorten: Callable[[Iterator[object]], Iterator[object]]
 
     def __getattr__(self, name: str) -> object:
         return getattr(self._loader, name)
@@ -50,24 +51,27 @@ class _StockLoader:
         return self._shorten(iter(self._loader))
 
 
-class Shortcut:
-    def __init__(self, trainer: Trainer, trial: Trial, recording: Recording) -> None:
-        self._trainer = trainer
-        self._trial = trial
-        self._recording = recording
-        self._loaders: Counter[str] = Counter()
-        self._whole_epoch: float | None = None  # In batches, once the Trainer's count has been cut.
+@dataclass
+class ShortEpoch:
+    """Makes a Trainer's loaders skip from their first batches to their last, and records each pass."""
+
+    _trainer: Trainer
+    _fit: ShortFit
+    _recording: Recording
+    _loaders: Counter[str] = field(default_factory=Counter)  # How many each stage has had.
+    _full_epoch: float | None = None  # In batches, once the Trainer's count has been cut.
 
     def process_dataloader(self, process: Callable[[object], Any], loader: Any) -> object:
-        """Around the strategy's method of this name."""
+        """Wraps the strategy's method of this name."""
         stage = "val" if self._trainer.validating else "train"
         name = f"{stage} {self._loaders[stage]}" if self._loaders[stage] else stage
         self._loaders[stage] += 1
         processed = process(loader)
         if isinstance(processed, SlicedLoader):
             vars(processed)["read"] = partial(self._read_sliced, name, processed, processed.read)
-            self._recording.has_own_collation |= _has_own_collation(loader)
-            if self._trial.devices > 1 and _is_map_style(loader) and not only_looks_up(loader.dataset):
+            is_default = getattr(loader, "collate_fn", default_collate) in (default_collate, default_convert)
+            self._recording.has_own_collation |= not is_default or fetches_in_batches(getattr(loader, "dataset", None))
+            if self._fit.devices > 1 and _is_map_style(loader) and not only_looks_up(loader.dataset):
                 found = probe(loader)
                 self._recording.dataset_state += [] if found is None else found.state_in_samples
             return processed
@@ -81,7 +85,7 @@ class Shortcut:
             return read(Cursor(start.lap, number, samples=None))
 
         # Dealt batches go to the ranks in turn, which a gap would upset.
-        if name.startswith("val") and self._trial.options.get("deal_batches"):
+        if name.startswith("val") and self._fit.options.get("deal_batches"):
             return self._shorten(name, sliced.length, read(start), reach=0)
         can_seek = _is_map_style(sliced.loader)
         return self._shorten(name, sliced.length, read(start), reach=STREAM_REACH, seek=seek if can_seek else None)
@@ -102,7 +106,7 @@ class Shortcut:
         done = 0
         for batch in batches:
             own.end = min(math.inf if length is None else length, self._limit(name))
-            yield self._seen(own, done, batch)
+            yield self._noted(own, done, batch)
             done += 1
             if self._has_enough(done, trains):
                 break
@@ -122,33 +126,33 @@ class Shortcut:
             return
         if trains and length is not None:
             self._end_epoch_after_next_batch()
-        yield self._seen(own, *last)
+        yield self._noted(own, *last)
 
     def _has_enough(self, done: int, trains: bool) -> bool:
         if trains:
-            return self._trainer.global_step >= self._trial.steps
-        return done >= max(FIRST_VALIDATION_BATCHES, self._trial.steps)
+            return self._trainer.global_step >= self._fit.steps
+        return done >= max(FIRST_VALIDATION_BATCHES, self._fit.steps)
 
     def _limit(self, name: str) -> float:
         """The batches that the Trainer takes from this loader in an epoch."""
         if name.startswith("train"):
-            return self._whole_epoch or self._trainer.num_training_batches
+            return self._full_epoch or self._trainer.num_training_batches
         limits = self._trainer.num_val_batches
         return limits[int(name.partition(" ")[2] or 0) % len(limits)]
 
     def _end_epoch_after_next_batch(self) -> None:
-        """Lightning then steps on what has accumulated, validates, and calls the epoch's hooks."""
+        """Make the next batch the last, so that Lightning steps on what has accumulated, and validates."""
         trainer = self._trainer
         if math.isfinite(trainer.num_training_batches):
-            self._whole_epoch = self._whole_epoch or trainer.num_training_batches
+            self._full_epoch = self._full_epoch or trainer.num_training_batches
             batches = trainer.fit_loop.epoch_loop.batch_progress.current.ready + 1
             trainer.fit_loop.max_batches = trainer.val_check_batch = batches
 
-    def _seen(self, own: Pass, number: int, batch: Any) -> Any:
-        seen = SeenBatch(0, ())
-        if self._trial.devices == 1:
+    def _noted(self, own: Pass, number: int, batch: Any) -> Any:
+        seen = BatchChecksums()
+        if self._fit.devices == 1:
             collated = batch.micro_batches[0][0].batch if isinstance(batch, GlobalBatch) else batch
-            seen = SeenBatch(content_checksum(collated), row_checksums(collated, count_rows(collated) or 1))
+            seen = BatchChecksums(content_checksum(collated), row_checksums(collated, count_rows(collated) or 1))
         own.batches[number] = seen
         return batch
 
@@ -163,8 +167,3 @@ def _read_on(own: Pass, batches: Iterator[Any], done: int, reach: int) -> tuple[
     if read < done + wanted:
         own.length = own.end = read
     return kept[0] if kept else None
-
-
-def _has_own_collation(loader: object) -> bool:
-    collate = getattr(loader, "collate_fn", default_collate)
-    return collate not in (default_collate, default_convert) or fetches_in_batches(getattr(loader, "dataset", None))

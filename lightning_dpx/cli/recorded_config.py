@@ -10,7 +10,7 @@ from omegaconf import OmegaConf
 
 _VARIABLE = re.compile(r"""oc\.env:\s*['"]?(\w+)""")
 _OF_THIS_START = ("${now:", "${hydra:", "${dpx.job:")
-_NEVER_SECRET = ("lr", "learning_rate", "seed")  # A resume must see that these have changed.
+_NEVER_SECRET = ("lr", "learning_rate", "seed", "precision")  # A resume must see that these have changed.
 _SHORTEST_INSIDE = 8  # A shorter value turns up inside other text by chance.
 
 KeyPath = tuple[Any, ...]
@@ -36,9 +36,10 @@ def _parent(tree: Any, path: KeyPath) -> Any:
 
 
 class RecordedConfig:
-    """Keeps each ``${oc.env:...}`` as it was written, also where another key quotes its value.
+    """A resolved config without its secrets, as YAML text.
 
-    A number or boolean that is decoded from a variable is a setting, and is recorded.
+    Each ``${oc.env:...}`` stays as it was written, also where another key quotes its value. A number or boolean
+    that is decoded from a variable is a setting, and is recorded.
     """
 
     def __init__(self, written: object, resolved: Any) -> None:

@@ -72,9 +72,8 @@ class _Net(_Module):
         def up_and_down(step: int) -> float:
             return max(0.0, min((step + 1) / (0.3 * steps), (steps - step) / (0.7 * steps)))
 
-        return [optimizer], [
-            {"scheduler": torch.optim.lr_scheduler.LambdaLR(optimizer, up_and_down), "interval": "step"}
-        ]
+        scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, up_and_down)
+        return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
 
 
 class _Digits(_DataModule):
@@ -108,11 +107,11 @@ class _Digits(_DataModule):
 
 
 class DigitsNet(_Net, lightning.pytorch.LightningModule):
-    pass
+    """A small convolutional classifier for the digits."""
 
 
 class Digits(_Digits, lightning.pytorch.LightningDataModule):
-    pass
+    """The 1,797 digits of 8 x 8 pixels, split for training, validation and test."""
 
 
 @cache

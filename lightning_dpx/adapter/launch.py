@@ -48,20 +48,8 @@ class CallState:
     plan_from_ranks: Plan | None = None
 
 
-@dataclass(frozen=True)
-class _TrainerCall:
-    """Its arguments stay in plain containers, where Lightning's spawn launcher looks for the module."""
-
-    function: Callable[..., object]
-    args: tuple[object, ...]
-    kwargs: dict[str, object]
-
-    def __call__(self) -> object:
-        return self.function(*self.args, **self.kwargs)
-
-
 class Launcher:
-    """Runs the Trainer's call in this process."""
+    """The launcher that runs the Trainer's call in this process, with the call's seeds."""
 
     is_interactive_compatible = True
 
@@ -77,7 +65,7 @@ class Launcher:
         restore_generators = save_generators()
         is_tuning = False
         try:
-            return self._launch(trainer, _TrainerCall(function, args, kwargs))
+            return self._launch(trainer, partial(function, *args, **kwargs))
         except find(trainer, "utilities.exceptions._TunerExitException"):
             is_tuning = True
             raise
@@ -87,28 +75,28 @@ class Launcher:
             else:
                 end_call(calls.seeds, calls.history)
 
-    def _launch(self, trainer: Trainer, call: _TrainerCall) -> object:
+    def _launch(self, trainer: Trainer, call: partial[object]) -> object:
         return self._run_here(trainer, call)
 
     def kill(self, signum: int) -> None:
-        """Ranks pass a stop on to each other in their exchanges."""
+        """Do nothing, since ranks pass a stop on to each other in their exchanges."""
 
 
 def _hash_seed() -> str:
-    """One for all the ranks that this process starts, so that they loop over a set of strings in one order."""
+    """The hash seed of the ranks that this process starts, so that they loop over a set of strings in one order."""
     given = os.environ.get(_HASH_SEED, "")
     return given if given.isdigit() else "0"
 
 
 def _share_cores(processes: int) -> None:
-    """Like Lightning, but mindful of the cgroup's quota."""
+    """Give each process its share of the cores, as Lightning does, but within the cgroup's quota."""
     if "OMP_NUM_THREADS" not in os.environ and processes > 1:
         os.environ["OMP_NUM_THREADS"] = str(cpus_per_process(processes))
         torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
 
 
 class ScriptLauncher(Launcher):
-    """Starts the script again for each other rank of the node, unless torchrun or SLURM has."""
+    """The launcher that starts the script again for each other rank of the node, unless torchrun or SLURM has."""
 
     is_interactive_compatible = False
 
@@ -117,7 +105,7 @@ class ScriptLauncher(Launcher):
         self._strategy = strategy
 
     @override
-    def _launch(self, trainer: Trainer, call: _TrainerCall) -> object:
+    def _launch(self, trainer: Trainer, call: partial[object]) -> object:
         strategy = self._strategy
         environment = strategy.cluster_environment
         assert environment is not None
@@ -133,13 +121,8 @@ class ScriptLauncher(Launcher):
         processes = self._strategy.num_processes
         command, folder = sweeps.command_for_rank()
         sweeps.before_starting_ranks()
-        os.environ.update(
-            MASTER_ADDR=address,
-            MASTER_PORT=str(port),
-            NODE_RANK=str(node),
-            LOCAL_RANK="0",
-            WORLD_SIZE=str(processes * self._strategy.num_nodes),
-        )
+        os.environ.update(MASTER_ADDR=address, MASTER_PORT=str(port))
+        os.environ.update(NODE_RANK=str(node), LOCAL_RANK="0", WORLD_SIZE=str(processes * self._strategy.num_nodes))
         _share_cores(processes)
         started = {}
         for local_rank in range(1, processes):
@@ -149,14 +132,13 @@ class ScriptLauncher(Launcher):
         children.adopt(started, job.disconnect)
 
 
-def _end_with_cause(error: ProcessRaisedException, folder: Path) -> None:
-    """On Python 3.10 the rank's traceback lacks the note that names the rank and the step."""
-    if (folder / "cause").exists() and (cause := (folder / "cause").read_text()) not in str(error):
-        error.args = (f"{error}{cause}",)
+def _cause(folder: Path) -> str:
+    """What a failed rank has left in the folder, if anything."""
+    return (folder / "cause").read_text() if (folder / "cause").exists() else ""
 
 
 class SpawnLauncher(Launcher):
-    """Lightning's multiprocessing launcher, whose queue cannot carry large results: they come back in a file."""
+    """The launcher that spawns or forks the ranks. Results come back in a file, as Lightning's queue is too small."""
 
     def __init__(
         self, calls: CallState, run_here: RunHere, strategy: DDPStrategy, namespace: str, start_method: str
@@ -168,11 +150,12 @@ class SpawnLauncher(Launcher):
         self._lightnings: _MultiProcessingLauncher = lightnings(strategy, start_method)
 
     @override
-    def _launch(self, trainer: Trainer, call: _TrainerCall) -> object:
+    def _launch(self, trainer: Trainer, call: partial[object]) -> object:
         trainer.precision_plugin.convert_module(trainer.lightning_module)  # So that weights come back unrounded.
         with tempfile.TemporaryDirectory(prefix="dpx-") as name, self._around_ranks():
             folder = Path(name)
-            arguments = (trainer, call.function, call.args, call.kwargs, folder)
+            # In plain containers, where Lightning's launcher looks for the module.
+            arguments = (trainer, call.func, call.args, call.keywords, folder)
             if self.is_interactive_compatible:
                 end_compute_threads()
             try:
@@ -180,7 +163,8 @@ class SpawnLauncher(Launcher):
             except ProcessExitedException as error:
                 raise self._explain(error, folder) from None
             except ProcessRaisedException as error:
-                _end_with_cause(error, folder)
+                if _cause(folder) not in str(error):  # Python 3.10 has no notes, which name the rank and the step.
+                    error.args = (f"{error}{_cause(folder)}",)
                 raise
             returned = torch.load(folder / "result", "cpu", weights_only=False)
         result, self._calls.plan_from_ranks, self._calls.seeds = returned
@@ -193,8 +177,8 @@ class SpawnLauncher(Launcher):
     def _explain(self, error: ProcessExitedException, folder: Path) -> BaseException:
         if error.exit_code == children.TERMINATED:
             return SystemExit(children.TERMINATED)
-        if error.exit_code > 0 and (folder / "cause").exists() and (said := (folder / "cause").read_text()):
-            return RankFailedError(said)
+        if error.exit_code > 0 and _cause(folder):
+            return RankFailedError(_cause(folder))
         rank = self._strategy.node_rank * self._strategy.num_processes + error.error_index
         return RankFailedError(children.describe_exit(rank, error.exit_code))
 
@@ -232,7 +216,7 @@ class SpawnLauncher(Launcher):
         except find(trainer, "utilities.exceptions._TunerExitException"):
             result = tuner.Findings.of(trainer)
         except Exception as error:  # Lightning calls these hooks only in the parent, which has no trained state.
-            children.leave_last_words()
+            children.leave_cause()
             call_callbacks(trainer, "on_exception", error)
             raise
         if self._strategy.local_rank == 0:

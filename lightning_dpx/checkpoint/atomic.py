@@ -1,4 +1,4 @@
-"""Write a file so that a kill or a full disk leaves the old one or the new one, whole."""
+"""Write a file so that a kill or a full disk leaves the old one or the new one, complete."""
 
 import contextlib
 import os
@@ -22,7 +22,8 @@ def _host() -> str:
     return f"{derive_seed(socket.gethostname()):08x}"
 
 
-def clear_stale_files(folder: Path) -> None:
+def _clear_stale_files(folder: Path) -> None:
+    """Remove the temporary files of writers that were killed."""
     for path in folder.glob(".dpx-*.tmp"):
         if match := _TEMPORARY.fullmatch(path.name):
             with contextlib.suppress(OSError):
@@ -44,7 +45,7 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
     """Yield a temporary path beside ``path``, and rename it to ``path`` once it is safely on disk."""
     target = Path(path)
     target.parent.mkdir(parents=True, exist_ok=True)
-    clear_stale_files(target.parent)
+    _clear_stale_files(target.parent)
     temporary = target.with_name(f".dpx-{_host()}-{os.getpid()}-{secrets.token_hex(4)}.tmp")
     try:
         yield temporary

@@ -19,7 +19,7 @@ Checkpoint: TypeAlias = dict[str, Any]
 
 
 class Tensors(TypedDict, total=False):
-    """What a position needs beyond plain values."""
+    """The entry of a checkpoint that holds the tensors which a position needs."""
 
     metrics: dict[str, list[dict[str, Any]]]  # Each rank's state, by the metric's name.
     gradients: dict[str, Tensor]
@@ -65,6 +65,8 @@ class Position:
 
 @dataclass
 class Entry:
+    """What dpx adds to a checkpoint, in plain values. The names of the fields are the format's keys."""
+
     seed: int | None
     position: Position | None = None
     devices: int | None = None
@@ -114,7 +116,7 @@ def read_entry(checkpoint: Checkpoint) -> Entry:
 
 
 def _with_hooks_inferred(position: Position | None) -> Position | None:
-    """Version 1 and Lightning do not record which hooks have run. In doubt, an epoch's end hooks do not run twice."""
+    """Infer which hooks have run, which version 1 and Lightning do not record. In doubt, none runs twice."""
     if position is None or not position.batches:
         return position
     may_have_ended = position.phase == "settled" and not position.exhausted

@@ -39,7 +39,7 @@ def is_file(path: PathLike) -> bool:
 
 @contextmanager
 def writing(path: PathLike) -> Iterator[IO[bytes]]:
-    """A file, local or remote, that takes the place of ``path`` only once it is whole."""
+    """A file, local or remote, that takes the place of ``path`` only once it is complete."""
     filesystem, stripped = locate(path)
     if isinstance(filesystem, LocalFileSystem):
         with replacing(stripped) as temporary, temporary.open("wb") as file:
@@ -72,7 +72,7 @@ def find_damage(file: IO[bytes]) -> str | None:
 
 
 def damage_of(path: PathLike) -> str | None:
-    """A web server may not let us seek, and a plugin may give a path its own meaning, so these pass unchecked."""
+    """What is wrong with a checkpoint. A web server may not seek, and a plugin's path may be no file: these pass."""
     if os.fspath(path).startswith(("http://", "https://")) or not is_file(path):
         return None
     filesystem, stripped = locate(path)
@@ -88,6 +88,6 @@ def damaged(path: PathLike, cause: str) -> CheckpointError:
 
 
 def root_cause(error: BaseException) -> str:
-    """torch's writer wraps a failed write in an error of its own."""
+    """The cause of a failed write in words, without the error that torch's writer wraps it in."""
     cause = error.__context__ if isinstance(error.__context__, OSError) else error
     return f"{type(cause).__name__}: {cause}"

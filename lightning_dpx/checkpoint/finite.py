@@ -7,7 +7,7 @@ import torch
 from torch.nn.parameter import is_lazy
 
 
-def nonfinite_keys(state: Mapping[str, object]) -> set[str]:
+def _nonfinite_keys(state: Mapping[str, object]) -> set[str]:
     tensors = {key: value for key, value in state.items() if isinstance(value, torch.Tensor) and not is_lazy(value)}
     floats = {key: value for key, value in tensors.items() if value.is_floating_point()}
     dense = {key: value for key, value in floats.items() if value.layout == torch.strided}
@@ -15,16 +15,17 @@ def nonfinite_keys(state: Mapping[str, object]) -> set[str]:
 
 
 class FiniteGuard:
-    """While the weights are bad, a save may only add a file, and only such files may be replaced or removed."""
+    """Finds the weights that have diverged. While there are any, only files saved since may be replaced or removed."""
 
     def __init__(self, state: Mapping[str, Any]) -> None:
         # A mask may hold infinities by design. NaN never does.
-        self._by_design = {key for key in nonfinite_keys(state) if not state[key].isnan().any()}
+        self._by_design = {key for key in _nonfinite_keys(state) if not state[key].isnan().any()}
         self._bad_files: set[str] = set()
         self.bad_keys: set[str] = set()
 
     def inspect(self, state: Mapping[str, Any]) -> None:
-        self.bad_keys = {key for key in nonfinite_keys(state) if key not in self._by_design or state[key].isnan().any()}
+        keys = _nonfinite_keys(state)
+        self.bad_keys = {key for key in keys if key not in self._by_design or state[key].isnan().any()}
 
     def protects(self, path: str) -> bool:
         """Whether an existing file must be left as it is."""

@@ -123,8 +123,8 @@ def _choose(paths: list[str]) -> Choice:
                 warnings.append(f"Passing over the checkpoint {path}: its weights are not finite.")
     for progress, _, path in sorted(candidates, reverse=True):
         if read(path, verify=True):
-            for (is_whole, *other_progress), _, other in candidates:
-                if not is_whole and tuple(other_progress) > progress[1:]:
+            for (is_complete, *other_progress), _, other in candidates:
+                if not is_complete and tuple(other_progress) > progress[1:]:
                     warnings.append(f"Passing over the checkpoint {other}: a failure left its step half done.")
             return Choice(path, warnings)
     return Choice(None, warnings)

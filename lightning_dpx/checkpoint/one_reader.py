@@ -21,18 +21,19 @@ _VALID_SECONDS = 600  # A file can go bad without a change in its size or time.
 
 
 class Choice(NamedTuple):
+    """The chosen checkpoint, and the warnings about those that were passed over."""
+
     path: str | None
     warnings: list[str]
 
 
 def choose_once(folder: Path, paths: Sequence[str], choose: Callable[[], Choice]) -> Choice:
-    """Where the folder cannot be written or locked, each rank chooses for itself."""
+    """Call ``choose`` on the first rank to come, or on each where the folder cannot be written or locked."""
     answer = folder / _ANSWER
     choice = None
     with contextlib.suppress(OSError, NotImplementedError):
-        listing = derive_seed(
-            repr([(path, (stat := os.stat(path)).st_size, stat.st_mtime_ns) for path in sorted(paths)])
-        )
+        stats = {path: os.stat(path) for path in sorted(paths)}
+        listing = derive_seed(repr([(path, stat.st_size, stat.st_mtime_ns) for path, stat in stats.items()]))
         lock = FileLock(answer.with_suffix(".lock"))
         while choice is None and (choice := _read(answer, listing)) is None:
             with contextlib.suppress(Timeout), lock.acquire(timeout=0.5, poll_interval=0.25):

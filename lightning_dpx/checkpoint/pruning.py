@@ -46,7 +46,7 @@ def with_plain_keys(weights: Mapping[str, object], names: Collection[str]) -> Ma
 
 @torch.no_grad()
 def prune_again(module: nn.Module, state: Mapping[str, list[Tensor]]) -> None:
-    """Call once the optimizers are made: pruning reorders a layer's parameters."""
+    """Put the saved masks back. Call it once the optimizers are made: pruning reorders a layer's parameters."""
     for name in state.keys() - pruned_names(module):
         layer, attribute = _owner(module, name)
         original, mask, masked = state[name]

@@ -21,7 +21,7 @@ def read_switches(module: nn.Module) -> dict[str, bool]:
 
 
 def changed_switches(module: nn.Module, at_start: Mapping[str, bool]) -> dict[str, bool]:
-    """Only what the run has changed is saved, so a script that freezes other layers before it resumes has its way."""
+    """The switches that the run has changed. Only those are saved, so a script may freeze other layers and resume."""
     return {name: value for name, value in read_switches(module).items() if at_start.get(name) != value}
 
 

@@ -3,7 +3,7 @@
 import os
 import tempfile
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -74,17 +74,15 @@ def _read_state(path: PathLike) -> Mapping[str, Any]:
     if not isinstance(state, Mapping) or not all(isinstance(key, str) for key in state):
         raise CheckpointError(f"{path} holds a {type(loaded).__name__}. Pass a state_dict or a Lightning checkpoint.")
     if state and not any(isinstance(value, Tensor) for value in state.values()):
-        raise CheckpointError(
-            f"{path} has no tensors in {list(state)[:3]}. Pass a state_dict or a Lightning checkpoint."
-        )
+        raise CheckpointError(f"{path} has no tensors in {list(state)[:3]}. Pass a state_dict or a checkpoint.")
     if unread := [key for key, value in state.items() if isinstance(value, _Unread)]:
-        raise CheckpointError(
-            f"{path} holds objects that only its own code can rebuild, in {unread[:3]}. Use torch.load."
-        )
+        raise CheckpointError(f"{path} has objects in {unread[:3]} that only its code can rebuild. Use torch.load.")
     return state
 
 
 class _Unread(dict):
+    """Takes the place of an object whose class would have to run to load it."""
+
     def __init__(self, *args: object, **kwargs: object) -> None:
         pass
 
@@ -92,17 +90,13 @@ class _Unread(dict):
         pass
 
 
-def _is_wrapper(module: nn.Module, child: str) -> bool:
-    parallel = isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel)
-    return child == "_orig_mod" or (parallel and child == "module")
-
-
 def _plain_key(model: nn.Module, key: str) -> str:
     """``key`` of ``model``, without the names that wrappers add."""
     kept = []
     module = model
     for part in key.split("."):
-        if not _is_wrapper(module, part):
+        is_parallel = isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel)
+        if part != "_orig_mod" and not (is_parallel and part == "module"):
             kept.append(part)
         if (child := module._modules.get(part)) is not None:
             module = child
@@ -149,24 +143,22 @@ def load_weights(model: nn.Module, path: PathLike, *, strict: bool = True) -> nn
     Names that DataParallel, DistributedDataParallel or ``torch.compile`` put into the file's keys are matched against
     the model's own, so a real child that is called ``module`` keeps its name.
     """
-    own: dict[str, list[str]] = {}
-    for key in model.state_dict():
-        own.setdefault(_bare(key), []).append(key)
-    saved: dict[str, list[str]] = {}
     state = _read_state(path)
-    for key in state:
-        saved.setdefault(_bare(key), []).append(key)
+    own = _by_bare_key(model.state_dict())
     renamed = {}
-    for bare, keys in saved.items():
-        # Keys that differ only in such names, like "weight" and "module.weight", pair up by their length.
-        targets = sorted(own[bare], key=_depth) if len(own.get(bare, ())) == len(keys) else sorted(keys, key=_depth)
-        renamed.update({target: state[key] for target, key in zip(targets, sorted(keys, key=_depth))})
+    for bare, keys in _by_bare_key(state).items():
+        targets = own[bare] if len(own.get(bare, ())) == len(keys) else keys
+        renamed.update({target: state[key] for target, key in zip(targets, keys)})
     model.load_state_dict(renamed, strict=strict)
     return model
 
 
-def _bare(key: str) -> str:
-    return ".".join(part for part in key.split(".") if part not in _WRAPPER_NAMES)
+def _by_bare_key(keys: Iterable[str]) -> dict[str, list[str]]:
+    """Group keys that differ only in wrappers' names, like "weight" and "module.weight", in an order that pairs up."""
+    groups: dict[str, list[str]] = {}
+    for key in sorted(keys, key=_depth):
+        groups.setdefault(".".join(part for part in key.split(".") if part not in _WRAPPER_NAMES), []).append(key)
+    return groups
 
 
 def _depth(key: str) -> list[int]:

@@ -26,7 +26,7 @@ _CLEAN_UP = 8.0
 
 _children: dict[int, "subprocess.Popen[bytes]"] = {}
 _owner: int | None = None
-_last_words: str | None = None
+_failure: str | None = None
 _unwinding = threading.Event()
 cause_file: Path | None = None  # Where a spawned rank leaves the cause, for its parent to raise.
 connecting = threading.Event()  # While set, even a child that exits cleanly would be waited for in vain.
@@ -37,6 +37,7 @@ def is_child() -> bool:
 
 
 def die_with_parent() -> None:
+    """Make this process end when its parent does, or now if that has already ended."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if is_child():
@@ -70,24 +71,19 @@ def first_death() -> str | None:
 
 def set_outcome(failure: str | None) -> None:
     """Record how a run ended. A failure is repeated at exit, after the other ranks have had their say."""
-    global _last_words
-    _last_words = failure
+    global _failure
+    _failure = failure
     _unwinding.set() if failure else _unwinding.clear()
 
 
 def has_failed() -> bool:
-    return _last_words is not None
+    return _failure is not None
 
 
-def leave_last_words() -> None:
-    """For the parent of a spawned rank."""
-    if _last_words is not None:
-        _leave(_last_words)
-
-
-def _leave(cause: str) -> None:
-    if cause_file is not None:
-        with contextlib.suppress(OSError), cause_file.open("x") as file:  # The first rank's stands.
+def leave_cause(cause: str | None = None) -> None:
+    """Write down why a spawned rank has failed, for its parent. The first rank's cause stands."""
+    if cause_file is not None and (cause := cause or _failure):
+        with contextlib.suppress(OSError), cause_file.open("x") as file:
             file.write(cause)
 
 
@@ -121,19 +117,19 @@ def release(patience: float) -> str | None:
 def _at_exit(disconnect: Callable[[], None]) -> None:
     if _owner != os.getpid() or not _children:
         return
-    crashed = _last_words is not None or getattr(sys, "last_value", None) is not None
+    crashed = _failure is not None or getattr(sys, "last_value", None) is not None
     if not crashed:  # Children that still wait for this rank in a collective must see it go.
         disconnect()
     failure = release(3 if crashed else 3600)
-    if _last_words is not None:
-        print(f"dpx: {_last_words}", file=sys.stderr, flush=True)
+    if _failure is not None:
+        print(f"dpx: {_failure}", file=sys.stderr, flush=True)
     elif failure is not None and not crashed:
         end_job(failure)
 
 
 def ending_job_if_stuck() -> contextlib.AbstractContextManager[None]:
-    """For the clean-up after a failure, which a GPU in a lost collective could hold up for ever."""
-    return if_longer_than(_CLEAN_UP, lambda: end_job(_last_words or "a rank failed"))
+    """Limit the time of the clean-up after a failure, which a GPU in a lost collective could hold up for ever."""
+    return if_longer_than(_CLEAN_UP, lambda: end_job(_failure or "a rank failed"))
 
 
 def end_job(cause: str, *, speak: bool = True) -> NoReturn:
@@ -143,7 +139,7 @@ def end_job(cause: str, *, speak: bool = True) -> NoReturn:
         with contextlib.suppress(psutil.Error):
             worker.kill()
     sys.stdout.flush()
-    _leave(cause)
+    leave_cause(cause)
     if speak and cause_file is None:
         sys.stderr.write(f"\ndpx: {cause}\n")
         sys.stderr.flush()

@@ -10,7 +10,6 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from functools import partial
 from typing import Any
 
 import torch
@@ -21,10 +20,9 @@ from lightning_dpx.comm.processes import ProcessGroup
 from lightning_dpx.errors import ConfigurationError, RankFailedError, add_note
 from lightning_dpx.supervision import children
 from lightning_dpx.supervision.rendezvous import choose_interface, explaining_gloo, fresh_store
-from lightning_dpx.supervision.roll_call import checked_in, reporting_missing_ranks
+from lightning_dpx.supervision.roll_call import joined_store
 from lightning_dpx.supervision.watchdog import Watchdog
 
-_PREFIX = "dpx"
 _names = itertools.count()  # Every rank counts alike, so a number names the same part of the store on all of them.
 _groups: list[tuple["weakref.ref[object]", ProcessGroup]] = []  # Each strategy's, kept between its calls too.
 
@@ -65,14 +63,11 @@ def connect(backend: str, rank: int, size: int, device: torch.device, timeout: t
         return False
     _names = itertools.count()
     device_id = device if device.type == "cuda" else None
-    start = partial(dist.init_process_group, backend, timeout=timeout, world_size=size, rank=rank, device_id=device_id)
     children.connecting.set()
-    with reporting_missing_ranks(_PREFIX, rank, size):
-        shared = dist.PrefixStore(_PREFIX, next(dist.rendezvous("env://", rank, size, timeout=timeout))[0])
-        with checked_in(shared, rank), explaining_gloo():
-            store = fresh_store(shared, rank, size, timeout)
-            choose_interface(store, rank, size)
-            start(store=store)
+    with joined_store(rank, size, timeout) as shared, explaining_gloo():
+        store = fresh_store(shared, rank, size, timeout)
+        choose_interface(store, rank, size)
+        dist.init_process_group(backend, store=store, timeout=timeout, world_size=size, rank=rank, device_id=device_id)
     children.connecting.clear()
     atexit.register(_disconnect_cleanly)
     return True
@@ -80,7 +75,7 @@ def connect(backend: str, rank: int, size: int, device: torch.device, timeout: t
 
 def _next_store(*, own_client: bool = False) -> dist.Store:
     shared: Any = dist.distributed_c10d._get_default_store()
-    return dist.PrefixStore(f"{_PREFIX}/{next(_names)}", shared.clone() if own_client else shared)
+    return dist.PrefixStore(f"dpx/{next(_names)}", shared.clone() if own_client else shared)
 
 
 def new_group(owner: object, device: torch.device, timeout: timedelta) -> ProcessGroup:
@@ -129,7 +124,7 @@ def supervised(
         if is_orderly(error):
             raise
         watchdog.stop()
-        failure = _take_in(error, group, watchdog, step())
+        failure = _share_cause(error, group, watchdog, step())
         with children.ending_job_if_stuck():
             group.free_gpu()
         watchdog.keep_store_until_all_have_heard()
@@ -142,7 +137,7 @@ def supervised(
 
 @contextmanager
 def _leaving_together(group: ProcessGroup, is_orderly: Callable[[BaseException], bool]) -> Iterator[None]:
-    """The store ends with rank 0, and a watchdog that was still awake would take that for a fault."""
+    """End with a barrier. The store ends with rank 0, and a watchdog that was awake would take that for a fault."""
     try:
         yield
     except BaseException as error:
@@ -152,7 +147,7 @@ def _leaving_together(group: ProcessGroup, is_orderly: Callable[[BaseException],
     group.barrier("leaving the Trainer's call")
 
 
-def _take_in(error: BaseException, group: ProcessGroup, watchdog: Watchdog, step: int | None) -> RankFailedError | None:
+def _share_cause(error: BaseException, group: ProcessGroup, watchdog: Watchdog, step: int | None) -> Exception | None:
     """Learn why another rank has failed, and give the error that says so, or tell the others why this one has."""
     if isinstance(error, PeerLostError) or is_connection_error(error):
         group.broken = True

@@ -46,26 +46,23 @@ def fresh_store(shared: dist.Store, rank: int, size: int, timeout: timedelta) ->
     return store
 
 
-def _is_loopback(address: str) -> bool:
-    return ipaddress.ip_address(address).is_loopback
-
-
 def _own_address_towards(host: str) -> str | None:
-    """None if that is over loopback, or there is no route. Connecting a datagram socket sends nothing."""
+    """The address from which this host reaches another. None over loopback, or without a route."""
     try:
         family, kind, _, _, target = socket.getaddrinfo(host, 9, type=socket.SOCK_DGRAM)[0]
         with socket.socket(family, kind) as probe:
-            probe.connect(target)
+            probe.connect(target)  # A datagram socket sends nothing for this.
             address: str = probe.getsockname()[0]
     except OSError:
         return None
-    return None if _is_loopback(address) else address
+    return None if ipaddress.ip_address(address).is_loopback else address
 
 
 def choose_interface(store: dist.Store, rank: int, size: int) -> None:
-    """gloo offers the address of the host name, which Debian and Ubuntu make 127.0.1.1. No other node can reach that.
+    """Pick gloo's network interface on a host whose name is a loopback address, as under Debian and Ubuntu.
 
-    Such a host takes the interface that leads to the first node, and the first node the one that leads to the last.
+    gloo would offer that address, which no other node can reach. Such a host takes the interface that leads to the
+    first node, and the first node the one that leads to the last.
     """
     towards_first = _own_address_towards(os.environ["MASTER_ADDR"])
     if rank == size - 1:
@@ -81,6 +78,7 @@ def choose_interface(store: dist.Store, rank: int, size: int) -> None:
 
 @contextlib.contextmanager
 def explaining_gloo() -> Iterator[None]:
+    """Turn a failure of gloo to connect into an error that lists this host's interfaces."""
     try:
         yield
     except RuntimeError as error:

@@ -1,9 +1,10 @@
-"""Who is stuck, when the ranks have long waited for each other. Each rank leaves a status, and one reads them."""
+"""Find the stuck rank when the ranks have long waited for each other. Each leaves a status, and one reads them."""
 
 import json
 import sys
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from torch.distributed import Store
@@ -13,6 +14,8 @@ _MOST_STACKS = 4
 
 
 class Status(NamedTuple):
+    """Where a rank is, as it tells the others."""
+
     exchanges: int  # That the rank has completed.
     step: int | None  # None at start-up.
     waits: bool  # For other ranks.
@@ -23,33 +26,35 @@ def name_ranks(ranks: list[int]) -> str:
     return f"rank {', '.join(map(str, ranks[:_MOST_NAMED]))}{more}" if ranks else "a rank"
 
 
+@dataclass
 class StallWatch:
-    def __init__(self, store: Store, rank: int, size: int, timeout: float, stack: Callable[[], str]) -> None:
-        self._store = store
-        self._rank = rank
-        self._size = size
-        self._timeout = timeout
-        self._first_report = min(120.0, timeout / 2)
-        self._stack = stack
-        self._published: Status | None = None
-        self._waiting_since: float | None = None
-        self._exchanges = -1
-        self._reports = 0  # That have been due since the last exchange.
+    """One rank's part in timing a stall, reporting it once, and ending the job."""
+
+    _store: Store
+    _rank: int
+    _size: int
+    _timeout: float
+    _stack: Callable[[], str]
+    _published: Status | None = None
+    _waiting_since: float | None = None
+    _exchanges: int = -1
+    _reports: int = 0  # That have been due since the last exchange.
 
     def look(self, status: Status, quiet: float) -> str | None:
         """Call now and then while no exchange has completed for ``quiet`` seconds. Gives the reason to end the job."""
         now = time.monotonic()
+        first_report = min(120.0, self._timeout / 2)
         if status.exchanges != self._exchanges:
             self._exchanges = status.exchanges
             self._waiting_since = now - quiet
             self._reports = 0
         self._waiting_since = (self._waiting_since or now) if status.waits else None
-        if quiet >= self._first_report / 4 and status != self._published:
+        if quiet >= first_report / 4 and status != self._published:
             self._published = status
             self._store.set(f"status/{self._rank}", json.dumps([*status, self._stack()]))
 
         waited = 0 if self._waiting_since is None else now - self._waiting_since
-        if waited <= (self._timeout * self._reports or self._first_report):
+        if waited <= (self._timeout * self._reports or first_report):
             return None
         self._reports += 1
         is_reporter = self._store.add(f"reporter/{status.exchanges}/{self._reports}", 1) == 1
@@ -67,7 +72,7 @@ class StallWatch:
         return (status, stack) if abs(status.exchanges - self._exchanges) <= 1 else None
 
     def _describe(self, waited: float) -> str | None:
-        """None while a rank is still starting up."""
+        """The report of the stall, or None while a rank is still starting up."""
         answers = {rank: answer for rank in range(self._size) if (answer := self._read(rank))}
         waiting = {rank for rank, (status, _) in answers.items() if status.waits}
         # If all wait, it is for each other.

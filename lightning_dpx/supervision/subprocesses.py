@@ -21,7 +21,7 @@ T = TypeVar("T")
 
 
 def on_processes(function: Callable[[], T], processes: int) -> list[T]:
-    """Each process finds itself a rank of a one-node job, as under Lightning's launcher."""
+    """Call ``function`` in new processes, each a rank of a one-node job, and return the results by rank."""
     if dist.is_initialized():
         raise DPXError("This starts processes of its own, so call it before a Trainer with dpx_ddp or ddp has run.")
     with socket.socket() as probe:

@@ -36,19 +36,19 @@ class Command:
         return cls(None if spec is None else spec.name, sys.argv[0], sys.argv[1:])
 
     @property
-    def is_a_launchers(self) -> bool:
+    def is_launcher_worker(self) -> bool:
         return (self.module or "").startswith(_LAUNCHERS_WORKERS)
 
 
 def travel_with_hydra_jobs() -> None:
-    """Launchers such as joblib and submitit run a job in a new process, to which they send Hydra's singletons.
+    """Put the command that the user typed among Hydra's singletons.
 
-    With this one among them, that process imports this package, and learns the command that the user typed.
+    Launchers such as joblib and submitit send those to a job's new process, which so imports this package too.
     """
     from hydra.core.singleton import Singleton
 
     instances: dict[type, Any] = Singleton._instances
-    if not (command := Command.of_this_process()).is_a_launchers:
+    if not (command := Command.of_this_process()).is_launcher_worker:
         instances.setdefault(Command, command)
 
 
@@ -65,39 +65,30 @@ def current_job() -> str | None:
     return f"{hydra.runtime.output_dir} {hydra.job.num}"
 
 
-@dataclass(frozen=True)
-class _JobWithRanks:
-    """The sweep's job that this process has started ranks for, with the settings from before them."""
-
-    name: str
-    environment: dict[str, str | None]
-    threads: int
-
-
-_job_with_ranks: _JobWithRanks | None = None
+# The sweep's job that this process has started ranks for, with the environment and thread count from before them.
+_job_with_ranks: tuple[str, dict[str, str | None], int] | None = None
 
 
 def before_starting_ranks() -> None:
     global _job_with_ranks
     if (name := current_job()) is not None:
-        environment = {variable: os.environ.get(variable) for variable in _LAUNCH_VARIABLES}
-        _job_with_ranks = _JobWithRanks(name, environment, torch.get_num_threads())
+        _job_with_ranks = name, {each: os.environ.get(each) for each in _LAUNCH_VARIABLES}, torch.get_num_threads()
 
 
 def leave_finished_job() -> None:
     """Once the sweep has moved on, let the last job's ranks end, and undo what starting them has set."""
     global _job_with_ranks
-    finished = _job_with_ranks
-    if finished is None or finished.name == current_job():
+    if _job_with_ranks is None or _job_with_ranks[0] == current_job():
         return
+    _, environment, threads = _job_with_ranks
     _job_with_ranks = None
     job.disconnect()
     failure = children.release(3 if children.has_failed() else 3600)
     if failure and not children.has_failed():
         warn(f"In the sweep's previous job, {failure}.")
     children.set_outcome(None)
-    restore_environment(finished.environment)
-    torch.set_num_threads(finished.threads)
+    restore_environment(environment)
+    torch.set_num_threads(threads)
 
 
 def quoted(text: str) -> str:
@@ -119,7 +110,7 @@ def _users_command() -> Command:
     from hydra.core.singleton import Singleton
 
     command = Command.of_this_process()
-    if not command.is_a_launchers:
+    if not command.is_launcher_worker:
         return command
     instances: dict[type, Any] = Singleton._instances
     if Command not in instances:
@@ -127,8 +118,7 @@ def _users_command() -> Command:
             f"dpx_ddp starts the script again for each rank, and this process is Hydra's launcher ({command.module}), "
             "which does not know the script. Put `import lightning_dpx` at the top of the script, or use dpx_ddp_spawn."
         )
-    typed: Command = instances[Command]
-    return typed
+    return instances[Command]
 
 
 def command_for_rank() -> tuple[list[str], str | None]:

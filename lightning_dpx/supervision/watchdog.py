@@ -29,6 +29,8 @@ _WAITING_FILES = (os.path.join("torch", "distributed", ""), os.path.join("torch"
 
 
 class Watchdog:
+    """The thread that watches one Trainer call on one rank, and passes the cause of a failure between the ranks."""
+
     def __init__(self, store: Store, group: ControlGroup, stall_timeout: float, step: Callable[[], int | None]) -> None:
         """``step`` gives None at start-up."""
         self._store = store

@@ -27,7 +27,7 @@ class Faulty(Net):
         super().__init__(nn.BatchNorm1d(6))
         self.fault, self.in_backward, self.reads_loss = fault, in_backward, reads_loss
 
-    def meet_fault(self, *_):
+    def meet_fault(self):
         Path("faulted").touch()
         self.fault()
 
@@ -35,8 +35,10 @@ class Faulty(Net):
         x = batch[0].clone().requires_grad_()
         if self.global_step == 2:
             nccl.patience = 1
-            if self.global_rank == 1:
-                x.register_hook(self.meet_fault) if self.in_backward else self.meet_fault()
+            if self.in_backward:  # Under the global view, all ranks must have the same hooks.
+                x.register_hook(lambda _: self.meet_fault() if os.environ["LOCAL_RANK"] == "1" else None)
+            elif self.global_rank == 1:
+                self.meet_fault()
         loss = super().loss([x, batch[1]])
         if self.reads_loss:
             loss.item()

@@ -14,12 +14,12 @@ def widest_float(device: torch.device) -> torch.dtype:
 
 
 def as_current(device: torch.device) -> AbstractContextManager[object]:
-    """In here, ``.cuda()`` and ``device="cuda"`` mean this device."""
+    """A context in which ``.cuda()`` and ``device="cuda"`` mean this device."""
     return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
 
 
 def as_scalar(number: Tensor | float, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """A float is put on the device, and a tensor stays where it is. Neither waits for a GPU."""
+    """A number as a scalar tensor, without a wait for a GPU. A float goes to the device, and a tensor stays."""
     if isinstance(number, Tensor):
         return number.detach().reshape(()).to(dtype)
     return torch.full((), number, dtype=dtype, device=device)
@@ -37,7 +37,7 @@ def to_device(values: object, device: torch.device) -> Any:
 
 
 class HostCopy:
-    """Numbers and tensors on their way to the host. From a GPU they come without blocking, and behind one event."""
+    """A copy of numbers and tensors to the host. From a GPU it does not block, and ends with one event."""
 
     def __init__(self, scalars: Sequence[Tensor | float | None], collections: Sequence[object] = ()) -> None:
         self._gpu: torch.device | None = None
@@ -78,7 +78,7 @@ class HostCopy:
         return self.event is None
 
     def wait(self) -> list[Any]:
-        """The scalars."""
+        """Wait for the copy, and return the scalars."""
         if self.event is not None:
             self.event.synchronize()
         return self.values()[0]

@@ -99,7 +99,7 @@ def say(text: str, file: TextIO | None = None) -> None:
 
 
 class Notes:
-    """What a run has to say about itself. Each topic is said once, by one rank, and kept for the plan."""
+    """The notes and warnings of a run. Each topic is said once, by one rank, and kept for the plan."""
 
     def __init__(self, *, speaks: bool) -> None:
         self._speaks = speaks

@@ -36,6 +36,7 @@ class _Watcher(MetaPathFinder):
 
 
 def when_imported(name: str, action: Callable[[], object]) -> None:
+    """Call ``action`` once the module is imported, which may be now."""
     if sys.modules.get(name) is not None:
         action()
     else:

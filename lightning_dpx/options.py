@@ -6,36 +6,51 @@ import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, fields
 from numbers import Integral, Real
-from typing import Any, Literal, TypeVar
+from types import NoneType
+from typing import Any, Literal, TypeVar, get_args, get_origin
 
 from lightning_dpx.errors import ConfigurationError, UnknownOptionError
 
 F = TypeVar("F", bound=Callable[..., None])
 
-_CHOICES: dict[str, tuple[str | None, ...]] = {
-    "view": ("auto", "global", "slice"),
-    "batch_size_is": ("global", "per_device"),
-    "lr_scaling": ("none", "linear", "sqrt"),
-    "batch_norm": ("global", "per_device"),
-    "stream_is": ("auto", "whole", "sharded"),
-    "grad_compression": (None, "bf16", "fp16"),
-    "on_nonfinite": ("warn", "skip", "error"),
-}
-# Option name: its smallest value, and what else it may be.
-_COUNTS: dict[str, tuple[int, tuple[str | None, ...]]] = {
-    "base_batch_size": (1, (None,)),
-    "lr_warmup_steps": (0, ()),
-    "micro_batch_size": (1, (None, "auto")),
-    "seed": (0, (None,)),
-    "num_workers": (0, (None, "auto")),
-}
-MAX_WORKERS = 1024
+# The smallest value of each option that may be an integer.
+_LEAST = {"base_batch_size": 1, "lr_warmup_steps": 0, "micro_batch_size": 1, "seed": 0, "num_workers": 0}
+_MOST_WORKERS = 1024
 _FOR_SLICES = ("batch_size_is", "micro_batch_size", "batch_norm", "deal_batches")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """Everything that a user can set. docs/reference.md gives the meaning of each field."""
+    """Everything that a user can set.
+
+    Args:
+        view: What a step sees. "global" is the global batch, as on one device, and "slice" is each device's own rows.
+            "auto" takes the first, unless there is a reason for slices, which the plan then gives.
+        batch_size_is: "global" takes the loader's size for the global batch. "per_device" multiplies it by the device
+            count, as stock DDP does.
+        lr_scaling: "linear" multiplies every rate by k, and "sqrt" by its root, where k is the global batch times
+            accumulate_grad_batches over base_batch_size. "none" keeps the rates.
+        base_batch_size: The batch that the rate was tuned for. A scaling rule needs it.
+        lr_warmup_steps: The optimizer steps over which the scaling's factor moves from 1 to its full value.
+        micro_batch_size: Run each batch in pieces of this size, on slices. "auto" halves them when memory runs out.
+        loss_weight: On slices, a function from a batch to its loss's denominator, or "sum" for a summed loss. None
+            reads the denominator from the loss's graph.
+        batch_norm: "global" takes statistics over the global batch, at two collectives a layer. "per_device" is
+            faster, and not the same run.
+        seed: Decides the order of the samples and all draws. None takes it from seed_everything, or else draws one.
+            A checkpoint's seed comes first.
+        stream_is: Whether each rank's iterable dataset gives all samples ("whole") or only its own ("sharded").
+            "auto" finds out.
+        num_workers: The loader workers of each process. None keeps the loader's, and "auto" measures.
+        pin_memory: Whether loaders pin their batches, on CUDA. None keeps the loader's setting.
+        fuse_optimizer: Use the fused kernel of Adam and AdamW, where neither fused nor foreach is set.
+        shard_optimizer: Split the optimizer's state over the ranks. It needs dpx_ddp.
+        grad_compression: Round gradients to "bf16" or "fp16" for the exchange, which is lossy. It needs dpx_ddp.
+        stall_timeout: The seconds that ranks wait for a stuck one before the job ends.
+        on_nonfinite: What a NaN or infinite loss does: "warn", "skip" the step on all ranks, or "error".
+        deal_batches: In validation and test, give each device batches of its own where they are smaller than the
+            device count.
+    """
 
     batch_size_is: Literal["global", "per_device"] = "global"
     lr_scaling: Literal["none", "linear", "sqrt"] = "none"
@@ -57,21 +72,12 @@ class Options:
     view: Literal["auto", "global", "slice"] = "auto"
 
     def __post_init__(self) -> None:
-        for name, choices in _CHOICES.items():
-            self._require(name, getattr(self, name) in choices, "one of " + ", ".join(map(repr, choices)))
-        for name, (least, others) in _COUNTS.items():
-            value = getattr(self, name)
-            is_count = isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= least
-            wanted = " or ".join([f"a whole number of at least {least}", *map(repr, others)])
-            self._require(name, is_count or value in others, wanted)
-            if is_count:  # NumPy's integers would not survive a checkpoint loaded with weights_only=True.
-                object.__setattr__(self, name, int(value))
-        for name in ("fuse_optimizer", "shard_optimizer", "deal_batches"):
-            self._require(name, isinstance(getattr(self, name), bool), "True or False")
-        self._require("pin_memory", isinstance(self.pin_memory, bool | None), "True, False or None")
+        for option in fields(self):
+            if option.name not in ("loss_weight", "stall_timeout"):
+                self._check_type(option.name, _constants(option.type))
         self._require("seed", self.seed is None or self.seed < 2**32, "a number below 2**32")
-        has_few_workers = not isinstance(self.num_workers, int) or self.num_workers <= MAX_WORKERS
-        self._require("num_workers", has_few_workers, f"at most {MAX_WORKERS}")
+        has_few_workers = not isinstance(self.num_workers, int) or self.num_workers <= _MOST_WORKERS
+        self._require("num_workers", has_few_workers, f"at most {_MOST_WORKERS}")
         self._require(
             "loss_weight",
             callable(self.loss_weight) or self.loss_weight in (None, "sum"),
@@ -81,7 +87,11 @@ class Options:
         self._require("stall_timeout", is_number and 0 < self.stall_timeout < math.inf, "a number of seconds above 0")
         self._require("stall_timeout", self.stall_timeout <= 10**9, "at most 10**9 seconds")
         self._check_scaling()
-        self._check_view()
+        for name, value in self.for_slices().items() if self.view == "global" else ():
+            raise ConfigurationError(
+                f'view="global" shows the step the global batch at once, and {name}={value!r} rules that out. Leave '
+                "one of them out."
+            )
 
     @classmethod
     def names(cls) -> list[str]:
@@ -90,6 +100,17 @@ class Options:
     def _require(self, name: str, holds: bool, wanted: str) -> None:
         if not holds:
             raise ConfigurationError(f"{name}={getattr(self, name)!r} is not valid. Pass {wanted}.")
+
+    def _check_type(self, name: str, constants: tuple[object, ...]) -> None:
+        value = getattr(self, name)
+        wanted = list(map(repr, constants))
+        if name in _LEAST:
+            wanted.insert(0, f"a whole number of at least {_LEAST[name]}")
+            if isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= _LEAST[name]:
+                object.__setattr__(self, name, int(value))  # A checkpoint with NumPy's would not load weights_only.
+                return
+        is_listed = any(isinstance(value, type(each)) and value == each for each in constants)
+        self._require(name, is_listed, " or ".join(wanted))
 
     def _check_scaling(self) -> None:
         if self.lr_scaling != "none" and self.base_batch_size is None:
@@ -107,12 +128,22 @@ class Options:
         """The options that are set, and that rule out the global view."""
         return {name: value for name in _FOR_SLICES if (value := getattr(self, name)) != getattr(Options, name)}
 
-    def _check_view(self) -> None:
-        for name, value in self.for_slices().items() if self.view == "global" else ():
-            raise ConfigurationError(
-                f'view="global" shows the step one whole global batch, and {name}={value!r} rules that out. Leave one '
-                "of them out."
-            )
+
+def _constants(annotation: object) -> tuple[object, ...]:
+    """The values that a type annotation lists one by one."""
+    if annotation is bool:
+        return True, False
+    if annotation is NoneType:
+        return (None,)
+    if get_origin(annotation) is Literal:
+        return get_args(annotation)
+    return tuple(value for member in get_args(annotation) for value in _constants(member))
+
+
+def with_options(docstring: str | None) -> str:
+    """A strategy class's docstring, followed by the description of the options."""
+    _, _, arguments = (inspect.getdoc(Options) or "").partition("\n")
+    return f"{inspect.cleandoc(docstring or '')}\n{arguments}"
 
 
 def takes_options(function: F) -> F:
@@ -132,6 +163,7 @@ def nearest(name: str, known: Iterable[str]) -> str:
 
 
 def reject_unknown(given: Iterable[str], also_known: Iterable[str]) -> None:
+    """Refuse a keyword argument that is no option, and suggest the nearest one."""
     known = [*Options.names(), *also_known]
     for name in given:
         if name not in known:

@@ -1,4 +1,4 @@
-"""Replace a method on one object for the length of a run. No class is ever changed."""
+"""Replace a method or an attribute on one object for a while, and leave its class as it is."""
 
 import operator
 from collections.abc import Callable, Iterator, Mapping
@@ -7,7 +7,7 @@ from functools import partial
 
 
 class Override:
-    """Stands in for a bound method. Copies and pickles of its owner get the plain method back."""
+    """A replacement for a bound method. Copies and pickles of its owner get the plain method back."""
 
     def __init__(self, owner: object, name: str, replacement: Callable[..., object]) -> None:
         self.__wrapped__ = getattr(owner, name)
@@ -32,7 +32,7 @@ class Override:
 
 
 def _call_method(owner: object, name: str, /, *args: object, **kwargs: object) -> object:
-    """By name, since pickle cannot find a method whose name starts with two underscores."""
+    """Call a method by name, since pickle cannot find one whose name starts with two underscores."""
     return getattr(type(owner), name)(owner, *args, **kwargs)
 
 
@@ -52,19 +52,12 @@ def attributes_set(owner: object, values: Mapping[str, object]) -> Iterator[None
 
 
 class Patches(ExitStack):
-    """Overrides and other clean-up, undone in reverse order on ``close``."""
+    """A stack of overrides and other clean-up, which ``close`` undoes in reverse order."""
 
     def wrap(self, owner: object, name: str, replacement: Callable[..., object]) -> None:
         """Make ``owner.name(...)`` call ``replacement(original, ...)``."""
         override = vars(owner)[name] = Override(owner, name, replacement)
         self.callback(override.remove)
-
-    def before(self, owner: object, name: str, action: Callable[[], object]) -> None:
-        def replacement(original: Callable[..., object], *args: object, **kwargs: object) -> object:
-            action()
-            return original(*args, **kwargs)
-
-        self.wrap(owner, name, replacement)
 
     def after(self, owner: object, name: str, action: Callable[[], object]) -> None:
         def replacement(original: Callable[..., object], *args: object, **kwargs: object) -> object:

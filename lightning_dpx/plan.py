@@ -9,7 +9,7 @@ Verdict = Literal["sliced", "sharded", "dealt", "undecided"]
 
 @dataclass(frozen=True, kw_only=True)
 class LoaderPlan:
-    """What becomes of one loader. A size is None where the loader does not tell it in advance."""
+    """The decisions for one loader. A size is None where the loader does not tell it in advance."""
 
     name: str
     verdict: Verdict
@@ -39,7 +39,10 @@ class LoaderPlan:
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
-    """``str(plan)`` is what rank 0 prints at the start, and ``plan.to_dict()`` is ready for JSON."""
+    """Everything that a strategy decided for one call.
+
+    ``str(plan)`` is what rank 0 prints at the start, and ``plan.to_dict()`` is ready for JSON.
+    """
 
     strategy: str
     accelerator: str
@@ -107,7 +110,7 @@ class Plan:
 
 
 def describe_slices(slices: tuple[int, ...], cut: str = "") -> str:
-    """(16, 16, 16, 16) is "4 x 16", and (4, 3, 3) is "1 x 4 + 2 x 3". Then come ``cut``, and any idle devices."""
+    """The sizes in short, such as "1 x 4 + 2 x 3" for (4, 3, 3). Then come ``cut``, and any idle devices."""
     busy = [size for size in slices if size]
     text = " + ".join(f"{len(list(run))} x {size}" for size, run in groupby(busy)) + cut
     idle = len(slices) - len(busy)

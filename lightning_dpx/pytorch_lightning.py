@@ -7,27 +7,26 @@ from pytorch_lightning.plugins import TorchCheckpointIO
 from pytorch_lightning.strategies import DDPStrategy, ParallelStrategy, StrategyRegistry
 
 from lightning_dpx.adapter.writers import AtomicWrites
+from lightning_dpx.options import with_options
 from lightning_dpx.strategies.ddp import DistributedRun
 from lightning_dpx.strategies.dp import ThreadedRun
-from lightning_dpx.strategies.registry import register
+from lightning_dpx.strategies.factory import register
 
 __all__ = ["DPXDDPStrategy", "DPXDataParallelStrategy"]
 
 
 class AtomicCheckpointIO(AtomicWrites, TorchCheckpointIO):
-    """Writes beside the target, flushes and renames."""
+    """The default checkpoint writer, which writes beside the target, flushes and renames."""
 
 
 class DPXDDPStrategy(DistributedRun, DDPStrategy):
-    """One process a device, and the same run on any number of them. It takes ``DDPStrategy``'s arguments too."""
-
+    __doc__ = with_options(DistributedRun.__doc__)
     namespace = "pytorch_lightning"
     atomic_io = AtomicCheckpointIO
 
 
 class DPXDataParallelStrategy(ThreadedRun, ParallelStrategy):
-    """One process with a thread a device, and the same run as ``DPXDDPStrategy``."""
-
+    __doc__ = with_options(ThreadedRun.__doc__)
     namespace = "pytorch_lightning"
     atomic_io = AtomicCheckpointIO
 

@@ -1,4 +1,4 @@
-"""Lightning refuses every parallel strategy on a Mac with a GPU. There is only one such GPU, and ours run on one."""
+"""Allow our strategies on a Mac's one GPU, where Lightning refuses every parallel strategy."""
 
 from collections.abc import Callable
 from functools import wraps

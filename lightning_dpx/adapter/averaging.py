@@ -15,7 +15,10 @@ if TYPE_CHECKING:
 
 
 class ValidationWeights:
-    """Lightning's ``WeightAveraging`` can be asked to swap back. A swap by the user's own hooks can only be seen."""
+    """Tracks which weights are in the model during validation, so that checkpoints hold the trained ones.
+
+    Lightning's ``WeightAveraging`` can be asked to swap back. A swap by the user's own hooks can only be seen.
+    """
 
     def __init__(self, module: LightningModule, hooks: UserHooks) -> None:
         self._module = module

@@ -25,13 +25,13 @@ def unsaved_state(trainer: Trainer) -> dict[str, object]:
     return state
 
 
-def mend(trainer: Trainer) -> None:
+def fix_spike_detection(trainer: Trainer) -> None:
     """Call before the callbacks' states are loaded."""
     for detection in callbacks_of(trainer, "SpikeDetection"):
         vars(detection).setdefault("running", detection.running_mean)  # Its load_state_dict misspells this name.
 
 
-def take_up(trainer: Trainer, patches: Patches) -> None:
+def restore_unsaved_state(trainer: Trainer, patches: Patches) -> None:
     """Call before ``on_fit_start``, where a finder would search again and Lightning would lose the position."""
     state = trainer._checkpoint_connector._loaded_checkpoint.get(TENSORS_KEY, {}).get("callbacks", {})
     for pruning in callbacks_of(trainer, "ModelPruning"):
@@ -50,8 +50,10 @@ def take_up(trainer: Trainer, patches: Patches) -> None:
 
 
 def tie_lottery_tickets(trainer: Trainer) -> None:
-    """Call once the model is pruned again. Where the ticket is on the model's device, Lightning's reset has made the
-    two one tensor, which training then changed."""
+    """Make each pruned weight one tensor with its lottery ticket. Call it once the model is pruned again.
+
+    Lightning's reset does that where the ticket is on the model's device, and training then changes both.
+    """
     for pruning in callbacks_of(trainer, "ModelPruning"):
         for layer in (pruning._original_layers or {}).values():
             for index, name in layer["names"]:
@@ -62,7 +64,7 @@ def tie_lottery_tickets(trainer: Trainer) -> None:
 
 
 def will_step_without_backward(trainer: Trainer) -> bool:
-    """SWA's BatchNorm epoch ends with an optimizer step on whatever gradients the epoch before it has left."""
+    """Whether SWA's BatchNorm epoch is due, which ends with an optimizer step on the gradients left before it."""
     return any(
         averaging._model_contains_batch_norm and trainer.current_epoch >= averaging.swa_end
         for averaging in callbacks_of(trainer, "StochasticWeightAveraging")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import torch
@@ -18,6 +19,7 @@ from lightning_dpx.adapter.steps import Steps
 from lightning_dpx.data.sliced_loader import UserBatch
 
 if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
     from lightning.pytorch.trainer.connectors.checkpoint_connector import _CheckpointConnector
     from lightning.pytorch.trainer.connectors.data_connector import _DataConnector
     from lightning.pytorch.trainer.connectors.logger_connector import _LoggerConnector
@@ -31,7 +33,7 @@ class DataConnector(SwappedIn, _DataConnector):
 
     @override
     def _prepare_dataloader(self, dataloader: object, shuffle: bool, mode: object) -> object:
-        """Lightning would inject a DistributedSampler here, and rebuild the loader through its constructor."""
+        """Keep the loader, which Lightning would rebuild through its constructor with a DistributedSampler."""
         return dataloader
 
 
@@ -92,3 +94,10 @@ class LoggerConnector(SwappedIn, _LoggerConnector):
     def on_epoch_end(self) -> None:
         self.steps.agree_on_epoch("the end of an epoch's hooks")
         super().on_epoch_end()
+
+
+def swap_connectors(trainer: Trainer, swap: Callable[[object, type[SwappedIn]], None]) -> None:
+    """Give the Trainer's connectors our classes."""
+    swap(trainer._logger_connector, LoggerConnector)
+    swap(trainer._checkpoint_connector, CheckpointConnector)
+    swap(trainer._data_connector, DataConnector)

@@ -1,4 +1,4 @@
-"""Batches too small to slice are dealt out whole: each device runs one of every round, and all learn the results."""
+"""Deal out batches that are too small to slice: each device runs one of every round, and all learn the results."""
 
 from __future__ import annotations
 
@@ -41,6 +41,8 @@ _MOST_BYTES = 2**26
 
 @dataclass
 class DealtBatch:
+    """A batch that one device runs alone, and what it has given there."""
+
     loaded: GlobalBatch
     batch_idx: int
     dataloader_idx: int
@@ -85,13 +87,13 @@ class DealingLoop(Protocol):
 
 
 def index_for_hooks(loop: DealingLoop, dataloader_idx: int) -> int | None:
-    """Hooks get the loader's index only where there are several."""
+    """The loader's index as hooks get it: only where there are several."""
     return dataloader_idx if loop.num_dataloaders > 1 else None
 
 
 @dataclass(eq=False)
 class Dealer:
-    """Stands in for a loop's own step. The transfer, the batch hooks and the step run only where the batch is."""
+    """Runs dealt batches in the place of a loop's step. The transfer, hooks and step run only where the batch is."""
 
     _trainer: Trainer
     _parallelism: Parallelism
@@ -129,7 +131,7 @@ class Dealer:
         self._run_round(loop)
         batches = self._waiting
         checksum = hash(tuple(batch.loaded.checksum for batch in batches))
-        report = (self._signals.flags(), checksum, self._rounds_to_go_alone(), self._outcomes)
+        report = (self._signals.flags(), checksum, self._rounds_until_exchange(), self._outcomes)
         self._waiting = []
         self._outcomes = []
         reports = self._parallelism.group.exchange(f"sharing dealt {loop.stage_name} batches", report)
@@ -148,8 +150,8 @@ class Dealer:
             loop.record_dealt(batch, by_index[batch.batch_idx])
         self._signals.stop_if_asked()
 
-    def _rounds_to_go_alone(self) -> int:
-        """Ranks that met after every round would each time wait for the slowest batch."""
+    def _rounds_until_exchange(self) -> int:
+        """How many rounds to run before the next exchange, at which the ranks wait for the slowest."""
         processes = self._parallelism.group.size
         if processes == 1:
             return 1
@@ -186,13 +188,13 @@ class Dealer:
         return Rank(SoloGroup(), rank.device, rank.module, apart=True, forward=forward)
 
     def _run_side_by_side(self, loop: DealingLoop, batches: list[DealtBatch]) -> None:
-        """One on each of this process's first devices."""
+        """Run one batch on each of this process's first devices."""
         parallelism = self._parallelism
         parallelism.before_step()
         for rank, batch in zip(parallelism.ranks, batches):
             self._start_batch(loop, rank, batch)
         with self._around_steps(f"{loop.stage_name}_step", has_threads=len(batches) > 1, seed=batches[0].seed):
-            parallelism.run(lambda index: self._step(loop, parallelism.ranks[index], batches[index : index + 1]))
+            parallelism.run(lambda index: self._step(loop, index, batches))
         for index, rank in enumerate(parallelism.ranks[1:], 1):
             rank.forward = Forward(range(batches[index].loaded.size if index < len(batches) else 0))
         parallelism.after_step([])
@@ -212,7 +214,7 @@ class Dealer:
 
     @contextmanager
     def _around_steps(self, hook: str, *, has_threads: bool, seed: int) -> Iterator[None]:
-        """Threads share the host's generators and the default dtype."""
+        """Set what threads share: the host's generators and the default dtype."""
         device = self._parallelism.home.device
         seed_host(derive_seed(seed, 0))
         with ExitStack() as stack:
@@ -224,15 +226,15 @@ class Dealer:
                 stack.enter_context(warning_of_draws(self._parallelism, hook, device))
             yield
 
-    def _step(self, loop: DealingLoop, rank: Rank, own: list[DealtBatch]) -> None:
-        """``own`` is the rank's batch, if it has one."""
-        hook = f"{loop.stage_name}_step"
-        for batch in own:
-            seed_device(derive_seed(batch.seed, 0), rank.device)
-            for_hooks = loop._build_kwargs(batch.on_device, batch.batch_idx, batch.index_for_hooks)
-            arguments = loop._build_step_args_from_hook_kwargs(for_hooks, hook)
-            with acting_as(self._alone(rank, batch)):
-                batch.output = self._framework.call_step(rank.module, hook, *arguments)
+    def _step(self, loop: DealingLoop, index: int, batches: list[DealtBatch]) -> None:
+        if index >= len(batches):
+            return
+        rank, batch, hook = self._parallelism.ranks[index], batches[index], f"{loop.stage_name}_step"
+        seed_device(derive_seed(batch.seed, 0), rank.device)
+        for_hooks = loop._build_kwargs(batch.on_device, batch.batch_idx, batch.index_for_hooks)
+        arguments = loop._build_step_args_from_hook_kwargs(for_hooks, hook)
+        with acting_as(self._alone(rank, batch)):
+            batch.output = self._framework.call_step(rank.module, hook, *arguments)
 
     def _end_batch(self, loop: DealingLoop, batch: DealtBatch) -> None:
         home = self._parallelism.home

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import torch
@@ -19,42 +19,31 @@ from lightning_dpx.call_seeds import Seeds
 from lightning_dpx.checkpoint.entry import Entry, Tensors
 from lightning_dpx.checkpoint.pruning import pruned_names, pruning_state
 from lightning_dpx.comm.group import SAVING, Group
+from lightning_dpx.parallel.base import Parallelism
 
 if TYPE_CHECKING:
-    from lightning.pytorch import LightningModule, Trainer
+    from lightning.pytorch import Trainer
 
 
+@dataclass(eq=False)
 class FitEntry:
-    """It outlives its fit: a checkpoint that is saved after a later test still holds the fit's position."""
+    """The source of a fit's entry in checkpoints. It outlives the fit, for a save after a later test."""
 
-    def __init__(
-        self,
-        trainer: Trainer,
-        module: LightningModule,
-        *,
-        progress: Progress,
-        resume: Resume,
-        loaders: Loaders,
-        optimizers: Optimizers,
-        seeds: Seeds,
-        devices: int,
-        selectors: Selectors,
-    ) -> None:
-        self._selectors = selectors
-        self.optimizers = optimizers
-        self._trainer = trainer
-        self._module = module
-        self._progress = progress
-        self._resume = resume
-        self._loaders = loaders
-        self._seeds = seeds
-        self._devices = devices
+    _trainer: Trainer
+    _parallelism: Parallelism
+    _progress: Progress
+    _resume: Resume
+    _loaders: Loaders
+    optimizers: Optimizers
+    _seeds: Seeds
+    _selectors: Selectors
 
     def gather(self, group: Group) -> tuple[Entry, Tensors]:
-        """All ranks call this, and rank 0's result is whole."""
+        """Collect the entry and its tensors. All ranks call this, and only rank 0's result is complete."""
         progress = self._progress
         seeds = self._seeds
-        pruning = pruning_state(self._module, pruned_names(self._module) - progress.pruned_at_start)
+        module = self._parallelism.module
+        pruning = pruning_state(module, pruned_names(module) - progress.pruned_at_start)
         if (saved := self._resume.saved) is not None:  # Saved again before it has been taken up.
             entry = replace(saved.entry, seed=seeds.base, call_seed=seeds.call, position=progress.position)
             return entry, {**saved.tensors, "pruning": pruning}
@@ -63,22 +52,17 @@ class FitEntry:
 
         values = progress.running_values()
         states = {name: state for name, state in values.metrics.states().items() if name not in values.spent}
-        if values.metrics.are_alike and group.rank != 0:
+        if values.metrics.are_replicated and group.rank != 0:
             states = {}
-        lacks_metrics = group.broken and bool(states) and not values.metrics.are_alike
-        bookmarks = self._own_bookmarks(group)
-        by_rank = (
-            [({} if lacks_metrics else states, bookmarks)]
-            if group.broken
-            else group.gather_to_first(SAVING, (states, bookmarks))
-        )
-        all_states = [own for own, _ in by_rank]
-        all_bookmarks = [own for _, own in by_rank]
-        names = sorted({name for own in all_states for name in own})
-        by_loader = [list(column) for column in zip(*all_bookmarks)]
+        lacks_metrics = group.broken and bool(states) and not values.metrics.are_replicated
+        own = {} if lacks_metrics else states, self._own_bookmarks(group)
+        by_rank = [own] if group.broken else group.gather_to_first(SAVING, own)
+        all_states = [theirs for theirs, _ in by_rank]
+        names = sorted(set().union(*all_states))
+        by_loader = [list(column) for column in zip(*(bookmarks for _, bookmarks in by_rank))]
         unused = self.optimizers.unused_gradients()
         tensors: Tensors = {
-            "metrics": {name: [own[name] for own in all_states if name in own] for name in names},
+            "metrics": {name: [each[name] for each in all_states if name in each] for name in names},
             "gradients": unused,
             "used_gradients": {name: value for name, value in self._used_gradients().items() if name not in unused},
             "bookmarks": by_loader if any(map(any, by_loader)) else [],
@@ -97,7 +81,7 @@ class FitEntry:
             whole=not (progress.has_failed and (progress.is_half_done or lacks_streams)),
             should_stop=bool(self._trainer.should_stop),
             switches=progress.switches,
-            devices=self._devices,
+            devices=self._parallelism.layout.devices,
             loaders=[sliced.record() for sliced in loaders],
             optimizer_steps=list(self.optimizers.steps),
             epoch_logs=[_plain(running) for running in values.logs],
@@ -108,7 +92,7 @@ class FitEntry:
         return entry, tensors
 
     def _own_bookmarks(self, group: Group) -> list[dict[str, object] | None]:
-        """Ranks that slice one stream all stand at the same place in it, so rank 0 speaks for them."""
+        """This rank's place in each stream. Ranks that slice one stream share a place, which rank 0 saves."""
         return [
             bookmark.to_dict() if bookmark and (sliced.verdict == "sharded" or group.rank == 0) else None
             for sliced, bookmark in zip(self._loaders.training, self._progress.bookmarks)
@@ -116,10 +100,10 @@ class FitEntry:
 
     def _used_gradients(self) -> dict[str, Tensor]:
         """Gradients that an optimizer has stepped with, where nothing may clear them before the next step."""
-        is_manual = not self._module.automatic_optimization and not self._progress.has_failed
+        is_manual = not self._parallelism.module.automatic_optimization and not self._progress.has_failed
         if not (is_manual or callbacks.will_step_without_backward(self._trainer)):
             return {}
-        parameters = self._module.named_parameters()
+        parameters = self._parallelism.module.named_parameters()
         return {name: each.grad.to("cpu", copy=True) for name, each in parameters if each.grad is not None}
 
 

@@ -110,7 +110,7 @@ class LightningFramework:
         return 1e-4 if device.type == "cpu" else 1e-2  # GPUs may multiply in TensorFloat-32.
 
     def start_scaler(self, device: torch.device) -> None:
-        """The gradient scaler starts lazily, which threads would race for."""
+        """Start the gradient scaler now. It starts lazily, which threads would race for."""
         self.prepare_loss(torch.zeros((), device=device), with_hooks=False)
 
     def prepare_loss(self, loss: Tensor, *, with_hooks: bool) -> Tensor:
@@ -125,7 +125,7 @@ class LightningFramework:
         self._precision.backward(loss, own, request.optimizer, *request.args, **request.kwargs)
 
     def after_backward(self, loss: Tensor | None, request: BackwardRequest) -> None:
-        """Hooks and the gradient scaler must see a backward on every rank, also on one that had no loss of its own."""
+        """Show hooks and the gradient scaler a backward, also on a rank that had no loss of its own."""
         if loss is not None:
             if not self._has_called_before_backward:
                 self.prepare_loss(loss / request.accumulation, with_hooks=True)

@@ -1,4 +1,4 @@
-"""After a run, one rank may score the model with a one-device Trainer.
+"""Keep torchmetrics from syncing where it must not, as when one rank scores the model with a one-device Trainer.
 
 The ranks stay connected between Trainer calls, and torchmetrics syncs whenever torch has a process group. It would
 wait for ranks that are not taking part. Under the global view it would count each row once a rank.
@@ -11,14 +11,14 @@ from torch import Tensor
 from torchmetrics.utilities.distributed import gather_all_tensors
 
 from lightning_dpx.comm.rank import current_rank
-from lightning_dpx.sync.metrics import is_whole
+from lightning_dpx.sync.metrics import is_replicated
 
 
 def _has_all_it_needs() -> bool:
-    """Whether the metric that is being computed has the whole state, or is in a Trainer with one device."""
+    """Whether the metric that is being computed has the state of all ranks, or is in a Trainer with one device."""
     frame = inspect.currentframe()
     while frame is not None:
-        if frame.f_code.co_name == "_sync_dist" and is_whole(frame.f_locals["self"]):
+        if frame.f_code.co_name == "_sync_dist" and is_replicated(frame.f_locals["self"]):
             return True
         if frame.f_code.co_name == "_call_and_handle_interrupt":  # Every Trainer call goes through it.
             return bool(frame.f_locals["trainer"].world_size == 1)

@@ -8,7 +8,6 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from lightning_dpx.adapter import versions
 from lightning_dpx.errors import ConfigurationError
 
 if TYPE_CHECKING:
@@ -34,14 +33,14 @@ def find(where: str | Trainer, name: str) -> Any:
 
 
 def all_callbacks(trainer: Trainer) -> list[Callback]:
-    """Lightning's connectors set this attribute, so the Trainer's class does not declare it."""
+    """The Trainer's callbacks, an attribute that its class does not declare."""
     return vars(trainer)["callbacks"]
 
 
 def callbacks_of(trainer: Trainer, *names: str) -> list[Any]:
-    """The Trainer's callbacks that are instances of these classes of Lightning's."""
-    classes = (versions.callback_class(namespace_of(trainer), name) for name in names)
-    known = tuple(cls for cls in classes if cls is not None)
+    """The Trainer's callbacks of these classes of Lightning's. An older version may lack one."""
+    classes = importlib.import_module(f"{namespace_of(trainer)}.callbacks")
+    known = tuple(getattr(classes, name) for name in names if hasattr(classes, name))
     return [callback for callback in all_callbacks(trainer) if isinstance(callback, known)]
 
 
@@ -51,5 +50,5 @@ def is_orderly_exit(error: BaseException) -> bool:
 
 
 def set_hyperparameter(trainer: Trainer, name: str, value: object) -> None:
-    """On the module, its hparams or the datamodule: wherever Lightning's Tuner would find it."""
+    """Set a value on the module, its hparams or the datamodule: wherever Lightning's Tuner would find it."""
     find(trainer, "utilities.parsing.lightning_setattr")(trainer.lightning_module, name, value)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeVar
 
 from torch import Tensor
@@ -16,7 +17,7 @@ from lightning_dpx.comm.group import Group
 from lightning_dpx.comm.processes import ProcessGroup
 from lightning_dpx.optim.fusing import Fusing
 from lightning_dpx.optim.scaling import ScaledRates, factor_at, full_factor
-from lightning_dpx.optim.sharding import is_sharded, load_whole_state, parameters_of, shard, whole_state
+from lightning_dpx.optim.sharding import is_sharded, load_unsharded_state, parameters_of, shard, unsharded_state
 from lightning_dpx.parallel.base import Parallelism
 
 if TYPE_CHECKING:
@@ -25,16 +26,20 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 
+@dataclass(eq=False)
 class Optimizers:
-    def __init__(self, trainer: Trainer, parallelism: Parallelism, loaders: Loaders) -> None:
+    """Applies the options to the Trainer's optimizers, and knows which of them have yet to use a backward."""
+
+    _trainer: Trainer
+    _parallelism: Parallelism
+    _loaders: Loaders
+
+    def __post_init__(self) -> None:
         self.fusing = Fusing()
         self.steps: list[int] = []  # Of each optimizer, for the warm-up.
         self.base_lr: tuple[float, ...] = ()
         self.has_pending_gradients = False  # A backward has run since the last optimizer step.
-        self._trainer = trainer
-        self._parallelism = parallelism
-        self._options = parallelism.options
-        self._loaders = loaders
+        self._options = self._parallelism.options
         self._rates: ScaledRates | None = None  # Of the step under way.
         self._unstepped: list[Optimizer] = []  # Those that have not used that backward yet.
 
@@ -68,8 +73,7 @@ class Optimizers:
     # Scaled rates
 
     def full_factor(self) -> float:
-        if self._options.lr_scaling == "none":
-            return 1.0
+        """The factor for the rates, once any warm-up is over."""
         return full_factor(self._options, self._loaders.global_batch_size, self._trainer.accumulate_grad_batches)
 
     @contextmanager
@@ -92,7 +96,7 @@ class Optimizers:
     # Steps
 
     def step(self, optimizer: Optimizer, closure: Callable[[], T], step: Callable[[Callable[[], T]], T]) -> T:
-        """``step`` is Lightning's, and takes the closure."""
+        """Run ``step``, which is Lightning's and takes the closure, with complete gradients and scaled rates."""
         rates = self._rates = self._rates_of(optimizer)
 
         def completed() -> T:
@@ -126,7 +130,7 @@ class Optimizers:
     # Checkpoints
 
     def unused_gradients(self) -> dict[str, Tensor]:
-        """Those that an optimizer has yet to use, by name. All ranks call this."""
+        """The gradients that an optimizer has yet to use, by name. All ranks call this."""
         parallelism = self._parallelism
         if not self._unstepped or parallelism.group.broken:
             return {}
@@ -143,12 +147,12 @@ class Optimizers:
             return self.fusing.as_written(optimizer, optimizer.state_dict())
         if group.broken:
             return {}
-        return self.fusing.as_written(optimizer, whole_state(optimizer, group))
+        return self.fusing.as_written(optimizer, unsharded_state(optimizer, group))
 
     def load(self, states: Sequence[StateDict]) -> None:
         for optimizer, state in zip(self._trainer.optimizers, states):
             if is_sharded(optimizer):
-                load_whole_state(optimizer, state)
+                load_unsharded_state(optimizer, state)
             else:
                 optimizer.load_state_dict(state)
         self._fuse()

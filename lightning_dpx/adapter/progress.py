@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class RunningValues:
-    """Of the epoch, at one moment."""
+    """The epoch's logs and metrics at one moment."""
 
     logs: list[RunningValue]
     callback_metrics: dict[str, Tensor]
@@ -45,30 +45,28 @@ class _Restart:
     buffers: BufferSnapshot | None = None
 
 
+@dataclass(eq=False)
 class Progress:
-    def __init__(
-        self, trainer: Trainer, *, loaders: Loaders, logs: Logs, metrics: Metrics, optimizers: Optimizers
-    ) -> None:
-        self._trainer = trainer
-        self._loop = trainer.fit_loop.epoch_loop
-        self._loaders = loaders
-        self._logs = logs
-        self._metrics = metrics
-        self._optimizers = optimizers
-        self.position = Position(
-            epoch=trainer.current_epoch,
-            total_batches=self._loop.batch_progress.total.completed,
-            logged_steps=self._loop._batches_that_stepped,
-        )
+    """A fit's position, kept up to date by its loops, and the way back to a resumable one after a failure."""
+
+    _trainer: Trainer
+    _loaders: Loaders
+    _logs: Logs
+    _metrics: Metrics
+    _optimizers: Optimizers
+
+    def __post_init__(self) -> None:
+        self._loop = self._trainer.fit_loop.epoch_loop
+        self.position = self._start_of_epoch()
         self.bookmarks: list[Bookmark | None] = []  # Of the position, for each loader.
         self.switches: dict[str, bool] = {}  # That the run has changed.
         self.pruned_at_start: set[str] = set()
         self.has_failed = False
         self.is_half_done = False  # An update or a group of hooks is under way, which a failure could not take back.
         self._switches_at_start: dict[str, bool] = {}
-        self._fetched: Sequence[GlobalBatch | None] = ()  # For the step under way, from each loader.
+        self.fetched: Sequence[GlobalBatch | None] = ()  # For the step under way, from each loader.
         self._frozen: RunningValues | None = None  # Set while the live values are not those of the position.
-        self._last_whole: _Restart | None = None
+        self._restart: _Restart | None = None
         self._saves_on_failure = False
 
     def set_up(self) -> None:
@@ -89,28 +87,28 @@ class Progress:
         self._logs.rows_seen[True] = 0
         self.note_switches()
 
+    def _start_of_epoch(self) -> Position:
+        batches = self._loop.batch_progress.total.completed
+        steps = self._loop._batches_that_stepped
+        return Position(epoch=self._trainer.current_epoch, total_batches=batches, logged_steps=steps)
+
     def start_at_first_batch(self) -> None:
-        self.position = Position(
-            epoch=self._trainer.current_epoch,
-            cursors=(Cursor(),) * len(self._loaders.training),
-            total_batches=self._loop.batch_progress.total.completed,
-            logged_steps=self._loop._batches_that_stepped,
-            loaded_in_epoch=int(self._trainer.fit_loop._last_train_dl_reload_epoch),
-            started=True,
-        )
+        cursors = (Cursor(),) * len(self._loaders.training)
+        loaded_in = int(self._trainer.fit_loop._last_train_dl_reload_epoch)
+        self.position = replace(self._start_of_epoch(), cursors=cursors, loaded_in_epoch=loaded_in, started=True)
         self._mark_between_passes()
 
     def _mark_between_passes(self) -> None:
         self.bookmarks = [sliced.between_passes() for sliced in self._loaders.training]
 
     def exhaust(self) -> None:
-        """The epoch has no more batches."""
+        """Note that the epoch has no more batches."""
         self.position = replace(self.position, exhausted=True)
         self._mark_between_passes()
 
     @contextmanager
     def ending_epoch(self) -> Iterator[None]:
-        """Lightning also ends an epoch that max_steps or should_stop cut short. A resume goes on with that epoch."""
+        """Mark the hooks at an epoch's end. If max_steps or should_stop has cut it short, a resume goes on with it."""
         if not self.position.exhausted:
             self.freeze()
         with self.changing():
@@ -133,17 +131,14 @@ class Progress:
     def before_batch(self) -> None:
         if self._optimizers.has_pending_gradients:
             return
-        self._last_whole = _Restart(self.position, self.bookmarks)
+        self._restart = _Restart(self.position, self.bookmarks)
         if self._saves_on_failure:
-            self._last_whole.values = self._read_values()
-            self._last_whole.buffers = BufferSnapshot(self._trainer.lightning_module)
-
-    def note_fetched(self, batches: Sequence[GlobalBatch | None]) -> None:
-        self._fetched = batches
+            self._restart.values = self._read_values()
+            self._restart.buffers = BufferSnapshot(self._trainer.lightning_module)
 
     def stepped(self, *, is_last: bool) -> None:
-        fetched = self._fetched or [sliced.last_batch for sliced in self._loaders.training]  # Then the step has.
-        self._fetched = ()
+        fetched = self.fetched or [sliced.last_batch for sliced in self._loaders.training]  # Or by the step.
+        self.fetched = ()
         cursors = (old if batch is None else batch.cursor for old, batch in zip(self.position.cursors, fetched))
         self.position = replace(
             self.position,
@@ -156,7 +151,7 @@ class Progress:
         if is_last:
             self.exhaust()
         if not self._optimizers.has_pending_gradients:
-            self._last_whole = None
+            self._restart = None
 
     def reach(self, phase: Phase) -> None:
         self.position = replace(self.position, phase=phase, logged_steps=self._loop._batches_that_stepped)
@@ -164,6 +159,7 @@ class Progress:
     # Running values
 
     def freeze(self) -> None:
+        """Keep the present running values for checkpoints, until ``thaw``."""
         self._frozen = self._read_values()
 
     def thaw(self) -> None:
@@ -180,10 +176,8 @@ class Progress:
         if is_ending:
             spent |= self._logs.metrics_to_be_reset(training=True)
         has_new_step_values = self.position.phase == "stepped" and trainer.training
-        if has_new_step_values and logging._first_loop_iter is not None:
-            callback_metrics = trainer.callback_metrics
-        else:
-            callback_metrics = logging._callback_metrics
+        updates = has_new_step_values and logging._first_loop_iter is not None
+        callback_metrics = trainer.callback_metrics if updates else logging._callback_metrics
         logs = [] if is_ending else self._logs.running()
         return RunningValues(logs, dict(callback_metrics), self._metrics.snapshot(), spent)
 
@@ -191,7 +185,7 @@ class Progress:
 
     def begin_change(self) -> None:
         """Call before an update or a group of hooks: from here on, there is no way back."""
-        self._last_whole = None
+        self._restart = None
         self.is_half_done = True
 
     def end_change(self) -> None:
@@ -204,11 +198,10 @@ class Progress:
         self.end_change()
 
     def roll_back(self, *, has_all_ranks: bool, has_trained_weights: bool) -> None:
-        """After a failure, a checkpoint holds the last whole optimizer step, or says that it does not."""
+        """After a failure, a checkpoint holds the last complete optimizer step, or says that it does not."""
         self.has_failed = True
         self.is_half_done |= not has_trained_weights
-        restart = self._last_whole
-        if restart is None:
+        if (restart := self._restart) is None:
             gradients_are_safe = self._trainer.validating and has_all_ranks
             self.is_half_done |= self._optimizers.has_pending_gradients and not gradients_are_safe
             return

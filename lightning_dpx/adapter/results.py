@@ -35,7 +35,7 @@ class RunningValue(NamedTuple):
 
 
 def evaluation_loop(trainer: Trainer) -> _EvaluationLoop:
-    """The one that the Trainer's call uses."""
+    """The evaluation loop that the Trainer's call uses."""
     if trainer.state.fn == "fit":
         return trainer.fit_loop.epoch_loop.val_loop
     return trainer.test_loop if trainer.state.fn == "test" else trainer.validate_loop
@@ -131,7 +131,7 @@ class Logs:
         return flags
 
     def compute_epoch_metrics(self) -> None:
-        """On all ranks, now. Left to a progress bar, rank 0 would sync them alone."""
+        """Compute the logged metrics on all ranks. Left to a progress bar, rank 0 would sync them alone."""
         if self._parallelism.group.size == 1:
             return
         for _, result in self.results[self._trainer.training].valid_items():
@@ -143,9 +143,8 @@ class Logs:
     def apply(self, values: Sequence[Reduced]) -> None:
         device = self._parallelism.home.device
         for key, number, batch_size, is_double, states in values:
-            tensor = None
-            if number is not None:
-                tensor = as_scalar(number, widest_float(device) if is_double else torch.float32, device)
+            dtype = widest_float(device) if is_double else torch.float32
+            tensor = None if number is None else as_scalar(number, dtype, device)
             if key.metric is None:
                 assert tensor is not None
                 self._log(key, tensor, batch_size)

@@ -1,4 +1,4 @@
-"""Take up a saved position.
+"""Resume a fit from its saved position.
 
 Lightning's restart logic guesses the moment of a save from its counters, and often wrongly. Here it is switched off:
 the counters are rewritten from the position, and whatever was still due at the save is done before the next batch.
@@ -10,7 +10,7 @@ import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
@@ -38,35 +38,30 @@ if TYPE_CHECKING:
     from lightning.pytorch.loops.fetchers import _DataFetcher
 
 
-@dataclass(frozen=True)
-class SavedFit:
+class SavedFit(NamedTuple):
+    """Our part of a checkpoint."""
+
     entry: Entry
     tensors: Tensors
 
 
+@dataclass(eq=False)
 class Resume:
-    def __init__(
-        self,
-        trainer: Trainer,
-        *,
-        parallelism: Parallelism,
-        progress: Progress,
-        loaders: Loaders,
-        logs: Logs,
-        metrics: Metrics,
-        optimizers: Optimizers,
-    ) -> None:
-        self.saved: SavedFit | None = None  # Until its epoch has been entered.
-        self._trainer = trainer
-        self._fit_loop = trainer.fit_loop
-        self._epoch_loop = trainer.fit_loop.epoch_loop
-        self._parallelism = parallelism
-        self._notes = parallelism.notes
-        self._progress = progress
-        self._loaders = loaders
-        self._logs = logs
-        self._metrics = metrics
-        self._optimizers = optimizers
+    """Restores a fit in three stages: when its checkpoint is loaded, when it starts, and when its epoch does."""
+
+    _trainer: Trainer
+    _parallelism: Parallelism
+    _progress: Progress
+    _loaders: Loaders
+    _logs: Logs
+    _metrics: Metrics
+    _optimizers: Optimizers
+    saved: SavedFit | None = None  # Until its epoch has been entered.
+
+    def __post_init__(self) -> None:
+        self._fit_loop = self._trainer.fit_loop
+        self._epoch_loop = self._fit_loop.epoch_loop
+        self._notes = self._parallelism.notes
 
     def load(self, checkpoint: Checkpoint) -> None:
         """Call once Lightning has restored its loops, and the optimizers are made."""
@@ -151,11 +146,9 @@ class Resume:
         """
         trainer = self._trainer
         module = self._parallelism.module
-        if self.saved is None or not self._progress.position.started:
-            yield
-            return
         hooked = [callback for callback in all_callbacks(trainer) if overrides(callback, "on_train_epoch_start")]
-        if not (hooked or overrides(module, "on_train_epoch_start")):
+        has_hooks = hooked or overrides(module, "on_train_epoch_start")
+        if self.saved is None or not self._progress.position.started or not has_hooks:
             yield
             return
         weights = {
@@ -180,14 +173,14 @@ class Resume:
             group["lr"] = rate
 
     def restore_running_values(self, saved: SavedFit) -> None:
-        """Metrics and gradients, both of which can outlast an epoch."""
+        """Restore metrics and gradients, both of which can outlast an epoch."""
         unused = saved.tensors.get("gradients", {})
         for name, gradient in (saved.tensors.get("used_gradients", {}) | unused).items():
             parameter = self._parallelism.module.get_parameter(name)
             parameter.grad = gradient.to(parameter)
         if unused:
             self._optimizers.note_backward()
-        self._metrics.resume(saved.tensors.get("metrics", {}), self._parallelism.metrics_group, self._notes)
+        self._metrics.resume(saved.tensors.get("metrics", {}), self._parallelism.group, self._notes)
         if not saved.entry.has_metrics:
             self._notes.warn(
                 "lost metrics",
@@ -233,7 +226,7 @@ class Resume:
         self._progress.position = replace(position, batches=batches, cursors=tuple(cursors), ended="nothing")
 
     def _cursor_after(self, batches: int, length: int | None) -> Cursor:
-        """For a checkpoint that has only the number of batches."""
+        """A loader's place, for a checkpoint that has only the number of batches."""
         combined = self._fit_loop._combined_loader
         if length and combined is not None and combined._mode == "max_size_cycle":
             return Cursor(*divmod(batches, length), None)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from contextlib import nullcontext
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from lightning_dpx.adapter.fit_entry import FitEntry
@@ -26,14 +27,17 @@ if TYPE_CHECKING:
 _PATIENCE = 20.0
 
 
+@dataclass(eq=False)
 class Saver:
-    def __init__(self, trainer: Trainer, group: Group, seeds: Seeds, fit: FitEntry | None) -> None:
-        """``fit`` is of the strategy's latest fit, which may be this call."""
+    """Writes and removes checkpoints from rank 0, with our entry in them, and protects the last finite one."""
+
+    _trainer: Trainer
+    _group: Group
+    _seeds: Seeds
+    _fit: FitEntry | None  # Of the strategy's latest fit, which may be this call.
+
+    def __post_init__(self) -> None:
         self.guard = FiniteGuard({})
-        self._trainer = trainer
-        self._group = group
-        self._seeds = seeds
-        self._fit = fit
         self._last_written: str | None = None  # On rank 0.
         self._to_save_again: dict[str, object] | None = None  # Paths and storage options, while a validation ends.
 
@@ -88,7 +92,7 @@ class Saver:
             ) from failure
 
     def _meet(self) -> None:
-        """Ranks in a collective of the user's own never answer, and no watchdog runs between Trainer calls."""
+        """Wait for all ranks, and say so if that is slow: no watchdog runs between Trainer calls."""
         message = f"dpx: rank 0 is waiting for the other ranks to save. {remedy_for([SAVING])}"
         reminds = self._group.rank == 0 and self._group.size > 1
         with if_longer_than(_PATIENCE, lambda: say(message, sys.stderr)) if reminds else nullcontext():
@@ -102,9 +106,8 @@ class Saver:
             warn(f"Not writing {path}: a rank failed while gradients were exchanged, which has spoiled the weights.")
             return
         if self.guard.protects(path):
-            problem = (
-                f"The weights {sorted(self.guard.bad_keys)[:3]} are not finite at step {self._trainer.global_step}"
-            )
+            names = sorted(self.guard.bad_keys)[:3]
+            problem = f"The weights {names} are not finite at step {self._trainer.global_step}"
             if exists(path):
                 warn(f"{problem}: {path} is left as it is.")
                 return
@@ -114,7 +117,7 @@ class Saver:
         self._last_written = path
 
     def remove(self, path: str) -> None:
-        """Lightning removes the previous checkpoint right after a save, whose write may be under way or have failed."""
+        """Remove an older checkpoint, once the write that replaces it has succeeded."""
         if self._to_save_again:
             self._to_save_again.pop(path, None)
         if self._group.rank != 0 or self.guard.protects(path):

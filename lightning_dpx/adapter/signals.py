@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from lightning_dpx.adapter.averaging import ValidationWeights
@@ -20,15 +21,17 @@ if TYPE_CHECKING:
 TERMINATION_FILE = "sigterm.ckpt"
 
 
+@dataclass(eq=False)
 class Signals:
-    def __init__(self, trainer: Trainer, group: Group, validation_weights: ValidationWeights) -> None:
-        self._trainer = trainer
-        self._group = group
-        self._validation_weights = validation_weights
-        self._got_sigterm = False
-        self._requeue_signals = 0  # That this rank has got. Another rank may have got the same one earlier.
-        self._requeues = 0
-        self._agreed = 0  # Flags that all ranks know of.
+    """The requests to stop, requeue or terminate: those of this rank, and those that all ranks have agreed on."""
+
+    _trainer: Trainer
+    _group: Group
+    _validation_weights: ValidationWeights
+    _got_sigterm: bool = False
+    _requeue_signals: int = 0  # That this rank has got. Another rank may have got the same one earlier.
+    _requeues: int = 0
+    _agreed: int = 0  # Flags that all ranks know of.
 
     def on_sigterm(self, *_: object) -> None:
         self._got_sigterm = True
@@ -37,15 +40,9 @@ class Signals:
         self._requeue_signals += 1
 
     def flags(self) -> int:
-        """Those that this rank has raised."""
-        flags = 0
-        if self._got_sigterm:
-            flags |= TERMINATE
-        if self._trainer.should_stop:
-            flags |= STOP
-        if self._requeue_signals > self._requeues:
-            flags |= REQUEUE
-        return flags
+        """The flags that this rank has raised."""
+        wants_requeue = self._requeue_signals > self._requeues
+        return TERMINATE * self._got_sigterm | STOP * bool(self._trainer.should_stop) | REQUEUE * wants_requeue
 
     def obey(self, flags: int) -> None:
         """Take in the flags of all ranks."""

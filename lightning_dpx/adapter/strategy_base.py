@@ -28,7 +28,7 @@ _BUCKET_MEGABYTES = 10
 
 
 class AdaptedStrategy(ParallelStrategy):
-    """Its calls go through a launcher of ours, and its checkpoints through the atomic writer."""
+    """A Lightning strategy whose calls go through our launcher, and whose checkpoints through the atomic writer."""
 
     namespace: str
     atomic_io: type[CheckpointIO]
@@ -46,7 +46,7 @@ class AdaptedStrategy(ParallelStrategy):
     @property
     @override
     def checkpoint_io(self) -> CheckpointIO:
-        """Supplied lazily: an own plugin set at construction would collide with the user's."""
+        """The checkpoint plugin, supplied lazily: an own one set at construction would collide with the user's."""
         return with_atomic_writer(self, self.namespace, self.atomic_io)
 
     @checkpoint_io.setter
@@ -55,6 +55,8 @@ class AdaptedStrategy(ParallelStrategy):
 
 
 class AdaptedDDPStrategy(AdaptedStrategy, DDPStrategy):
+    """The same for ``DDPStrategy``, with access to the arguments that it keeps private."""
+
     @property
     def start_method(self) -> str:
         return self._start_method

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, cast
 
 import torch
 
+from lightning_dpx.adapter.class_swap import SwappedIn, swap_class
 from lightning_dpx.adapter.namespace import all_callbacks, callbacks_of, find, set_hyperparameter
 from lightning_dpx.adapter.steps import Steps
 from lightning_dpx.comm.group import Group
@@ -22,31 +23,24 @@ if TYPE_CHECKING:
     from lightning.pytorch.callbacks import BatchSizeFinder, LearningRateFinder
     from lightning.pytorch.tuner.lr_finder import _LRFinder
 
-_OUT_OF_MEMORY = "out of memory in a trial batch size"
+_OUT_OF_MEMORY = "out of memory while trying a batch size"
 
 
-class _Undistributed:
+class _Undistributed(SwappedIn):
     """The accelerator connector, as the batch-size finder wants to see it."""
 
     is_distributed = False
 
-    def __init__(self, connector: object) -> None:
-        self._connector = connector
-
-    def __getattr__(self, name: str) -> object:
-        return getattr(self._connector, name)
-
 
 def _as_on_one_device(check: Callable[..., None], trainer: Trainer, *args: object, **kwargs: object) -> None:
-    connector: object = trainer._accelerator_connector
-    if hasattr(trainer.strategy, "run_here"):  # It is one of ours.
-        connector = _Undistributed(connector)
-    with attributes_set(trainer, {"_accelerator_connector": connector}):
+    with Patches() as patches:
+        if hasattr(trainer.strategy, "run_here"):  # It is one of ours.
+            swap_class(trainer._accelerator_connector, _Undistributed, {}, patches)
         check(trainer, *args, **kwargs)
 
 
 def allow_batch_size_search(namespace: str) -> None:
-    """The Tuner refuses any DDPStrategy before the strategy is called. Its check stays as it is for the others."""
+    """Lift the Tuner's refusal of DDP for our strategies. It comes before the strategy is called."""
     names = vars(importlib.import_module(f"{namespace}.tuner.tuning"))
     check = names["_check_scale_batch_size_configuration"]
     if not isinstance(check, partial):
@@ -71,15 +65,15 @@ def _search(group: Group, steps: Steps, search: Callable[..., None], trainer: Tr
         patches.wrap(
             trainer._checkpoint_connector, "restore", lambda load, path: load(trainer.strategy.broadcast(path))
         )
-        patches.wrap(trainer._active_loop, "run", partial(_trial, group, steps))
+        patches.wrap(trainer._active_loop, "run", partial(_try_batch_size, group, steps))
         search(trainer, module)
 
 
-def _trial(group: Group, steps: Steps, run_loop: Callable[[], object]) -> object:
-    """A rank that runs out of memory says so in its next exchange, which the others meet wherever they are."""
+def _try_batch_size(group: Group, steps: Steps, run_loop: Callable[[], object]) -> object:
+    """Run a few steps. A rank that runs out of memory says so in its next exchange, which the others meet."""
     try:
         result = run_loop()
-        group.barrier("the end of a trial batch size")
+        group.barrier("the end of trying a batch size")
     except OutOfStepError as error:
         if _OUT_OF_MEMORY not in str(error):
             raise

@@ -6,9 +6,8 @@ Each function about Lightning asks the object in hand, so the two namespaces may
 from __future__ import annotations
 
 import dataclasses
-import importlib
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -40,12 +39,6 @@ def warn_if_torch_is_untested() -> None:
         )
 
 
-def callback_class(namespace: str, name: str) -> type[Any] | None:
-    """``WeightAveraging`` came in 2.6."""
-    found: type[Any] | None = getattr(importlib.import_module(f"{namespace}.callbacks"), name, None)
-    return found
-
-
 def end_restart(loop: _Loop) -> None:
     """Switch Lightning's own restart logic off. 2.4 has only the flag."""
     if hasattr(loop, "on_iteration_done"):
@@ -54,18 +47,18 @@ def end_restart(loop: _Loop) -> None:
 
 
 def set_count(tracker: _ReadyCompletedTracker, value: int) -> None:
-    """2.4 has no ``increment_by``."""
+    """Set all of a progress tracker's counts. 2.4 has no ``increment_by``."""
     for stage in dataclasses.fields(tracker):
         setattr(tracker, stage.name, value)
 
 
 def validates_by_the_clock(trainer: Trainer) -> bool:
-    """A ``val_check_interval`` in time came in 2.6."""
+    """Whether ``val_check_interval`` is a time, which came in 2.6."""
     return getattr(trainer, "_val_check_time_interval", None) is not None
 
 
 def has_stopped(stopping: EarlyStopping) -> bool:
-    """``stopping_reason`` came in 2.6. Before, a stop in the first epoch shows only in the count."""
+    """Whether it has ended the run. Before 2.6, a stop in the first epoch shows only in the count."""
     if hasattr(stopping, "stopping_reason"):
         return bool(stopping.stopping_reason.value)
     return stopping.stopped_epoch > 0 or stopping.wait_count >= max(1, stopping.patience)

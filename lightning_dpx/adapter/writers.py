@@ -19,7 +19,7 @@ else:
 
 
 class AtomicWrites(TorchCheckpointIO):
-    """Lightning's own writer stages the file in the system's temp folder, and swallows a PermissionError."""
+    """An atomic checkpoint writer. Lightning's stages files in the temp folder, and swallows a PermissionError."""
 
     @override
     def save_checkpoint(self, checkpoint: Checkpoint, path: PathLike, storage_options: object = None) -> None:
@@ -39,12 +39,10 @@ def with_atomic_writer(strategy: Strategy, namespace: str, atomic: type[Checkpoi
     return strategy._checkpoint_io
 
 
-def _asynchronous(io: CheckpointIO) -> AsyncCheckpointIO | None:
-    inner: Any = io
-    while inner is not None and not hasattr(inner, "_executor"):
-        inner = getattr(inner, "checkpoint_io", None)
-    found: AsyncCheckpointIO | None = inner
-    return found
+def _asynchronous(io: Any) -> AsyncCheckpointIO | None:
+    while io is not None and not hasattr(io, "_executor"):
+        io = getattr(io, "checkpoint_io", None)
+    return io
 
 
 def after_successful_writes(io: CheckpointIO, action: Callable[[], None]) -> None:

@@ -23,7 +23,7 @@ Wait = Callable[[dist.Work], None]
 
 
 def team_sizes(ranks: int) -> list[int]:
-    """Their product is ``ranks``, so a prime factor above 16 makes a team of that size."""
+    """The size of the teams at each trip. Their product is ``ranks``, so a prime factor above 16 is a size too."""
     sizes = []
     while ranks > 1:
         divisors = [size for size in range(2, ranks + 1) if ranks % size == 0]
@@ -64,7 +64,7 @@ class _Team:
         self._is_free = True
 
     def swap(self, vector: Vector, wait: Wait) -> Callable[[], Vector]:
-        """The returned function gives each member's vector, which lasts until the next swap."""
+        """Send a vector to the team. The returned function gives each member's, which lasts until the next swap."""
         if len(vector) != self._sent.shape[1] or not self._is_free:
             with torch.inference_mode(False):
                 self._make_room(len(vector))
@@ -82,6 +82,8 @@ class _Team:
 
 
 class Butterfly:
+    """A rank's teams, one for each trip of the all-reduce."""
+
     def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
         # Not through new_group, which every rank would have to call for every team.
         self._teams: list[_Team] = []
@@ -98,7 +100,7 @@ class Butterfly:
         return len(self._teams) == 1
 
     def start(self, vector: Vector, maxima: int, sums: int, wait: Wait) -> Callable[[], tuple[Vector, Vector]]:
-        """``vector`` holds that many maxima, then the sums, and then anything.
+        """Begin to reduce ``vector``, which holds that many maxima, then the sums, and then anything.
 
         The returned function gives the reduced numbers, and the vectors of the last team as they were sent.
         """
@@ -114,7 +116,7 @@ class Butterfly:
 
 
 def _reduce(rows: Vector, maxima: int, sums: int) -> Vector:
-    """All members add the same rows in the same order, and so get the same bits."""
+    """Reduce a team's rows. All members add them in the same order, and so get the same bits."""
     with np.errstate(all="ignore"):  # A loss may be infinite.
         reduced: Vector = np.add.reduce(rows[:, : maxima + sums])
     np.maximum.reduce(rows[:, :maxima], out=reduced[:maxima])

@@ -54,7 +54,8 @@ class ControlGroup(Group):
         self._world = weakref.ref(dist.group.WORLD)
         self._frames = Frames(Butterfly(store, self.rank, self.size, timeout), self.rank, self.size)
         _left_open.append(self._frames)
-        self._bulk: Any = dist.new_group(backend="gloo", timeout=timeout)
+        self._bulk: Any = dist.new_group(backend="gloo", timeout=timeout)  # For large values.
+        self._own: Any = dist.new_group(timeout=timeout)  # Of the job's backend, for gradients and GPU tensors.
         self._layouts: defaultdict[str, VectorLayout] = defaultdict(VectorLayout)
         self._unchecked: list[str] = []  # The tags of GPU collectives since the last frame.
         self._finish_open: Callable[[], object] | None = None
@@ -126,7 +127,7 @@ class ControlGroup(Group):
         return self._open(tag, Frame(sums=sums, maxima=maxima, has_extras=bool(packed.extras)), finish)
 
     def _reduce_with_extras(self, tag: str, packed: PackedSums, answer: Answer | None) -> PackedSums:
-        """Some rank has extras or new keys. With new keys, the first answer is of no use."""
+        """Finish a reduction in which some rank has extras or new keys. New keys make the first answer useless."""
         layout = self._layouts[tag]
         columns, extras = zip(*self.exchange(tag, (layout.lacks(packed), packed.extras)))
         if answer is None or any(columns):
@@ -145,7 +146,7 @@ class ControlGroup(Group):
     # Frames
 
     def _is_alone(self) -> bool:
-        """Code that runs after the others have gone, such as save_on_exception, finishes without them."""
+        """Whether the others have gone. Code such as save_on_exception then finishes without them."""
         if self._finish_open is not None and not self.broken:
             self._finish_open()
         self.broken |= self._world() is None or self._world() is not dist.group.WORLD  # The user has destroyed it.
@@ -199,7 +200,7 @@ class ControlGroup(Group):
     # Waiting
 
     def wait_for_gpu(self, tag: str, event: torch.cuda.Event) -> None:
-        """A GPU stands still for ever in a collective that another rank lacks. So ask after the others meanwhile."""
+        """Wait, and ask after the other ranks meanwhile: a GPU stands for ever in a collective that one lacks."""
         patient_until = time.monotonic() + _GPU_PATIENCE
         while not event.query():
             time.sleep(0)
@@ -233,11 +234,11 @@ class ControlGroup(Group):
     # For supervision, whose thread may call the first two
 
     def waits_for_others(self) -> bool | None:
-        """None if the group cannot tell: the rank may be in a collective that is not ours."""
+        """Whether this rank waits for others. None if it may be in a collective that is not ours."""
         return True if self._waiters else None
 
     def is_gone(self, rank: int) -> bool:
-        """gloo refuses to expect a message over a connection that has been closed."""
+        """Whether a rank's connection is closed, in which case gloo refuses to expect a message from it."""
         try:
             if rank != self.rank:
                 self._bulk.recv([torch.empty(1, device="cpu")], rank, _PROBE)
@@ -264,14 +265,11 @@ class ControlGroup(Group):
     def close(self) -> None:
         if not self.broken:
             _left_open.remove(self._frames)
-            del self._frames
-            self._destroy_groups()
+            for group in (self._bulk, self._own):
+                with contextlib.suppress(ValueError):  # The user has destroyed all groups.
+                    dist.destroy_process_group(group)
+            del self._frames, self._bulk, self._own
         self.broken = True
-
-    def _destroy_groups(self) -> None:
-        with contextlib.suppress(ValueError):  # The user has destroyed all groups.
-            dist.destroy_process_group(self._bulk)
-        del self._bulk
 
 
 def is_connection_error(error: BaseException) -> bool:

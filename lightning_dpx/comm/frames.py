@@ -1,4 +1,4 @@
-"""Every exchange among processes opens with a frame: one vector, of the same length whatever the rank is doing.
+"""Frames, which open every exchange among processes: vectors of one length, whatever the rank is doing.
 
 So any two exchanges can be paired safely, and ranks that are out of step find that out.
 """
@@ -22,6 +22,8 @@ def fingerprint(data: bytes) -> int:
 
 
 class Frame(NamedTuple):
+    """What one rank says at the start of an exchange."""
+
     doing: int = 0  # A fingerprint of the tag.
     message: bytes = b""
     sums: Sequence[float] = ()
@@ -44,6 +46,8 @@ class Answer(NamedTuple):
 
 
 class Frames:
+    """Packs frames into vectors, and all-reduces them."""
+
     def __init__(self, butterfly: Butterfly, rank: int, size: int) -> None:
         self.width = 64  # Room for so many sums, and as many maxima. All ranks raise it together.
         self._butterfly = butterfly

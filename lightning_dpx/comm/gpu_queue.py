@@ -29,7 +29,7 @@ def _has_succeeded(work: Any) -> bool | None:
 
 
 def _has_ended(work: dist.Work) -> bool:
-    """``is_completed`` is also true after an error, which leaves the GPU standing in the collective."""
+    """Whether the GPU is past a collective. ``is_completed`` is also true after an error, which leaves it stuck."""
     return work.is_completed() and _has_succeeded(work) is not False
 
 

@@ -19,9 +19,10 @@ UNBUILT = "without having reached the lazy layers"
 
 
 class Group(ABC):
-    """Every exchange carries a tag that says what the rank is doing.
+    """The ranks of a run, and the exchanges among them.
 
-    Ranks that arrive with different tags get an error that explains it, in place of a hang or of each other's data.
+    Every exchange carries a tag that says what the rank is doing. Ranks that arrive with different tags get an error
+    that explains it, in place of a hang or of each other's data.
     """
 
     rank = 0
@@ -75,16 +76,19 @@ class Group(ABC):
         return lambda: total
 
     def wait_for_gpu(self, tag: str, event: torch.cuda.Event) -> None:
-        """Call right before the exchange with this tag."""
+        """Wait for an event. Call it right before the exchange with this tag."""
         event.synchronize()
 
 
 class SoloGroup(Group):
+    """A group of one rank."""
+
     def start(self, tag: str, value: T) -> Callable[[], list[T]]:
         return lambda: [value]
 
 
 def check_tags(tags: Sequence[str]) -> None:
+    """Raise unless all ranks are doing the same."""
     if len(set(tags)) == 1:
         return
     ranks: dict[str, list[int]] = {}

@@ -10,11 +10,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 Vector = NDArray[np.float64]
-EXACT = 2**52  # A float64 holds any whole number below this, such as a hash.
+EXACT = 2**52  # A float64 holds any integer below this, such as a hash.
 
 
 @dataclass(slots=True)
 class Entry:
+    """The sums and maxima under one key."""
+
     count: int  # How many were merged into this one.
     sums: Sequence[float]
     maxima: Sequence[float]  # Never NaN. A minimum travels as the maximum of the negated value.
@@ -25,7 +27,7 @@ class Entry:
 
 
 class PackedSums:
-    """A key has as many sums and maxima on every rank, and ranks need not have the same keys."""
+    """Sums and maxima by key. A key has as many on every rank, and ranks need not have the same keys."""
 
     def __init__(self) -> None:
         self.entries: dict[Hashable, Entry] = {}

@@ -17,7 +17,7 @@ from lightning_dpx.comm.control import ControlGroup
 from lightning_dpx.comm.gpu_queue import GPUQueue
 
 _INLINE_BYTES = 2**16  # Up to here, a CPU tensor travels as a value.
-# Below this many bytes in all, gloo is faster when every rank sends its whole tensor to every other.
+# Below this many bytes in all, gloo is faster when every rank sends all of its tensor to every other.
 _DIRECT_BYTES = 2**21
 _BROADCAST_BYTES = 2**28
 _POLLING_SECONDS = 0.005
@@ -26,15 +26,15 @@ _SUMMED_TYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16, to
 
 
 class ProcessGroup(ControlGroup):
-    """On the CPU, ranks compare tags before each collective. Under NCCL the host runs ahead, and the next frame does.
+    """The group of a DDP job, with collectives of tensors.
 
+    On the CPU, ranks compare tags before each collective. Under NCCL the host runs ahead, and the next frame does.
     All our NCCL collectives share one communicator, so all ranks must start them in one order.
     """
 
     def __init__(self, store: dist.Store, device: torch.device, timeout: timedelta) -> None:
         with patient_socket_threads():
             super().__init__(store, timeout)
-            self._own: Any = dist.new_group(timeout=timeout)
         self._has_gpu_backend = dist.get_backend() != "gloo"
         self.runs_ahead = device.type == "cuda" and self._has_gpu_backend
         self.gpu = GPUQueue(device) if self.runs_ahead else None
@@ -43,7 +43,7 @@ class ProcessGroup(ControlGroup):
         self._polls_until = 0.0
 
     def _carrier(self, tensor: Tensor) -> Any:
-        """Under gloo the gradients have a group to themselves, and so may leave at any moment."""
+        """The torch group for a tensor. Under gloo, gradients have one to themselves, and may leave at any moment."""
         return self._own if self._has_gpu_backend and not tensor.is_cpu else self._bulk
 
     def _start(self, collective: Callable[..., Any], tensor: Tensor, group: Any) -> dist.Work:
@@ -61,7 +61,7 @@ class ProcessGroup(ControlGroup):
 
     @contextlib.contextmanager
     def before_each_collective(self, action: Callable[[], None]) -> Iterator[None]:
-        """``action`` may start sums of gradients, which then precede that collective on the GPU."""
+        """Call ``action`` before each GPU collective in a block. Sums of gradients that it starts come first."""
         self._before_collective = action
         try:
             yield
@@ -70,7 +70,7 @@ class ProcessGroup(ControlGroup):
 
     @override
     def wait(self, work: Any, tag: str) -> None:
-        """Between two layers on the CPU, a rank stays awake at first: a core that has gone idle is slow to resume."""
+        """Wait for a collective. Between two layers a CPU polls at first, since an idle core is slow to resume."""
         while time.monotonic() < self._polls_until and not work.is_completed():
             time.sleep(0)
         super().wait(work, tag)
@@ -135,7 +135,7 @@ class ProcessGroup(ControlGroup):
         return arrive
 
     def copy_from_first(self, tensors: Sequence[Tensor]) -> None:
-        """In place. Call it right after an exchange, which has shown that all ranks are here."""
+        """Overwrite tensors with rank 0's. Call it right after an exchange, which has shown that all are here."""
         dense = []
         for tensor in tensors:
             if tensor.layout == torch.strided and not tensor.is_quantized:
@@ -152,20 +152,13 @@ class ProcessGroup(ControlGroup):
         return super().waits_for_others() if gpu_waits is None else gpu_waits
 
     def free_gpu(self) -> None:
-        """After a failure, a collective may wait for ever, and with it anything that reads from the GPU."""
+        """Abort the collectives that a failure has left waiting, which would block any read from the GPU."""
         if self.gpu is None:
             return
         self.was_aborted = not self.gpu.drains()
         self.has_spoiled_weights = self.gpu.has_unsound_update()  # A GPU also drains once NCCL has aborted by itself.
         if self.was_aborted:
             self.gpu.abort()
-
-    @override
-    def _destroy_groups(self) -> None:
-        super()._destroy_groups()
-        with contextlib.suppress(ValueError):
-            dist.destroy_process_group(self._own)
-        del self._own
 
 
 def _as_bytes(tensor: Tensor) -> Tensor:

@@ -32,6 +32,8 @@ class Forward:
 
 @dataclass(eq=False)
 class Rank:
+    """One device, its copy of the model, and the group in which it takes part."""
+
     group: Group
     device: torch.device
     module: nn.Module
@@ -49,6 +51,7 @@ def current_rank() -> Rank | None:
 
 @contextmanager
 def acting_as(rank: Rank) -> Iterator[None]:
+    """Make ``rank`` this thread's current one for the length of a block."""
     previous = current_rank()
     _local.rank = rank
     try:

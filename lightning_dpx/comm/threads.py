@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import torch
@@ -34,6 +35,8 @@ class _Board:
 
 
 class ThreadGroup(Group):
+    """One thread's end of the exchanges among a process's threads."""
+
     def __init__(self, board: _Board, rank: int, device: torch.device) -> None:
         self.runs_ahead = device.type == "cuda"
         self._board = board
@@ -84,16 +87,14 @@ class ReplicaThreads:
         futures = [
             thread.submit(self._guarded, work, rank, grad, inference) for rank, thread in enumerate(self._threads, 1)
         ]
-        try:
-            first = self._guarded(work, 0, grad, inference)
-        except _AbortedError:
-            errors = [error for future in futures if (error := future.exception())]
-            raise next(error for error in errors if not isinstance(error, _AbortedError)) from None
+        results = []
+        with suppress(_AbortedError):
+            results.append(self._guarded(work, 0, grad, inference))
         wait(futures)
         for future in futures:
             if (error := future.exception()) and not isinstance(error, _AbortedError):
                 raise error
-        return [first, *(future.result() for future in futures)]
+        return results + [future.result() for future in futures]
 
     def _guarded(self, work: Callable[[int], T], rank: int, grad: bool, inference: bool) -> T:
         device = self._devices[rank]

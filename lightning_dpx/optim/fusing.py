@@ -30,7 +30,7 @@ class Fusing:
             return
         self._fused[optimizer] = set()
         for number, group in enumerate(optimizer.param_groups):
-            if _is_open(group) and all(map(_suits_kernel, group["params"])):
+            if _may_be_fused(group) and all(map(_suits_kernel, group["params"])):
                 group["fused"] = True
                 self._fused[optimizer].add(number)
                 for parameter in group["params"]:
@@ -39,7 +39,7 @@ class Fusing:
                         state["step"] = state["step"].to(parameter.device, torch.float32)
 
     def align_gradients(self, optimizer: Optimizer) -> None:
-        """The kernel walks memory in order, and would silently misread a gradient that a hook left transposed."""
+        """Give each gradient its weight's strides. The kernel would misread one that a hook left transposed."""
         for number in self._fused.get(optimizer, ()):
             for parameter in optimizer.param_groups[number]["params"]:
                 if parameter.grad is not None and parameter.grad.stride() != parameter.stride():
@@ -56,7 +56,7 @@ class Fusing:
         return state
 
 
-def _is_open(group: dict[str, Any]) -> bool:
+def _may_be_fused(group: dict[str, Any]) -> bool:
     tensors = any(isinstance(value, torch.Tensor) for value in (group["lr"], *group["betas"]))
     chosen = group["fused"] is not None or group["foreach"] is not None
     return not (tensors or chosen or group["capturable"] or group["differentiable"])

@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 
 
 def state_bytes(optimizer: Optimizer) -> int | None:
-    """The bytes of the whole state, from one step on a small parameter. None for an optimizer that refuses that."""
+    """The bytes of the unsharded state, from one step on a small parameter. None for an optimizer that refuses that."""
     inner: Any = getattr(optimizer, "optim", optimizer)
     if not type(inner).__module__.startswith("torch.optim."):
         return None
@@ -21,12 +21,11 @@ def state_bytes(optimizer: Optimizer) -> int | None:
         probe = torch.nn.Parameter(torch.ones(32, 32, device="cpu"))
         probe.grad = torch.ones_like(probe)
         try:
-            trial = type(inner)([probe], **copy.deepcopy({key: group[key] for key in accepted & group.keys()}))
-            trial.step()
+            tried = type(inner)([probe], **copy.deepcopy({key: group[key] for key in accepted & group.keys()}))
+            tried.step()
         except (TypeError, ValueError, RuntimeError):
             return None
-        held = sum(value.numel() for value in trial.state[probe].values() if getattr(value, "ndim", 0))
-        total += (
-            held / probe.numel() * sum(parameter.nbytes for parameter in group["params"] if parameter.requires_grad)
-        )
+        held = sum(value.numel() for value in tried.state[probe].values() if getattr(value, "ndim", 0))
+        trained = sum(parameter.nbytes for parameter in group["params"] if parameter.requires_grad)
+        total += held / probe.numel() * trained
     return round(total)

@@ -13,6 +13,8 @@ _Scaled = tuple[dict[str, Any], float | Tensor, float | Tensor]  # A group, its 
 
 
 def full_factor(options: Options, global_batch: int | None, accumulate: int) -> float:
+    if options.lr_scaling == "none":
+        return 1.0
     if global_batch is None:
         raise ConfigurationError(
             f'lr_scaling="{options.lr_scaling}" needs the size of the global batch, and the training loader has no '

@@ -51,7 +51,7 @@ def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
-def whole_state(sharded: Any, group: ProcessGroup) -> StateDict:
+def unsharded_state(sharded: Any, group: ProcessGroup) -> StateDict:
     """The state of all shards on rank 0, and nothing on the others."""
     own = {index: sharded.optim.state[p] for index, p in enumerate(parameters_of(sharded)) if p in sharded.optim.state}
     shards = group.gather_to_first(SAVING, apply_to_collection(own, torch.Tensor, torch.Tensor.cpu))
@@ -61,7 +61,7 @@ def whole_state(sharded: Any, group: ProcessGroup) -> StateDict:
     return {**Optimizer.state_dict(sharded), "state": state}
 
 
-def load_whole_state(sharded: Any, saved: StateDict) -> None:
+def load_unsharded_state(sharded: Any, saved: StateDict) -> None:
     """Keep this rank's part. The optimizer's own ``load_state_dict`` would hold on to a second copy."""
     index_of = {parameter: index for index, parameter in enumerate(parameters_of(sharded))}
     groups = []

@@ -6,7 +6,7 @@ from typing import TypeVar
 import torch
 from torch import nn
 
-from lightning_dpx.comm.group import Group, SoloGroup
+from lightning_dpx.comm.group import Group
 from lightning_dpx.comm.rank import Rank
 from lightning_dpx.data.slicing import Layout
 from lightning_dpx.errors import Notes
@@ -40,11 +40,6 @@ class Parallelism:
     def global_batch_norm(self) -> bool:
         return self.options.batch_norm == "global" and self.options.micro_batch_size is None and self.layout.devices > 1
 
-    @property
-    def metrics_group(self) -> Group:
-        """The processes whose torchmetrics together cover the global batch."""
-        return SoloGroup() if self.home.has_global_view else self.group
-
     def set_up(self, patches: Patches, *, training: bool, manual_optimization: bool) -> None:
         """Call once the module is on its device, before the optimizers are made."""
         make_sync_batch_norm_plain(self.module, patches)
@@ -67,23 +62,23 @@ class Parallelism:
         return ""
 
     def changed_buffers(self) -> tuple[int, ...]:
-        """For the step's report."""
+        """The numbers of the buffers that the step has changed, for its report."""
         return ()
 
     def before_step(self) -> None:
-        pass
+        """Call before the user's step runs on the ranks."""
 
     def after_step(self, changed_buffers: Sequence[int]) -> None:
-        """``changed_buffers`` are those of all ranks."""
+        """Bring together what the step has changed. ``changed_buffers`` are those of all ranks."""
 
     def before_evaluation(self) -> None:
-        pass
+        """Give all ranks the model that rank 0 would save."""
 
     def before_epoch(self) -> None:
-        pass
+        """Take in the parameters that hooks have added."""
 
     def after_epoch(self) -> None:
-        pass
+        """Check that the ranks still have one model."""
 
     def before_optimizer_step(self) -> None:
         """Leave the gradients of the global batch in ``.grad``."""

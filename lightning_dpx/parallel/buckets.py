@@ -1,4 +1,4 @@
-"""A bucket: many gradients in one tensor, which is all-reduced as a whole. Gradients end up as views of it."""
+"""A bucket: many gradients in one tensor, which is all-reduced in one call. Gradients end up as views of it."""
 
 from collections.abc import Callable, Sequence
 
@@ -52,10 +52,11 @@ class Bucket:
         return self.last
 
     def fits(self) -> bool:
-        """False once a parameter has got data of another type or shape, as ArcFace's does under autocast."""
+        """Whether the parameters still have their types and shapes. ArcFace's weight changes type under autocast."""
         return self._kinds == [(parameter.dtype, parameter.shape) for parameter in self._parameters]
 
     def hold(self) -> None:
+        """Move the parameters' gradients into the bucket, before a backward."""
         for number, (parameter, view) in enumerate(zip(self._parameters, self.views)):
             gradient = parameter.grad
             parameter.grad = None
@@ -68,7 +69,7 @@ class Bucket:
 
     @torch.no_grad()
     def fill(self, held_factor: float, factor: Tensor | float, counted: Tensor | bool) -> None:
-        """view = held x held_factor + fresh x factor, where a factor of 0 also wipes out NaN."""
+        """Set each view to held x held_factor + fresh x factor, where a factor of 0 also wipes out NaN."""
         wipes = factor == 0
         if isinstance(factor, Tensor):
             factor = factor.to(self.values.dtype)  # Kernels are slower on mixed types.
@@ -107,6 +108,7 @@ class Bucket:
         return any(parameter.requires_grad and not used for parameter, used in zip(self._parameters, self.used))
 
     def publish(self, used: Sequence[object]) -> None:
+        """Give each parameter that was used its view as ``.grad``."""
         for parameter, view, is_used in zip(self._parameters, self.views, used):
             if parameter.grad is not None:
                 raise ConfigurationError(

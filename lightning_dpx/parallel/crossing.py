@@ -17,6 +17,8 @@ _LIST_CHANGES = ("append", "extend", "insert", "pop", "clear", "__setitem__", "_
 
 
 class Crossing:
+    """Moves values between the first device and one replica's."""
+
     def __init__(self, first: torch.device, device: torch.device) -> None:
         self._first = first
         self._device = device

@@ -12,7 +12,10 @@ from lightning_dpx.sync.report import Correction
 
 
 class Gradients(ABC):
-    """Keeps earlier gradients aside during a backward, so that the correction touches the fresh ones alone."""
+    """Turns the gradients of each rank's backward into those of the global batch.
+
+    Earlier gradients are kept aside during a backward, so that the correction touches the fresh ones alone.
+    """
 
     can_overlap = False
     are_late = False  # Some have come after their turn to leave.
@@ -41,7 +44,7 @@ class Gradients(ABC):
 
 
 class LocalGradients(Gradients):
-    """For one process: the first rank's parameters collect the gradients of all ranks."""
+    """The gradients of one process, where the first rank's parameters collect those of all ranks."""
 
     def __init__(self, parameters: Callable[[], list[Sequence[nn.Parameter]]]) -> None:
         """``parameters`` gives each parameter as the ranks' copies of it."""

@@ -33,7 +33,10 @@ class DDPSettings:
 
 
 class ProcessParallelism(Parallelism):
+    """One rank of a DDP job."""
+
     group: ProcessGroup
+    _buckets: BucketedGradients  # In a fit.
 
     def __init__(
         self,
@@ -48,9 +51,8 @@ class ProcessParallelism(Parallelism):
         self.local_processes = settings.local_processes
         self._settings = settings
         self._buffers: BufferWatch | None = None
-        self._buckets: BucketedGradients | None = None
-        self._lazy_layers: dict[str, nn.Module] = {}
         self._is_manual = False
+        self._lazy_layers: dict[str, nn.Module] = {}
         if settings.hook is not None:
             notes.add("hook", "ddp_comm_hook exchanges the gradients. If it is lossy, the run is not the same.")
 
@@ -64,13 +66,10 @@ class ProcessParallelism(Parallelism):
         if self._settings.shares_buffers:
             self._buffers = BufferWatch(self.module, self.group, self.notes)
         if training:
-            self.gradients = self._buckets = BucketedGradients(
-                self.module,
-                self.group,
-                bucket_bytes=self._settings.bucket_bytes,
-                compression=_COMPRESSED_TYPES[self.options.grad_compression],
-                hook=self._settings.hook,
-            )
+            size = self._settings.bucket_bytes
+            compression = _COMPRESSED_TYPES[self.options.grad_compression]
+            self._buckets = BucketedGradients(self.module, self.group, size, compression, self._settings.hook)
+            self.gradients = self._buckets
             patches.callback(self.gradients.close)
 
     def _parameters(self) -> dict[str, Tensor]:
@@ -100,16 +99,12 @@ class ProcessParallelism(Parallelism):
 
     @override
     def before_evaluation(self) -> None:
-        """All ranks evaluate the model that rank 0 saves."""
-        if not self._settings.shares_buffers or self.global_batch_norm:
-            return
-        if layers := batch_norm_layers(self.module):
+        if self._settings.shares_buffers and not self.global_batch_norm and (layers := batch_norm_layers(self.module)):
             buffers = [buffer for layer in layers.values() for buffer in layer.buffers()]
             copy_from_first_rank(self.group, [buffer for buffer in buffers if not nn.parameter.is_lazy(buffer)])
 
     @override
     def before_epoch(self) -> None:
-        assert self._buckets is not None
         self._buckets.cover(list(self._parameters().values()))
 
     @override
@@ -129,7 +124,6 @@ class ProcessParallelism(Parallelism):
 
     @override
     def before_optimizer_step(self) -> None:
-        assert self._buckets is not None
         if self._buckets.stray and self._is_manual:
             raise ConfigurationError(
                 "The optimizer is about to use gradients from loss.backward(), which only this rank has. Call "

@@ -6,9 +6,12 @@ the graph for unused parameters, and cannot drop a slice's NaN.
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
+from enum import Enum, auto
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
@@ -23,34 +26,35 @@ from lightning_dpx.sync.report import Correction
 _TAG = "exchanging gradients"
 
 
+class _Phase(Enum):
+    IDLE = auto()
+    BACKWARD = auto()  # From `begin` to `finish`.
+    OVERLAPPED = auto()  # The same, once buckets have been free to leave.
+
+
 def _is_trained(parameter: Tensor) -> bool:
     return parameter.requires_grad and not nn.parameter.is_lazy(parameter)
 
 
+@dataclass(eq=False)
 class BucketedGradients(Gradients):
-    """Between exchanges, the true gradient is the mean over ranks of ``.grad``, as under DistributedDataParallel.
+    """The gradients of a DDP rank, which are all-reduced in buckets.
+
+    Between exchanges, the true gradient is the mean over ranks of ``.grad``, as under DistributedDataParallel.
 
     A bucket is full at another moment on a rank that skipped a layer. On GPUs all ranks must start collectives in one
     order, so there each bucket has an agreed place among the model's own. It leaves there, full or not. Should one of
     its gradients come later, the buckets are sent once more, and the places are moved.
     """
 
+    module: nn.Module
+    group: ProcessGroup
+    bucket_bytes: int
+    compression: torch.dtype | None = None
+    hook: CommunicationHook | None = None
     can_overlap = True
 
-    def __init__(
-        self,
-        module: nn.Module,
-        group: ProcessGroup,
-        *,
-        bucket_bytes: int,
-        compression: torch.dtype | None = None,
-        hook: CommunicationHook | None = None,
-    ) -> None:
-        self._module = module
-        self._group = group
-        self._bucket_bytes = bucket_bytes
-        self._compression = compression
-        self._hook = hook
+    def __post_init__(self) -> None:
         self._buckets: list[Bucket] = []
         self._bucket_of: dict[nn.Parameter, Bucket] = {}
         self._sparse: dict[nn.Parameter, Tensor | None] = {}
@@ -59,13 +63,15 @@ class BucketedGradients(Gradients):
         self._active: list[Bucket] = []
         self._sent = 0
         self._correction: Callable[[], Correction] | None = None  # Set while buckets may leave.
-        self._sync = self._running = self._unsynced = self._has_overlapped = False
+        self._phase = _Phase.IDLE
+        self._sync = False  # The backward under way exchanges its gradients.
+        self._unsynced = False  # The last one did not.
         self._collectives = 0  # The model's own, so far in this backward.
         self._arrivals: set[nn.Parameter] = set()
         self._arrive_once: bool | None = None  # Known after one backward.
         self.stray = False  # A backward has run that the strategy did not see.
         self._user_hooks = DeferredHooks(self._arrived)
-        if not group.are_alike("the order of the parameters", [name for name, _ in module.named_parameters()]):
+        if not self.group.are_alike("the order of the parameters", list(dict(self.module.named_parameters()))):
             raise ConfigurationError(
                 "The ranks' modules list their parameters in different orders or under different names, as when layers "
                 "are made in a loop over a set of strings. Loop over sorted(...), or set PYTHONHASHSEED=0."
@@ -74,22 +80,14 @@ class BucketedGradients(Gradients):
 
     def _build(self) -> None:
         self.close()
-        ignored = set(getattr(self._module, "_ddp_params_and_buffers_to_ignore", ()))
-        named = [parameter for name, parameter in self._module.named_parameters() if name not in ignored]
-        tables = (m for m in self._module.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag) and m.sparse)
+        ignored = set(getattr(self.module, "_ddp_params_and_buffers_to_ignore", ()))
+        named = [parameter for name, parameter in self.module.named_parameters() if name not in ignored]
+        tables = (m for m in self.module.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag) and m.sparse)
         self._sparse = {table.weight: None for table in tables}  # type: ignore[misc]
         trained = [p for p in named if (_is_trained(p) or p in self._bucket_of) and p not in self._sparse]
-        runs: list[list[nn.Parameter]] = []
-        filling: dict[torch.dtype, tuple[list[nn.Parameter], int]] = {}
-        for parameter in reversed(trained):  # About the order in which gradients arrive.
-            run, size = filling.get(parameter.dtype, ([], 0))
-            if not run or size >= self._bucket_bytes:
-                run = []
-                size = 0
-                runs.append(run)
-            run.append(parameter)
-            filling[parameter.dtype] = run, size + parameter.nbytes
-        self._buckets = [Bucket(run, index) for index, run in enumerate(runs)]
+        trained.reverse()  # About the order in which gradients arrive.
+        runs = dist._compute_bucket_assignment_by_size([*trained], [self.bucket_bytes])[0] if trained else []
+        self._buckets = [Bucket([trained[place] for place in run], index) for index, run in enumerate(runs)]
         self._bucket_of = {parameter: bucket for bucket in self._buckets for parameter in bucket.parameters()}
         self._frozen = [p for p in named if p not in self._bucket_of and p not in self._sparse]
         for parameter in trained:
@@ -107,10 +105,10 @@ class BucketedGradients(Gradients):
         if not all(bucket.fits() for bucket in self._buckets):
             self._build()
         if self._user_hooks.hold(self._bucket_of) and not sync:
-            self._group.barrier("hooks on accumulated gradients, which every rank must have")
+            self.group.barrier("hooks on accumulated gradients, which every rank must have")
             sync = True
         self._sync = sync
-        self._running = True
+        self._phase = _Phase.BACKWARD
         self._sent = 0
         self.stray = False
         # With several optimizers, a toggled one has no part in most buckets.
@@ -128,10 +126,10 @@ class BucketedGradients(Gradients):
     def overlapping(self, correction: Callable[[], Correction]) -> Iterator[None]:
         self._arrivals.clear()
         self._collectives = 0
-        self._has_overlapped = True
+        self._phase = _Phase.OVERLAPPED
         self._correction = correction
         try:
-            with self._group.before_each_collective(self._before_collective):
+            with self.group.before_each_collective(self._before_collective):
                 yield
             self._send_while(lambda _: True)
         finally:
@@ -140,8 +138,7 @@ class BucketedGradients(Gradients):
             self._arrive_once = True
 
     def _arrived(self, parameter: Any) -> None:
-        if not self._running:
-            self.stray = True
+        self.stray |= self._phase is _Phase.IDLE
         if self._correction is None:
             return
         bucket = self._bucket_of[parameter]
@@ -159,7 +156,7 @@ class BucketedGradients(Gradients):
         self._collectives += 1
 
     def _has_reached_place(self, bucket: Bucket) -> bool:
-        if not self._group.runs_ahead:
+        if not self.group.runs_ahead:
             return True
         return bucket.leaves_after is not None and bucket.leaves_after <= self._collectives
 
@@ -177,14 +174,16 @@ class BucketedGradients(Gradients):
     def finish(self, corrections: Sequence[Correction], *, some_are_late: bool = False) -> None:
         (correction,) = corrections
         has_no_place = any(bucket.leaves_after is None for bucket in self._active)
-        if self._group.runs_ahead and self._has_overlapped and (some_are_late or has_no_place):
+        if self.group.runs_ahead and self._phase is _Phase.OVERLAPPED and (some_are_late or has_no_place):
             self._agree_on_places()
         if some_are_late:
             self._prepare_to_send_again(correction)
-        self._send_the_rest(correction)
+        while self._sent < len(self._active):
+            self._send_next(correction)
         self._exchange_sparse(correction)
         self._receive(correction)
-        self._running = self._has_overlapped = self.are_late = False
+        self._phase = _Phase.IDLE
+        self.are_late = False
         self._unsynced = not self._sync
         self._user_hooks.run()
 
@@ -197,7 +196,7 @@ class BucketedGradients(Gradients):
     def _agree_on_places(self) -> None:
         packed = PackedSums()
         packed.add(len(self._active), maxima=[bucket.filled_after for bucket in self._active])
-        latest = self._group.start_reduction(_TAG, packed)().entries[len(self._active)].maxima
+        latest = self.group.start_reduction(_TAG, packed)().entries[len(self._active)].maxima
         for bucket, place in zip(self._active, latest):
             bucket.leaves_after = max(bucket.leaves_after or 0, int(place))
 
@@ -212,10 +211,6 @@ class BucketedGradients(Gradients):
         for parameter, gradient in late.items():
             parameter.grad = gradient
         self._sent = 0
-
-    def _send_the_rest(self, correction: Correction) -> None:
-        while self._sent < len(self._active):
-            self._send_next(correction)
 
     def _receive(self, correction: Correction) -> None:
         for bucket in self._active:
@@ -234,39 +229,39 @@ class BucketedGradients(Gradients):
 
     def _send_next(self, correction: Correction) -> None:
         bucket = self._active[self._sent]
-        ranks = self._group.size
+        ranks = self.group.size
         self._sent += 1
         bucket.has_left = True
-        if self._sync and self._hook is None:  # The ranks' buckets are about to be summed.
+        if self._sync and self.hook is None:  # The ranks' buckets are about to be summed.
             bucket.fill(1 / ranks, *correction)
         else:  # They stay, or go to a hook that averages them.
             bucket.fill(1, correction.factor * ranks, correction.counted)
         if not self._sync:
             return
         bucket.write_flags(correction.counted)
-        if self._hook is None:
-            bucket.arrive = self._group.start_gradient_sum(bucket.flat, self._compression)
+        if self.hook is None:
+            bucket.arrive = self.group.start_gradient_sum(bucket.flat, self.compression)
         else:
-            bucket.arrive = self._run_hook(self._hook, bucket)
+            bucket.arrive = self._run_hook(self.hook, bucket)
 
     def _run_hook(self, hook: CommunicationHook, bucket: Bucket) -> Callable[[], None]:
         bucket.set_buffer(bucket.values)
-        flags_arrive = self._group.start_gradient_sum(bucket.flags, None)
+        flags_arrive = self.group.start_gradient_sum(bucket.flags, None)
         future = hook(bucket)
 
         def arrive() -> None:
             flags_arrive()
-            self._group.wait(future, _TAG)
+            self.group.wait(future, _TAG)
             bucket.values.copy_(future.value())
 
         return arrive
 
     def _exchange_sparse(self, correction: Correction) -> None:
-        """Sparse gradients are exchanged after every backward, so a held one is the same on all ranks."""
+        """Add up sparse gradients. That happens after every backward, so a held one is the same on all ranks."""
         for parameter, total in self._sparse.items():
             fresh = parameter.grad if correction.counted and correction.factor else None
             mine = None if fresh is None else (fresh.coalesce() * correction.factor).cpu()
-            for part in self._group.exchange(_TAG, mine):
+            for part in self.group.exchange(_TAG, mine):
                 if part is not None:
                     total = part.to(parameter.device) if total is None else total + part.to(parameter.device)
             parameter.grad = total

@@ -126,7 +126,7 @@ class Replica:
         self.forget_updates()
 
     def _copy_tensors(self, original: nn.Module, twin: nn.Module, refreshed: set[int]) -> None:
-        """Into new dicts, because pruning renames parameters and turns them into attributes, and back."""
+        """Give a twin its parameters and buffers, in new dicts: pruning renames parameters or makes them attributes."""
         twin._parameters = {
             name: None if parameter is None else self._parameter(parameter, refreshed)
             for name, parameter in original._parameters.items()
@@ -141,9 +141,8 @@ class Replica:
     def _parameter(self, parameter: nn.Parameter, refreshed: set[int]) -> nn.Parameter:
         if parameter not in self.parameters:
             with torch.inference_mode(False):
-                self.parameters[parameter] = self._twins[id(parameter)] = nn.Parameter(
-                    parameter.data.new_empty(0), False
-                )
+                empty = nn.Parameter(parameter.data.new_empty(0), False)
+            self.parameters[parameter] = self._twins[id(parameter)] = empty
         twin = self.parameters[parameter]
         if id(parameter) not in refreshed and not is_lazy(parameter):
             refreshed.add(id(parameter))
@@ -180,7 +179,7 @@ class Replica:
             metric.reset()
 
     def hand_back(self, *, compare: bool) -> None:
-        """Call in the order of the devices, which is that of the samples."""
+        """Pass metric updates and list items to the original. Call it in the order of the devices."""
         for metric, args, kwargs in self._updates:
             metric.update(*self._crossing.back(args), **self._crossing.back(kwargs))
         for original, twin, given, lengths in self._given:

@@ -24,6 +24,8 @@ _STEPS_COMPARED = 4  # Looking for dropped state waits for the devices, so only 
 
 
 class ThreadParallelism(Parallelism):
+    """The devices of one process: with replicas and threads on slices, and without under the global view."""
+
     def __init__(
         self, module: nn.Module, options: Options, devices: Sequence[torch.device], notes: Notes, own_fields: OwnFields
     ) -> None:
@@ -51,7 +53,6 @@ class ThreadParallelism(Parallelism):
 
     @override
     def show(self, *, is_global: bool) -> None:
-        """Under the global view the step runs once, in this thread, and needs no replicas."""
         super().show(is_global=is_global)
         if not (is_global or self._replica_ranks):
             self._make_replicas()

@@ -1,6 +1,6 @@
 """Exchanges among only those devices that have rows, while the idle ones wait.
 
-In prediction an idle device runs no stand-in, because ``predict_step`` often writes files.
+In evaluation and prediction an idle device runs no stand-in, because such steps often keep results or write files.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -13,19 +13,19 @@ from lightning_dpx.comm.group import Group, check_tags
 from lightning_dpx.comm.rank import Rank
 
 T = TypeVar("T")
-_TAG = "predicting a batch that leaves some devices idle"
+_TAG = "a batch that leaves some devices idle"
 _DONE = "the end of the batch"
 
 
 class _BusyGroup(Group):
-    def __init__(self, whole: Group, busy: Sequence[int]) -> None:
-        self._whole = whole
+    def __init__(self, everyone: Group, busy: Sequence[int]) -> None:
+        self._everyone = everyone
         self._busy = busy
-        self.rank = busy.index(whole.rank)
+        self.rank = busy.index(everyone.rank)
         self.size = len(busy)
 
     def start(self, tag: str, value: T) -> Callable[[], list[T]]:
-        wait = self._whole.start(_TAG, (tag, value))
+        wait = self._everyone.start(_TAG, (tag, value))
 
         def collect() -> list[T]:
             said = wait()
@@ -41,19 +41,21 @@ class _BusyGroup(Group):
 
 @contextmanager
 def among_the_busy(rank: Rank, idle: Sequence[int]) -> Iterator[None]:
-    whole = rank.group
-    busy = _BusyGroup(whole, sorted(set(range(whole.size)) - set(idle)))
+    """Let a rank with rows exchange with only those that have rows too."""
+    everyone = rank.group
+    busy = _BusyGroup(everyone, sorted(set(range(everyone.size)) - set(idle)))
     rank.group = busy
     rank.apart = True
     try:
         yield
         busy.barrier(_DONE)
     finally:
-        rank.group = whole
+        rank.group = everyone
         rank.apart = False
 
 
 def wait_for_the_busy(group: Group) -> None:
+    """Sit through the exchanges of the ranks that have rows, until they are done."""
     nothing: tuple[str, object] | None = None
     while not any(said and said[0] == _DONE for said in group.exchange(_TAG, nothing)):
         pass

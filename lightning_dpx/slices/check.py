@@ -56,9 +56,8 @@ def check_slicing(context: StepContext, loaded: GlobalBatch, args: tuple[object,
             stack.callback(setattr, parameter, "grad", parameter.grad)
             parameter.grad = None
         for layer in parallelism.module.modules():  # Dropout is said elsewhere, and BatchNorm is exact.
-            if isinstance(layer, torch.nn.modules.batchnorm._BatchNorm) or type(layer).__module__.startswith(
-                "torch.nn."
-            ):
+            is_torchs = type(layer).__module__.startswith("torch.nn.")
+            if is_torchs or isinstance(layer, torch.nn.modules.batchnorm._BatchNorm):
                 stack.enter_context(attributes_set(layer, {"training": isinstance(layer, torch.nn.RNNBase)}))
         try:
             micro_batches = _few_rows(loaded, parallelism.layout.devices)
@@ -79,7 +78,7 @@ def check_slicing(context: StepContext, loaded: GlobalBatch, args: tuple[object,
 
 
 def _few_rows(loaded: GlobalBatch, devices: int) -> list[MicroBatch]:
-    """Together, and then in two parts, which are uneven if the run's slices are."""
+    """A few rows together, and then in two parts, which are uneven if the run's slices are."""
     first = loaded.micro_batches[0][0]
     can_cut = loaded.collates_rows_alone and first.rows > 1
     available = first.rows if can_cut else loaded.size
@@ -123,10 +122,10 @@ def _distance(
         sample = torch.cat([each[:: len(each) // _ENTRIES | 1].cpu().double() for each in flat])
         return sample, unit_of(term.source), float(term.denominator)
 
-    whole, _, _ = gradient_of(micro_batches[0])
+    unsliced, _, _ = gradient_of(micro_batches[0])
     gradients, units, weights = zip(*map(gradient_of, micro_batches[1:]))
     if len(set(units)) > 1:
         weights = tuple(each.rows for each in micro_batches[1:])
     total = 1 if set(units) == {"sum"} else sum(weights)
     joined = sum(gradient * weight / total for gradient, weight in zip(gradients, weights) if weight)
-    return float((joined - whole).norm() / whole.norm().clamp(min=1e-12))
+    return float((joined - unsliced).norm() / unsliced.norm().clamp(min=1e-12))

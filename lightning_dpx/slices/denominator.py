@@ -91,7 +91,7 @@ def _behind_views(node: Node) -> Node:
 
 
 def _input_shape(node: Node) -> tuple[int, ...]:
-    """Of what a reduction was given."""
+    """The shape of a reduction's input."""
     return tuple(node._saved_self.shape if _name(node) == "Nansum" else node._saved_self_sym_sizes)
 
 
@@ -107,7 +107,7 @@ def _plain_operand(node: Node) -> Tensor | None:
 
 
 def _may_bring_data(node: Node) -> bool:
-    """Of a node with an operand that needs no gradient. Only products and quotients keep that operand."""
+    """Whether a node's operand without a gradient may be data. Only products and quotients keep that operand."""
     operand = _plain_operand(node) if is_product_or_quotient(node) else None
     if operand is None:
         return math.prod(result_shape(node)) > 1
@@ -155,7 +155,7 @@ def _read_all(nodes: list[Node], rows: int, divisors: list[Tensor]) -> list[Term
 
 
 def _addends(node: Node) -> list[Node]:
-    """Without recursion: a loss that is added up in a loop can be thousands of nodes deep."""
+    """The terms of a sum. It does not recurse: a loss that is added up in a loop can be thousands of nodes deep."""
     found = []
     todo = [node]
     while todo:
@@ -223,12 +223,8 @@ def _read_reduction(node: Node, rows: int, divisors: list[Tensor]) -> list[Term]
     if averages:
         counts = [divisor for divisor in divisors if not _is_number(divisor)]  # As in (x * mask).mean() / mask.mean().
         return [Term("count", size * _product(counts))] if counts else [Term("size", size)]
-    if (
-        name == "Div"
-        and not divisors
-        and inner.next_functions[1][0] is None
-        and getattr(inner._saved_other, "ndim", 0) == 0
-    ):
+    has_plain_divisor = name == "Div" and inner.next_functions[1][0] is None
+    if has_plain_divisor and not divisors and getattr(inner._saved_other, "ndim", 0) == 0:
         divisors = [inner._saved_other]  # As in (x / n).sum().
     return [_summed(node, _input_shape(node), rows, divisors)]
 
@@ -240,7 +236,7 @@ def _reduces_rows(node: Node) -> bool:
 
 
 def _is_number(divisor: Tensor | float) -> bool:
-    """A Python number may be saved as a tensor too, but keeps its low priority in type promotion."""
+    """Whether a divisor is a Python number. Saved as a tensor, one keeps its low priority in type promotion."""
     if not isinstance(divisor, Tensor):
         return True
     narrow = torch.empty((), dtype=torch.half if divisor.is_floating_point() else torch.int8, device="cpu")
@@ -267,9 +263,7 @@ def _summed(node: Node, shape: tuple[int, ...], rows: int, divisors: list[Tensor
         return Term("size" if sizes & {*numbers, math.prod(numbers)} else "number", abs(math.prod(numbers)))
     inner = _behind_views(inputs_of(node)[0])
     mask = _plain_operand(inner) if _name(inner) == "Mul" else None
-    if (
-        isinstance(mask, Tensor) and mask.ndim
-    ):  # count.clamp(min=1) shows 1 for a slice with nothing in it, so ask the mask.
+    if isinstance(mask, Tensor) and mask.ndim:  # count.clamp(min=1) shows 1 for an empty slice, so ask the mask.
         return Term("count", _product(counts) * mask.any())
     selects = _name(node) in _LABEL_LOSSES | {"Nansum"} or _name(inner) in _SELECTIONS
     return Term("count" if selects else "number", _product(counts) * (0 not in shape))

@@ -39,7 +39,7 @@ def as_number(denominator: Number) -> Number:
 
 
 def ratio(numerator: Number, denominator: Number) -> Number:
-    """0 where the denominator is."""
+    """The quotient, or 0 where the denominator is 0."""
     if isinstance(denominator, Tensor):
         return torch.where(denominator == 0, 0.0, numerator / denominator)
     return numerator / denominator if denominator else 0.0

@@ -148,7 +148,7 @@ class Weigher:
 
 
 def _disproportion(packed: PackedSums, terms: Entry, comparable: bool) -> str | None:
-    """None if every term's denominators stand in the same ratios between micro-batches as the weights do."""
+    """Why one weight cannot serve all terms, or None if their denominators keep the weights' ratios."""
     _, not_by_rows = terms.sums
     *_, most_terms, negated_fewest = terms.maxima
     if not comparable or most_terms != -negated_fewest:

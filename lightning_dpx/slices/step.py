@@ -131,7 +131,7 @@ class SliceStep(Step[SliceReport]):
 
     @override
     def release(self) -> None:
-        """What a stand-in has added to metrics, in the step or in its hooks, is taken back."""
+        """End the batch, and take back what a stand-in has added to metrics, in the step or in its hooks."""
         if self._metrics_before is not None and not self.rows:
             self._metrics_before.restore()
         super().release()
@@ -176,7 +176,7 @@ class SliceStep(Step[SliceReport]):
 
     @override
     def forward(self, rank: Rank) -> Pass[SliceReport]:
-        """Each micro-batch but the last has its backward here too, which frees its activations."""
+        """Run the rank's micro-batches. Each but the last has its backward here too, which frees its activations."""
         assert self._on_device is not None
         micro_batches = self._on_device[self._parallelism.ranks.index(rank)]
         forward = Pass(self._new_report(rank, self.call.manual_reports), None, [])

@@ -1,1 +1,1 @@
-"""The Lightning strategies. Each is a short list of delegations to a `Run`."""
+"""The Lightning strategies, which delegate each call to one of the parts that ``assembly`` builds."""

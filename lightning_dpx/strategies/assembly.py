@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -11,7 +12,7 @@ from lightning_dpx.adapter import callbacks, patches, tuner
 from lightning_dpx.adapter.averaging import ValidationWeights
 from lightning_dpx.adapter.choosing import Selectors, look_at_code
 from lightning_dpx.adapter.class_swap import swap_class
-from lightning_dpx.adapter.connectors import CheckpointConnector, DataConnector, HeldResults, LoggerConnector
+from lightning_dpx.adapter.connectors import HeldResults, swap_connectors
 from lightning_dpx.adapter.dealing import Dealer
 from lightning_dpx.adapter.fit_entry import FitEntry
 from lightning_dpx.adapter.framework import LightningFramework
@@ -47,41 +48,36 @@ if TYPE_CHECKING:
     from lightning.pytorch import LightningModule, Trainer
 
 
+@dataclass(eq=False)
 class Assembly:
     """The parts of one call in one process, in the order in which they depend on each other."""
 
-    def __init__(
-        self,
-        trainer: Trainer,
-        module: LightningModule,
-        *,
-        parallelism: Parallelism,
-        topology: Topology,
-        seeds: Seeds,
-        saved: Entry,
-        latest_fit: FitEntry | None,
-        tunes_workers: bool,
-    ) -> None:
-        self.parallelism = parallelism
-        self.trains = trainer.state.fn == "fit"
-        self._trainer = trainer
-        self._module = module
-        self._topology = topology
-        self._seeds = seeds
-        self._patches = Patches()
-        self._has_announced = False
+    _trainer: Trainer
+    _module: LightningModule
+    parallelism: Parallelism
+    _topology: Topology
+    _seeds: Seeds
+    _saved: Entry  # Of the checkpoint that the call starts from.
+    latest_fit: FitEntry | None
+    _tunes_workers: bool
+
+    def __post_init__(self) -> None:
+        trainer, module, parallelism, seeds = self._trainer, self._module, self.parallelism, self._seeds
         group = parallelism.group
         assert trainer.state.fn is not None
-        self.metrics = Metrics()
-        self.selectors = Selectors.of_call(trainer.state.fn, parallelism, saved)
-        if group.size > 1 and self.selectors.is_any_global:
+        self.trains = trainer.state.fn == "fit"
+        self._patches = Patches()
+        self._has_announced = False
+        self.metrics = metrics = Metrics()
+        self.selectors = selectors = Selectors.of_call(trainer.state.fn, parallelism, self._saved)
+        if group.size > 1 and selectors.is_any_global:
             keep_lone_metrics_local()
 
         self.seeder = HookSeeder(seeds, parallelism.home.device)
-        self.hooks = UserHooks()
-        self.validation_weights = ValidationWeights(module, self.hooks)
-        self.signals = Signals(trainer, group, self.validation_weights)
-        self.logs = Logs(trainer, parallelism, self.metrics)
+        self.hooks = hooks = UserHooks()
+        self.validation_weights = ValidationWeights(module, hooks)
+        self.signals = signals = Signals(trainer, group, self.validation_weights)
+        self.logs = logs = Logs(trainer, parallelism, metrics)
         context = Context(
             options=parallelism.options,
             layout=parallelism.layout,
@@ -90,48 +86,20 @@ class Assembly:
             notes=parallelism.notes,
             local_processes=parallelism.local_processes,
             on_gpu=parallelism.home.device.type == "cuda",
-            tunes_workers=tunes_workers,
+            tunes_workers=self._tunes_workers,
         )
-        self.loaders = Loaders(trainer, context, self.seeder, self.selectors)
-        self.optimizers = Optimizers(trainer, parallelism, self.loaders)
-        self.framework = LightningFramework(trainer, self.optimizers)
+        self.loaders = loaders = Loaders(trainer, context, self.seeder, selectors)
+        self.optimizers = optimizers = Optimizers(trainer, parallelism, loaders)
+        self.framework = LightningFramework(trainer, optimizers)
         self.steps = Steps(
-            trainer,
-            parallelism,
-            self.framework,
-            self.metrics,
-            self.logs,
-            self.optimizers,
-            self.signals,
-            self.hooks,
-            self.selectors,
-            seeds.call,
+            trainer, parallelism, self.framework, metrics, logs, optimizers, signals, hooks, selectors, seeds.call
         )
-        self.dealer = Dealer(trainer, parallelism, self.framework, self.steps, self.logs, self.signals, self.hooks)
-        self.progress = Progress(
-            trainer, loaders=self.loaders, logs=self.logs, metrics=self.metrics, optimizers=self.optimizers
-        )
-        self.resume = Resume(
-            trainer,
-            parallelism=parallelism,
-            progress=self.progress,
-            loaders=self.loaders,
-            logs=self.logs,
-            metrics=self.metrics,
-            optimizers=self.optimizers,
-        )
-        self.latest_fit = latest_fit
+        self.dealer = Dealer(trainer, parallelism, self.framework, self.steps, logs, signals, hooks)
+        self.progress = Progress(trainer, loaders, logs, metrics, optimizers)
+        self.resume = Resume(trainer, parallelism, self.progress, loaders, logs, metrics, optimizers)
         if self.trains:
             self.latest_fit = FitEntry(
-                trainer,
-                module,
-                progress=self.progress,
-                resume=self.resume,
-                loaders=self.loaders,
-                optimizers=self.optimizers,
-                seeds=seeds,
-                devices=parallelism.layout.devices,
-                selectors=self.selectors,
+                trainer, parallelism, self.progress, self.resume, loaders, optimizers, seeds, selectors
             )
         self.saver = Saver(trainer, group, seeds, self.latest_fit)
 
@@ -151,15 +119,13 @@ class Assembly:
             self._patches.callback(give_back_loaders, loop)
         swap(epoch_loop, EpochLoop)
         swap(epoch_loop.automatic_optimization, AutomaticOptimization)
-        swap(trainer._logger_connector, LoggerConnector)
-        swap(trainer._checkpoint_connector, CheckpointConnector)
-        swap(trainer._data_connector, DataConnector)
+        swap_connectors(trainer, swap)
         for results in self.logs.results.values():
             swap(results, HeldResults)
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        """The Trainer works through these parts in here, and is as it was afterwards."""
+        """Make the Trainer work through these parts for the length of a block."""
         with self._patches, acting_as(self.parallelism.home):
             self._swap_classes()
             self._patches.callback(self.loaders.close)
@@ -176,7 +142,7 @@ class Assembly:
                 raise
 
     def _prepare_for_last_save(self, error: BaseException) -> None:
-        """Callbacks may save once more, in ``on_exception``."""
+        """Go back to a state that can be resumed, since callbacks may save once more in ``on_exception``."""
         self.validation_weights.swap_back()
         if self.trains and not is_orderly_exit(error):
             self.progress.roll_back(
@@ -187,7 +153,7 @@ class Assembly:
     def set_up_callbacks(self) -> None:
         """Call once the module has added its own, before their ``setup``."""
         tuner.agree_on_batch_size(self._trainer, self.parallelism.group, self.steps, self._patches)
-        callbacks.mend(self._trainer)
+        callbacks.fix_spike_detection(self._trainer)
 
     def set_up_module(self) -> None:
         """Call once the module is on its device, before the optimizers are made."""
@@ -219,7 +185,7 @@ class Assembly:
         self.saver.guard_weights()
         self.framework.start_scaler(parallelism.home.device)
         self.progress.set_up()
-        callbacks.take_up(trainer, self._patches)
+        callbacks.restore_unsaved_state(trainer, self._patches)
         patches.for_fit(
             trainer,
             self._patches,
@@ -238,6 +204,7 @@ class Assembly:
         )
 
     def announce(self) -> None:
+        """Print the plan, once a call."""
         if self._has_announced:
             return
         self._has_announced = True

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -39,12 +38,13 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 
-def is_whole_world(group: object) -> bool:
+def is_default_group(group: object) -> bool:
+    """Whether a torch process group is the default one, of all ranks."""
     return group is None or group is dist.group.WORLD
 
 
 class SameRun(AdaptedStrategy):
-    """Mixed in before a Lightning strategy."""
+    """The base of both strategies, which is mixed in before Lightning's class."""
 
     tunes_workers = True
 
@@ -68,10 +68,6 @@ class SameRun(AdaptedStrategy):
         if self._assembly is None or self.lightning_module is None:
             return self.calls.plan_from_ranks
         return self._assembly.plan()
-
-    @property
-    def last_seed(self) -> int | None:
-        return None if self.calls.seeds is None else self.calls.seeds.base
 
     @property
     def parts(self) -> Assembly:
@@ -117,7 +113,7 @@ class SameRun(AdaptedStrategy):
         call: Callable[[], object],
         group: Group,
         topology: Topology,
-        parallelize: Callable[[nn.Module, Notes], Parallelism],
+        parallelize: Callable[..., Parallelism],
     ) -> object:
         """Make the Trainer's call. The parts are built once it knows its model and its checkpoint."""
         latest_fit = None if self._assembly is None else self._assembly.latest_fit
@@ -129,15 +125,9 @@ class SameRun(AdaptedStrategy):
             # Only a fit that goes on from a checkpoint takes the call's seed from it.
             seeds = self.calls.call.seeds(saved.seed, saved.call_seed if trainer.state.fn == "fit" else None)
             self.calls.seeds = group.broadcast("sharing the seed", seeds)
+            parallelism = parallelize(model, notes=Notes(speaks=group.rank == 0))
             self._assembly = Assembly(
-                trainer,
-                model,
-                parallelism=parallelize(model, Notes(speaks=group.rank == 0)),
-                topology=topology,
-                seeds=self.calls.seeds,
-                saved=saved,
-                latest_fit=latest_fit,
-                tunes_workers=self.tunes_workers,
+                trainer, model, parallelism, topology, self.calls.seeds, saved, latest_fit, self.tunes_workers
             )
             with self._assembly.active():
                 return run(model, ckpt_path=ckpt_path, **how)
@@ -182,18 +172,12 @@ class SameRun(AdaptedStrategy):
     def on_train_start(self) -> None:
         self.parts.announce()
 
+    on_test_start = on_predict_start = on_train_start
+
     @override
     def on_validation_start(self) -> None:
         if not self.parts.trains:
             self.parts.announce()
-
-    @override
-    def on_test_start(self) -> None:
-        self.parts.announce()
-
-    @override
-    def on_predict_start(self) -> None:
-        self.parts.announce()
 
     # Steps. They return whatever the user's do.
 
@@ -201,17 +185,7 @@ class SameRun(AdaptedStrategy):
     def training_step(self, *args: object, **kwargs: object) -> Any:
         return self.parts.steps.call(args)
 
-    @override
-    def validation_step(self, *args: object, **kwargs: object) -> Any:
-        return self.parts.steps.call(args)
-
-    @override
-    def test_step(self, *args: object, **kwargs: object) -> Any:
-        return self.parts.steps.call(args)
-
-    @override
-    def predict_step(self, *args: object, **kwargs: object) -> object:
-        return self.parts.steps.call(args)
+    validation_step = test_step = predict_step = training_step
 
     @override
     def backward(self, closure_loss: Tensor, optimizer: Optimizer | None, *args: object, **kwargs: object) -> Tensor:
@@ -219,10 +193,8 @@ class SameRun(AdaptedStrategy):
         return self.parts.steps.manual_backward(closure_loss, request)
 
     @override
-    @contextmanager
-    def block_backward_sync(self) -> Iterator[None]:
-        with self.parts.steps.without_gradient_sync():
-            yield
+    def block_backward_sync(self) -> Any:
+        return self.parts.steps.without_gradient_sync()
 
     @override
     def optimizer_step(
@@ -252,7 +224,7 @@ class SameRun(AdaptedStrategy):
 
     @override
     def all_gather(self, tensor: Tensor, group: object = None, sync_grads: bool = False) -> Tensor:
-        if self._assembly is None or not is_whole_world(group):
+        if self._assembly is None or not is_default_group(group):
             return super().all_gather(tensor, group, sync_grads)
         return all_gather_even(current_rank() or self._assembly.parallelism.home, tensor, sync_grads=sync_grads)
 

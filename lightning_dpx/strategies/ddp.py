@@ -7,10 +7,11 @@ import os
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from datetime import timedelta
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 from typing_extensions import override
 
@@ -19,14 +20,14 @@ from lightning_dpx.adapter.namespace import find, is_orderly_exit
 from lightning_dpx.adapter.strategy_base import AdaptedDDPStrategy
 from lightning_dpx.comm.group import SoloGroup
 from lightning_dpx.comm.processes import ProcessGroup
-from lightning_dpx.errors import ConfigurationError, Notes
+from lightning_dpx.errors import ConfigurationError
 from lightning_dpx.options import reject_unknown
 from lightning_dpx.parallel.base import Parallelism
 from lightning_dpx.parallel.processes import ProcessParallelism
-from lightning_dpx.strategies.base import SameRun, is_whole_world
+from lightning_dpx.strategies.base import SameRun, is_default_group
 from lightning_dpx.strategies.planning import Topology
 from lightning_dpx.supervision import children, job
-from lightning_dpx.sync.gather import is_one_devices, reduce_among
+from lightning_dpx.sync.gather import is_replicated, reduce_among
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
@@ -43,6 +44,12 @@ _UNSUPPORTED = (
 
 
 class DistributedRun(SameRun, AdaptedDDPStrategy):
+    """Distributed data parallel with one process a device, which gives the same run on any number of devices.
+
+    It takes the arguments of Lightning's ``DDPStrategy`` too, such as start_method, process_group_backend, timeout,
+    bucket_cap_mb and ddp_comm_hook. find_unused_parameters and static_graph are not needed, and have no effect.
+    """
+
     @override
     def check_arguments(self, kwargs: Mapping[str, object]) -> None:
         lightnings = inspect.signature(find(self.namespace, "strategies.DDPStrategy")).parameters
@@ -56,7 +63,7 @@ class DistributedRun(SameRun, AdaptedDDPStrategy):
     @property
     @override
     def root_device(self) -> torch.device:
-        """Without ``self.local_rank``, since asking for the device is not asking for the rank."""
+        """This process's device. It avoids ``self.local_rank``, which would count as the user's read of the rank."""
         assert self.parallel_devices is not None
         return self.parallel_devices[0 if self.cluster_environment is None else self.cluster_environment.local_rank()]
 
@@ -68,33 +75,23 @@ class DistributedRun(SameRun, AdaptedDDPStrategy):
         self.accelerator.setup_device(self.root_device)
         name = NAMES.get(self.start_method, "dpx_ddp_spawn")
         topology = Topology(strategy=name, accelerator=self.root_device.type, nodes=self.num_nodes)
+        placed: dict[str, Any] = {"options": self.options, "device": self.root_device}
         if self.world_size == 1:
-            return self._run_alone(trainer, call, topology)
+            solo = SoloGroup()
+            with job.connected_alone(self.backend):
+                return self.run_with_parts(trainer, call, solo, topology, partial(Parallelism, group=solo, **placed))
+
         os.environ["MASTER_ADDR"] = self.cluster_environment.main_address
         os.environ["MASTER_PORT"] = str(self.cluster_environment.main_port)
-        return self._run_with_others(trainer, call, topology)
-
-    def _run_alone(self, trainer: Trainer, call: Callable[[], object], topology: Topology) -> object:
-        group = SoloGroup()
-
-        def parallelize(module: nn.Module, notes: Notes) -> Parallelism:
-            return Parallelism(module, self.options, self.root_device, group, notes)
-
-        with job.connected_alone(self.backend):
-            return self.run_with_parts(trainer, call, group, topology, parallelize)
-
-    def _run_with_others(self, trainer: Trainer, call: Callable[[], object], topology: Topology) -> object:
         # The watchdog must speak before a collective gives up.
         timeout = max(self.collective_timeout, timedelta(seconds=self.options.stall_timeout + 300))
         if job.connect(self.backend, self.global_rank, self.world_size, self.root_device, timeout):
             keep_lone_metrics_local()
         group = job.new_group(self, self.root_device, timeout)
-
-        def parallelize(module: nn.Module, notes: Notes) -> Parallelism:
-            return ProcessParallelism(module, self.options, self.root_device, group, notes, self.ddp_settings())
+        parallelize = partial(ProcessParallelism, group=group, settings=self.ddp_settings(), **placed)
 
         def step() -> int | None:
-            """None until this call's first batch."""
+            """The step for the watchdog's messages, or None until this call's first batch."""
             parts = self._assembly
             has_started = parts is not None and parts.parallelism.group is group and parts.steps.has_started
             return trainer.global_step if has_started else None
@@ -119,9 +116,9 @@ class DistributedRun(SameRun, AdaptedDDPStrategy):
     def reduce(self, tensor: Tensor, group: object = None, reduce_op: Any = "mean") -> Tensor:
         if not isinstance(tensor, Tensor) or self.group.broken:
             return tensor
-        if is_whole_world(group):
+        if is_default_group(group):
             home = None if self._assembly is None else self._assembly.parallelism.home
-            if home is not None and home.has_global_view and is_one_devices(home, tensor):
+            if home is not None and home.has_global_view and is_replicated(home, tensor):
                 return tensor
             if home is not None and home.apart:  # torch's collective would wait for the ranks that have no rows.
                 return reduce_among(home.group, tensor, reduce_op)

@@ -1,9 +1,11 @@
-"""Make a strategy from plain values, as configs give them."""
+"""The strategies by name: in Lightning's registry, and from plain values as configs give them."""
 
 from importlib import import_module
 from typing import Any
 
+from lightning_dpx.adapter.apple import allow_on_mps
 from lightning_dpx.errors import ConfigurationError
+from lightning_dpx.strategies.base import SameRun
 from lightning_dpx.strategies.ddp import NAMES
 
 # The module that has the strategies of each import namespace.
@@ -14,6 +16,7 @@ BINDINGS = {
 
 
 def make_strategy(name: str, namespace: str = "lightning.pytorch", **options: object) -> Any:
+    """The strategy of this name, for a Trainer of ``namespace``."""
     if namespace not in BINDINGS:
         raise ConfigurationError(f"namespace={namespace!r} is not valid. Pass one of {', '.join(BINDINGS)}.")
     start_methods = {known: method for method, known in NAMES.items()}
@@ -23,3 +26,12 @@ def make_strategy(name: str, namespace: str = "lightning.pytorch", **options: ob
     if name not in start_methods:
         raise ConfigurationError(f"name={name!r} is not a strategy. Pass one of {', '.join(start_methods)}, dpx_dp.")
     return bindings.DPXDDPStrategy(start_method=start_methods[name], **options)
+
+
+def register(registry: Any, ddp: type[SameRun], dp: type[SameRun]) -> None:
+    """Add one namespace's classes to its strategy registry."""
+    allow_on_mps(ddp.namespace, [*NAMES.values(), "dpx_dp"])
+    for start_method, name in NAMES.items():
+        description = f"The same run on any number of devices, in processes started by {start_method}"
+        registry.register(name, ddp, description=description, override=True, start_method=start_method)
+    registry.register("dpx_dp", dp, description="The same run on any number of devices, in threads", override=True)

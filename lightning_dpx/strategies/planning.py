@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, kw_only=True)
 class Topology:
-    """What a run is on. A dry run describes hardware that is not there."""
+    """The hardware of a run, which in a dry run need not be there."""
 
     strategy: str
     accelerator: str
@@ -95,6 +95,7 @@ def make_plan(
     seeds: Seeds,
     views: tuple[ViewChoice, ViewChoice],
 ) -> Plan:
+    """The plan of a call, from what its parts have decided so far."""
     module = parallelism.module
     options = parallelism.options
     devices = parallelism.layout.devices

@@ -1,1 +1,1 @@
-"""What makes slices add up to the one-device run: loss weights, logs, metrics, BatchNorm and gathers."""
+"""What the global view and slices both need: reports, logs, metrics, BatchNorm and gathers."""

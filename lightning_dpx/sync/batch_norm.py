@@ -1,6 +1,7 @@
 """Which statistics a BatchNorm layer uses: those of the global batch, of a micro-batch, or none."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -48,16 +49,20 @@ def _forward(
     **kwargs: object,
 ) -> Any:
     rank = current_rank() or owner  # Activation checkpointing runs the forward again, in autograd's thread.
+    uses_batch = rank.forward.in_step and (layer.training or layer.running_mean is None)
+    replacement = _batch_norm_for(rank, tag, across_slices) if uses_batch else None
+    with nullcontext() if replacement is None else _Reroute(replacement):
+        return forward(*args, **kwargs)
+
+
+def _batch_norm_for(rank: Rank, tag: str, across_slices: bool) -> Callable[..., Tensor] | None:
     if rank.has_global_view:  # It has a rule of its own.
-        return forward(*args, **kwargs)
-    uses_batch = layer.training or layer.running_mean is None
-    if rank.forward.in_step and rank.micro_batched and uses_batch and not rank.forward.standing_in:
-        with _Reroute(partial(_micro_batch_norm, tag)):
-            return forward(*args, **kwargs)
-    if not (rank.forward.in_step and uses_batch and (across_slices or rank.forward.standing_in)):
-        return forward(*args, **kwargs)
-    with _Reroute(partial(_global_batch_norm, rank, tag) if across_slices else _stand_in_batch_norm):
-        return forward(*args, **kwargs)
+        return None
+    if across_slices:
+        return lambda x, *args: global_batch_norm(rank, tag, [x], *args)[0]
+    if rank.forward.standing_in:  # Its one row has no statistics, and its result counts for nothing.
+        return lambda x, *_: x.clone()
+    return partial(_micro_batch_norm, tag) if rank.micro_batched else None
 
 
 class _Reroute(TorchFunctionMode):
@@ -75,28 +80,11 @@ class _Reroute(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
-def _global_batch_norm(rank: Rank, tag: str, x: Tensor, *args: Any) -> Tensor:
-    return global_batch_norm(rank, tag, [x], *args)[0]
-
-
-def _stand_in_batch_norm(x: Tensor, *_: object) -> Tensor:
-    """A stand-in's one row has no statistics, and its result counts for nothing."""
-    return x.clone()
-
-
-def _micro_batch_norm(
-    tag: str,
-    x: Tensor,
-    mean: Tensor | None,
-    variance: Tensor | None,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    momentum: float,
-    eps: float,
-) -> Tensor:
+def _micro_batch_norm(tag: str, x: Tensor, *args: Any) -> Tensor:
     if x.numel() == x.shape[1]:
         raise ConfigurationError(
             f"{tag} got a micro-batch of one sample, which has no statistics. Choose a micro_batch_size that leaves no "
             "single sample at the end of any batch, the epoch's last included, or leave micro_batch_size out."
         )
+    mean, variance, weight, bias, momentum, eps = args
     return F.batch_norm(x, mean, variance, weight, bias, True, momentum, eps)

@@ -52,7 +52,7 @@ def global_batch_norm(
 
 
 class _GlobalBatchNorm(torch.autograd.Function):
-    """The first result is one number, from which a rank without a loss can start this backward."""
+    """Global BatchNorm in autograd. Its first result is a number from which a rank without a loss can backward."""
 
     @staticmethod
     def forward(

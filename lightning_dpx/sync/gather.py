@@ -14,7 +14,7 @@ from lightning_dpx.errors import ConfigurationError, DPXError
 
 
 class _Collective(torch.autograd.Function):
-    """``all_gather`` and ``reduce_scatter`` are each other's gradient, so this differentiates to any order."""
+    """``all_gather`` or ``reduce_scatter``. Each is the other's gradient, so this differentiates to any order."""
 
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, group: Group, tag: str, gathers: bool, standing_in: bool) -> Tensor:
@@ -53,7 +53,7 @@ def note_exchange(rank: Rank, result: Tensor) -> None:
 def _require_one_forward(rank: Rank, function: str) -> None:
     if rank.forward.in_step and rank.micro_batched:
         raise ConfigurationError(
-            f"{function} needs the whole global batch in one forward, and micro_batch_size runs it in pieces. "
+            f"{function} needs the global batch in one forward, and micro_batch_size runs it in pieces. "
             "Leave micro_batch_size out, and use more devices or a smaller batch if memory is short."
         )
 
@@ -96,8 +96,8 @@ def gather_batch(tensor: Tensor) -> Tensor:
     return gather_uneven(rank, "gather_batch", own, sizes)
 
 
-def is_one_devices(rank: Rank, tensor: Tensor) -> bool:
-    """Under the global view, only code that has asked for its rank can make a tensor that differs between ranks."""
+def is_replicated(rank: Rank, tensor: Tensor) -> bool:
+    """Whether all ranks have this tensor. Under the global view, only code that has read its rank can differ."""
     if type(tensor) not in (Tensor, torch.nn.Parameter):
         return True
     values = tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().tobytes()
@@ -115,7 +115,7 @@ def reduce_among(group: Group, tensor: Tensor, operation: object) -> Tensor:
 def all_gather_even(rank: Rank, tensor: Tensor, *, sync_grads: bool) -> Tensor:
     """``LightningModule.all_gather``, with an error where uneven slices would crash it or repeat a row."""
     _require_one_forward(rank, "all_gather")
-    if rank.has_global_view and is_one_devices(rank, tensor):
+    if rank.has_global_view and is_replicated(rank, tensor):
         return tensor[None] if sync_grads else tensor.detach()[None]
     shape = (0, *tensor.shape[1:]) if rank.forward.standing_in and tensor.ndim else tuple(tensor.shape)
     shapes = rank.group.exchange("all_gather", shape)
@@ -124,8 +124,6 @@ def all_gather_even(rank: Rank, tensor: Tensor, *, sync_grads: bool) -> Tensor:
             f"all_gather needs one shape on every rank, and got {shapes}: slices can be uneven. "
             "Use lightning_dpx.gather_batch(tensor), which joins them along the first dimension."
         )
-    return (
-        gather_stacked(rank, "all_gather", tensor)
-        if sync_grads
-        else rank.group.all_gather("all_gather", tensor.detach())
-    )
+    if sync_grads:
+        return gather_stacked(rank, "all_gather", tensor)
+    return rank.group.all_gather("all_gather", tensor.detach())

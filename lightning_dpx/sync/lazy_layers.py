@@ -1,4 +1,4 @@
-"""Lazy layers take their shapes from their first input, and must get the same weights on every device."""
+"""Give lazy layers, which take their shapes from their first input, the same weights on every device."""
 
 import threading
 from collections.abc import Callable

@@ -60,7 +60,7 @@ class LogCall(NamedTuple):
 
 
 def as_logged(logs: Sequence[Log], rows: int) -> list[Reduced]:
-    """The logs of a whole batch need no reduction, and so stay on their device."""
+    """The logs of an unsliced batch, which need no reduction and so stay on their device."""
     return [Reduced(key, value, rows if size is None else size, double, []) for key, value, size, double, *_ in logs]
 
 

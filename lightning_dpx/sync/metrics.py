@@ -7,7 +7,6 @@ from itertools import zip_longest
 from typing import Any
 
 import torch
-from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
 from torchmetrics import Metric, MetricCollection
 from torchmetrics.utilities.data import _squeeze_if_scalar, dim_zero_cat, dim_zero_max, dim_zero_min, dim_zero_sum
@@ -19,13 +18,14 @@ from lightning_dpx.errors import Notes
 from lightning_dpx.patching import Override, Patches, attributes_set
 
 State = dict[str, Any]
-_MOST_TALLIED = 1024
-_WHOLE_AT = "_dpx_whole_at"
+_CPU = torch.device("cpu")
+_MOST_PACKED = 1024
+_REPLICATED_AT = "_dpx_whole_at"
 
 
-def is_whole(metric: Metric) -> bool:
+def is_replicated(metric: Metric) -> bool:
     """Whether a call under the global view has left it with the state of all ranks, and nothing was added since."""
-    return vars(metric).get(_WHOLE_AT) == metric._update_count
+    return vars(metric).get(_REPLICATED_AT) == metric._update_count
 
 
 def _state(metric: Metric) -> State:
@@ -37,10 +37,6 @@ def _state(metric: Metric) -> State:
 
 def _cloned(state: State) -> State:
     return {name: value.clone() if isinstance(value, Tensor) else list(value) for name, value in state.items()}
-
-
-def on_device(state: object, device: torch.device | str) -> Any:
-    return apply_to_collection(state, Tensor, lambda tensor: tensor.detach().to(device))
 
 
 def _load(metric: Metric, state: State) -> None:
@@ -65,7 +61,7 @@ def adds_up(metric: Metric, state: State | None) -> bool:
         state is not None
         and all(reduction is dim_zero_sum for reduction in metric._reductions.values())
         and all(isinstance(value, Tensor) and not (value.is_complex() or value.is_sparse) for value in state.values())
-        and sum(value.numel() for value in state.values()) <= _MOST_TALLIED
+        and sum(value.numel() for value in state.values()) <= _MOST_PACKED
     )
 
 
@@ -81,7 +77,7 @@ def _holds_only_states(metric: Metric) -> bool:
 
 
 def _blank_state(metric: Metric) -> State:
-    return on_device(metric._defaults, "cpu")
+    return to_device(metric._defaults, _CPU)
 
 
 def _is_blank(state: State, blank: State) -> bool:
@@ -103,6 +99,10 @@ def _join(metric: Metric, states: Sequence[State], blank: State | None = None) -
         elif reduction is not dim_zero_cat:
             values = torch.stack(torch.broadcast_tensors(*values))  # One sample can leave a state without its axis.
         joined[name] = reduction(values) if callable(reduction) and len(values) else values
+    for axis in "xy" if "max_abs_dev_x" in joined else ():
+        # Pearson's scales, which cancel, are each rank's spread. That is 0 for one sample, and would give NaN.
+        means = joined[f"mean_{axis}"]
+        joined[f"max_abs_dev_{axis}"] = joined[f"max_abs_dev_{axis}"].maximum((means - means.mean(0)).abs())
     return joined
 
 
@@ -111,10 +111,10 @@ class Metrics:
 
     def __init__(self) -> None:
         self.by_name: dict[str, Metric] = {}
-        self._collections: list[MetricCollection] = []
+        self.collections: list[MetricCollection] = []
         self._batch_states: dict[int, State] = {}
         self._blank_states: dict[int, State] = {}
-        self.are_replicated: bool | None = None  # All ranks have the whole state. None until `regroup` has run.
+        self.are_replicated: bool | None = None  # All ranks have the state of all rows. None until `regroup` has run.
         self._patches = Patches()
 
     def _collect(self, holders: dict[str, nn.Module]) -> None:
@@ -123,23 +123,21 @@ class Metrics:
                 if isinstance(module, Metric) and not any(module is known for known in self.by_name.values()):
                     self.by_name[name] = module
                 elif isinstance(module, MetricCollection):
-                    self._collections.append(module)
+                    self.collections.append(module)
 
     def install(self, holders: dict[str, nn.Module], group: Group, patches: Patches) -> None:
         self._patches = patches
         self._collect(holders)
         self._watch(self.by_name.values())
         for name, metric in self.by_name.items():
-            standard = type(metric)._sync_dist is Metric._sync_dist and not (
-                metric.dist_sync_fn or metric.process_group
-            )
-            if standard and group.size > 1 and metric._defaults:
+            syncs_itself = type(metric)._sync_dist is not Metric._sync_dist or metric.dist_sync_fn
+            if not (syncs_itself or metric.process_group) and group.size > 1 and metric._defaults:
                 patches.replace(metric, "_sync_dist", partial(self._sync, group, name, metric))
         if group.size > 1:
             patches.callback(self._mark)
 
     def watch_copies(self, replicas: Sequence[nn.Module]) -> None:
-        """``replicas`` are the module's copies in other threads."""
+        """Watch the metrics of the module's copies in other threads."""
         self._watch(metric for replica in replicas for metric in replica.modules() if isinstance(metric, Metric))
 
     def _watch(self, metrics: Iterable[Metric]) -> None:
@@ -148,27 +146,27 @@ class Metrics:
                 self._patches.wrap(metric, "sync", partial(self._note_batch_state, metric))
 
     def regroup(self, group: Group, notes: Notes, *, alike: bool) -> None:
-        """Under the global view every rank has the whole state, and on slices the ranks' states add up to it."""
-        were_alike = self.are_replicated
+        """Move the states for a change of view: replicated under the global view, and in parts on slices."""
+        were_replicated = self.are_replicated
         self.are_replicated = alike
         if group.size == 1 or not self.by_name:
             return
         own = {}
         for name, state in self.snapshot().states().items():
-            was_whole = is_whole(self.by_name[name]) if were_alike is None else were_alike
-            if was_whole != alike and (group.rank == 0 or not was_whole):
+            was_replicated = is_replicated(self.by_name[name]) if were_replicated is None else were_replicated
+            if was_replicated != alike and (group.rank == 0 or not was_replicated):
                 own[name] = state
         by_rank = group.exchange("regrouping the metrics' states", own)
         names = [name for name in self.by_name if any(name in theirs for theirs in by_rank)]
         saved = {name: [theirs[name] for theirs in by_rank if name in theirs] for name in names}
-        self.resume(saved, SoloGroup() if alike else group, notes)
+        self.resume(saved, group, notes)
 
     def _mark(self) -> None:
-        """For whoever computes them after the call."""
+        """Mark the replicated states, for whoever computes them after the call."""
         for metric in self.by_name.values():
-            vars(metric).pop(_WHOLE_AT, None)
+            vars(metric).pop(_REPLICATED_AT, None)
             if self.are_replicated and metric._update_count:
-                vars(metric)[_WHOLE_AT] = metric._update_count
+                vars(metric)[_REPLICATED_AT] = metric._update_count
 
     def _note_batch_state(self, metric: Metric, sync: Callable[..., None], *args: object, **kwargs: object) -> None:
         if not metric._should_unsync:  # Only within forward(), while the state is that of the batch alone.
@@ -180,7 +178,7 @@ class Metrics:
             group = SoloGroup()
         elif (rank := current_rank()) is not None and rank.apart:
             group = rank.group
-        _load(metric, _join(metric, group.exchange(f"computing the metric '{name}'", on_device(_state(metric), "cpu"))))
+        _load(metric, _join(metric, group.exchange(f"computing the metric '{name}'", to_device(_state(metric), _CPU))))
 
     def batch_state(self, metric: Metric) -> State | None:
         return self._batch_states.get(id(metric)) or None
@@ -193,7 +191,7 @@ class Metrics:
         running = _state(metric)
         computed = metric._computed
         # The states have come to the host, and there `compute` waits for no GPU.
-        with attributes_set(metric, {"_device": torch.device("cpu")} if _holds_only_states(metric) else {}):
+        with attributes_set(metric, {"_device": _CPU} if _holds_only_states(metric) else {}):
             _load(metric, _join(metric, states, self._blank_states[id(metric)]))
             try:
                 return to_device(_squeeze_if_scalar(type(metric).compute(metric)), device)
@@ -202,15 +200,16 @@ class Metrics:
                 metric._computed = computed
 
     def snapshot(self) -> "Snapshot":
-        return Snapshot(self.by_name, self._collections, are_alike=bool(self.are_replicated))
+        return Snapshot(self)
 
     def resume(self, saved: dict[str, list[State]], group: Group, notes: Notes) -> None:
-        """Deal the saved states of any number of ranks to today's ranks."""
+        """Deal the saved states of any number of ranks to this run's ranks."""
+        group = SoloGroup() if self.are_replicated else group
         for name, states in saved.items():
             if (metric := self.by_name.get(name)) is None:
                 continue
             metric.reset()  # A persistent state has come back with the weights, as rank 0 had it.
-            own = on_device(states[group.rank :: group.size], metric.device)
+            own = to_device(states[group.rank :: group.size], metric.device)
             if len(states) > group.size and not _can_continue_joined(metric):
                 notes.warn(
                     f"metric {name}",
@@ -220,9 +219,8 @@ class Metrics:
             elif own:
                 state = own[0] if len(own) == 1 else _join(metric, own)
                 lists = {key for key, default in metric._defaults.items() if isinstance(default, list)}
-                _load(
-                    metric, {k: [v] if k in lists and isinstance(v, Tensor) else v for k, v in _cloned(state).items()}
-                )
+                state = state | {key: [state[key]] for key in lists if isinstance(state[key], Tensor)}
+                _load(metric, _cloned(state))
                 metric._update_count = max(1, metric._update_count)
 
 
@@ -236,12 +234,13 @@ def _can_continue_joined(metric: Metric) -> bool:
 class Snapshot:
     """The metrics' states at one moment, to undo a stand-in or a step that is run again."""
 
-    def __init__(self, metrics: dict[str, Metric], collections: Iterable[MetricCollection], *, are_alike: bool) -> None:
-        self.are_alike = are_alike  # On all ranks.
-        self._metrics = metrics
+    def __init__(self, owner: Metrics) -> None:
+        self.are_replicated = bool(owner.are_replicated)
+        self._metrics = metrics = owner.by_name
         self._states = {name: (_cloned(_state(metric)), metric._update_count) for name, metric in metrics.items()}
         # A collection groups metrics whose first update gave equal states, which one row says little about.
-        self._unchecked = [(each, copy.deepcopy(each._groups)) for each in collections if not each._groups_checked]
+        unchecked = (each for each in owner.collections if not each._groups_checked)
+        self._unchecked = [(each, copy.deepcopy(each._groups)) for each in unchecked]
 
     def restore(self) -> None:
         for name, (state, updates) in self._states.items():
@@ -253,7 +252,7 @@ class Snapshot:
 
     def states(self) -> dict[str, State]:
         """The states that hold anything, on the CPU."""
-        states = {name: on_device(state, "cpu") for name, (state, _) in self._states.items()}
+        states = {name: to_device(state, _CPU) for name, (state, _) in self._states.items()}
         return {
             name: state for name, state in states.items() if not _is_blank(state, _blank_state(self._metrics[name]))
         }

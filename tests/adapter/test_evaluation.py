@@ -116,8 +116,7 @@ class Scored(PlainSGD):
         self.several.update(logits.softmax(1), batch[1])
         self.pearson.update(logits[:, 0], batch[0][:, 0])
         self.log_dict(self.several)
-        if len(self.trainer.val_dataloaders.dataset) > 4:  # torchmetrics cannot join Pearson states of one sample each.
-            self.log("pearson", self.pearson)
+        self.log("pearson", self.pearson)
 
 
 @pytest.mark.parametrize(("count", "batch_size"), [(23, 7), (3, 8)])

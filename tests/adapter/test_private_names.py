@@ -8,6 +8,7 @@ from operator import attrgetter
 
 import fsspec
 import lightning.pytorch
+import omegaconf
 import pytest
 import pytorch_lightning
 import torch
@@ -162,7 +163,7 @@ OTHER_LIBRARIES = {
     "_BatchNorm": lambda: torch.nn.modules.batchnorm,
     "_DropoutNd": lambda: torch.nn.modules.dropout,
     "_pytree": lambda: torch.utils,
-    "_broadcast_coalesced": lambda: torch.distributed,
+    "_broadcast_coalesced _compute_bucket_assignment_by_size": lambda: torch.distributed,
     "_get_default_store _abort_process_group _rank_not_in_group": lambda: torch.distributed.distributed_c10d,
     "_schedulers": chained_scheduler,
     "_iterator _get_iterator": lambda: DataLoader([]),
@@ -176,6 +177,8 @@ OTHER_LIBRARIES = {
     "_groups _groups_checked": lambda: tm.MetricCollection([tm.SumMetric()]),
     "_squeeze_if_scalar": lambda: tm.utilities.data,
     "gather_all_tensors": lambda: tm.metric,
+    "_content": lambda: omegaconf.DictConfig({}),
+    "_val": lambda: omegaconf.AnyNode(1),
     "_parent": lambda: fsspec.filesystem("memory"),
     "_instances": lambda: importlib.import_module("hydra.core.singleton").Singleton,
     "_initial_iter_for_state_dict next_iter_state": stateful_loader,
@@ -258,6 +261,8 @@ def private_names(tree):
             used.add(each.attr)
             if isinstance(each.ctx, ast.Store) and ast.unparse(each.value) == "self":
                 defined.add(each.attr)
+        elif isinstance(each, ast.AnnAssign) and isinstance(each.target, ast.Name):  # A dataclass's field.
+            defined.add(each.target.id)
         elif isinstance(each, ast.FunctionDef):
             (used if "override" in map(ast.unparse, each.decorator_list) else defined).add(each.name)
         elif isinstance(each, ast.Constant) and isinstance(each.value, str) and re.fullmatch(r"[\w.]+", each.value):

@@ -3,6 +3,8 @@
 import copy
 import json
 import os
+import pydoc
+import re
 import shutil
 import sys
 from dataclasses import fields
@@ -62,6 +64,18 @@ def test_the_signature_and_the_config_have_every_option_with_its_default():
     for option in fields(Options):
         assert parameters[option.name].default == option.default
         assert getattr(Strategy, option.name) == option.default or option.name in ("num_workers", "pin_memory")
+
+
+@pytest.mark.parametrize("name", ["DPXDDPStrategy", "DPXDataParallelStrategy"])
+@pytest.mark.parametrize("package", [lightning_dpx, lightning_dpx.pytorch_lightning])
+def test_help_describes_every_option_and_its_values(package, name):
+    introduction, arguments = pydoc.getdoc(getattr(package, name)).split("\n\nArgs:\n")
+    assert "same run" in introduction.splitlines()[0]
+    texts = dict(re.findall(r"^    (\w+): (.+(?:\n {8}.+)*)", arguments, re.MULTILINE))
+    assert texts.keys() == set(Options.names())
+    for option in fields(Options):
+        values = re.findall(r"[\[ ]'(\w+)'[,\]]", str(option.type))  # Those of its Literal.
+        assert [value for value in values if f'"{value}"' not in texts[option.name]] == []
 
 
 class Standalone(pytorch_lightning.LightningModule):
@@ -128,7 +142,7 @@ def test_ranks_are_forked_from_a_process_that_has_computed_on_several_threads(mo
     assert on_ranks(go, timeout=40) == [(2, 2**20)]
 
 
-class Whole(Net):
+class WithLoader(Net):
     def __init__(self):
         super().__init__()
 
@@ -152,7 +166,7 @@ def test_lightning_cli(strategy):
     def go():
         sys.argv = ["script"]
         cli = LightningCLI(
-            Whole, args={"fit": {"trainer": {**QUIET, "strategy": strategy, "devices": 2, "max_epochs": 2}}}
+            WithLoader, args={"fit": {"trainer": {**QUIET, "strategy": strategy, "devices": 2, "max_epochs": 2}}}
         )
         return report(cli.trainer, cli.model)
 

@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from toys import QUIET, Net, assert_close, assert_same, fit, loader, report, rows, trainer
 
 from lightning_dpx import latest_checkpoint
-from lightning_dpx.strategies import bindings, registry
+from lightning_dpx.strategies import bindings, factory
 
 
 class Single(Net):
@@ -43,7 +43,7 @@ def on_a_mac(strategy, middle=nn.Identity, ckpt_path=None, **settings):
     def go():
         mps.install()
         # On a Mac, the import does this.
-        registry.register(pl.strategies.StrategyRegistry, bindings.DPXDDPStrategy, bindings.DPXDataParallelStrategy)
+        factory.register(pl.strategies.StrategyRegistry, bindings.DPXDDPStrategy, bindings.DPXDataParallelStrategy)
         pl.seed_everything(0)
         features, classes, indices = rows(16).tensors
         data = DataLoader(TensorDataset(features.float(), classes, indices), 4)

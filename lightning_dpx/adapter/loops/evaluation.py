@@ -8,15 +8,11 @@ from typing import TYPE_CHECKING
 from typing_extensions import override
 
 from lightning_dpx.adapter.averaging import ValidationWeights
-from lightning_dpx.adapter.class_swap import SwappedIn
 from lightning_dpx.adapter.dealing import Dealer, DealtBatch, Outcome
-from lightning_dpx.adapter.loaders import Loaders
+from lightning_dpx.adapter.loops.base import Loop
 from lightning_dpx.adapter.progress import Progress
 from lightning_dpx.adapter.results import Logs
-from lightning_dpx.adapter.signals import Signals
-from lightning_dpx.adapter.steps import Steps
 from lightning_dpx.data.sliced_loader import GlobalBatch
-from lightning_dpx.parallel.base import Parallelism
 
 if TYPE_CHECKING:
     from lightning.pytorch.loops import _EvaluationLoop
@@ -25,22 +21,19 @@ else:
     _EvaluationLoop = object
 
 
-class EvaluationLoop(SwappedIn, _EvaluationLoop):
+class EvaluationLoop(Loop, _EvaluationLoop):
     """The loop of validation or test, whose batches run as our steps or are dealt."""
 
-    parallelism: Parallelism
-    loaders: Loaders
-    steps: Steps
     logs: Logs
-    signals: Signals
     dealer: Dealer
 
     @property
     def stage_name(self) -> str:
-        """As in the names of its hooks."""
+        """The stage, as the names of its hooks spell it."""
         return "test" if self._stage == "test" else "validation"
 
     def step_of_run(self) -> int:
+        """The optimizer step that an evaluation's seeds depend on."""
         return 0
 
     @override
@@ -91,7 +84,7 @@ class EvaluationLoop(SwappedIn, _EvaluationLoop):
         return results
 
     def share_dealt(self, batch: DealtBatch) -> None:
-        """Other processes need only its logs."""
+        """Share nothing: other processes need only the batch's logs."""
 
     def record_dealt(self, batch: DealtBatch, outcome: Outcome) -> None:
         """Play a dealt batch's logs to Lightning, as the end of its own step would."""

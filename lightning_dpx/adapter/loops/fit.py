@@ -11,15 +11,13 @@ from typing_extensions import override
 
 from lightning_dpx.adapter import versions
 from lightning_dpx.adapter.class_swap import SwappedIn
-from lightning_dpx.adapter.loaders import Loaders
+from lightning_dpx.adapter.loops.base import Loop
 from lightning_dpx.adapter.namespace import find
 from lightning_dpx.adapter.optimizers import Optimizers
 from lightning_dpx.adapter.progress import Progress
 from lightning_dpx.adapter.resume import Resume
-from lightning_dpx.adapter.signals import Signals
 from lightning_dpx.adapter.steps import Steps
 from lightning_dpx.call_seeds import HookSeeder
-from lightning_dpx.parallel.base import Parallelism
 from lightning_dpx.step.base import Step
 from lightning_dpx.step.framework import BackwardRequest
 
@@ -31,15 +29,11 @@ else:
     _FitLoop = _TrainingEpochLoop = _AutomaticOptimization = object
 
 
-class FitLoop(SwappedIn, _FitLoop):
+class FitLoop(Loop, _FitLoop):
     """The loop over epochs, with sliced loaders, seeded hooks and a resume from our own position."""
 
-    parallelism: Parallelism
-    loaders: Loaders
-    steps: Steps
     progress: Progress
     resume: Resume
-    signals: Signals
     seeder: HookSeeder
 
     @override
@@ -51,14 +45,14 @@ class FitLoop(SwappedIn, _FitLoop):
         if self.resume.saved is not None:
             self.resume.enter_fit(self.resume.saved)
             if self.loaders.training and self.max_batches != 0 and self.done:
-                self._wind_up()
+                self._run_remaining_hooks()
                 return
         super().run()
 
-    def _wind_up(self) -> None:
-        """Lightning skips a fit that has no step left, and with it the hooks that were still due.
+    def _run_remaining_hooks(self) -> None:
+        """End a resumed fit that has no step left.
 
-        One of them puts averaged weights into the model.
+        Lightning would skip it, and with it the hooks that were still due. One puts averaged weights into the model.
         """
         position = self.progress.position
         assert self.max_epochs is not None
@@ -101,21 +95,17 @@ class FitLoop(SwappedIn, _FitLoop):
         self.progress.end_fit()
 
 
-class EpochLoop(SwappedIn, _TrainingEpochLoop):
+class EpochLoop(Loop, _TrainingEpochLoop):
     """The loop over an epoch's batches, each of which runs as one of our steps."""
 
-    parallelism: Parallelism
-    loaders: Loaders
-    steps: Steps
     progress: Progress
     resume: Resume
     optimizers: Optimizers
-    signals: Signals
     has_validated: bool = False  # For the batch that a resume goes on from.
 
     @override
     def on_run_start(self, data_fetcher: _DataFetcher) -> None:
-        """Unlike Lightning's, this starts the first epoch's loaders again: only now do they know their place."""
+        """Start the loaders, in the first epoch too, unlike Lightning: only now do they know their place."""
         data_fetcher._start_profiler = self._on_before_fetch
         data_fetcher._stop_profiler = self._on_after_fetch
         saved = self.resume.saved
@@ -141,7 +131,7 @@ class EpochLoop(SwappedIn, _TrainingEpochLoop):
         place = ("train", self.trainer.current_epoch, self.progress.position.batches)
 
         def run_batch(step: Step) -> None:
-            self.progress.note_fetched(step.by_loader)
+            self.progress.fetched = step.by_loader
             lightnings(cast("_DataFetcher", _Fetched((step.for_hooks, *indices), data_fetcher.done)))
 
         self.progress.before_batch()
@@ -163,7 +153,7 @@ class EpochLoop(SwappedIn, _TrainingEpochLoop):
 
     @override
     def _broadcast_sigterm_tensor(self) -> None:
-        """The flag travels with the step's report."""
+        """Do nothing: the flag is sent along with the step's report."""
 
     @override
     def update_lr_schedulers(self, interval: str, update_plateau_schedulers: bool) -> None:
@@ -192,7 +182,7 @@ class EpochLoop(SwappedIn, _TrainingEpochLoop):
 
 @dataclass
 class _Fetched:
-    """Stands in for Lightning's fetcher, with a batch that has been taken from it already."""
+    """A stand-in for Lightning's fetcher, which gives a batch that was taken from it already."""
 
     item: tuple[object, ...]
     done: bool
@@ -208,7 +198,7 @@ class AutomaticOptimization(SwappedIn, _AutomaticOptimization):
 
     @override
     def _make_closure(self, kwargs: OrderedDict[str, object], optimizer: Optimizer, batch_idx: int) -> Closure:
-        """Lightning's closure runs one forward, then zero_grad, then one backward. The step engine does all three."""
+        """Make a closure that leaves the forward, zero_grad and the backward to the step engine."""
         trainer = self.trainer
         closure = super()._make_closure(kwargs, optimizer, batch_idx)
         request = BackwardRequest(

@@ -1,24 +1,19 @@
-"""The prediction loop: predictions come back whole and in order, and writers run once, on rank 0."""
+"""The prediction loop: predictions come back unsliced and in order, and writers run once, on rank 0."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 from typing_extensions import override
 
-from lightning_dpx.adapter.class_swap import SwappedIn
 from lightning_dpx.adapter.dealing import Dealer, DealtBatch, Outcome, index_for_hooks
 from lightning_dpx.adapter.hooks import takes_iterator
-from lightning_dpx.adapter.loaders import Loaders
+from lightning_dpx.adapter.loops.base import Loop
 from lightning_dpx.adapter.namespace import callbacks_of, find
-from lightning_dpx.adapter.signals import Signals
-from lightning_dpx.adapter.steps import Steps
 from lightning_dpx.data.merging import UnmergeableError, merge
 from lightning_dpx.data.sliced_loader import GlobalBatch
-from lightning_dpx.parallel.base import Parallelism
 from lightning_dpx.patching import Patches
 from lightning_dpx.slices.step import SliceStep
 from lightning_dpx.step.base import Step
@@ -31,7 +26,7 @@ else:
     _PredictionLoop = object
 
 
-class _Whole(NamedTuple):
+class _Joined(NamedTuple):
     """A batch as one device would have had it."""
 
     outputs: object
@@ -39,22 +34,13 @@ class _Whole(NamedTuple):
     indices: list[int]
 
 
-@dataclass
-class _Writers:
-    by_batch: list[Callable[..., None]]
-    by_epoch: bool = False
-
-
-class PredictionLoop(SwappedIn, _PredictionLoop):
+class PredictionLoop(Loop, _PredictionLoop):
     """The prediction loop, which joins the ranks' predictions batch by batch."""
 
-    parallelism: Parallelism
-    loaders: Loaders
-    steps: Steps
-    signals: Signals
     dealer: Dealer
     stage_name: str = "predict"
-    writers: _Writers | None = None  # None while Lightning runs them itself.
+    batch_writers: Sequence[Callable[..., None]] = ()
+    has_epoch_writer: bool = False
 
     @override
     def setup_data(self) -> None:
@@ -62,35 +48,24 @@ class PredictionLoop(SwappedIn, _PredictionLoop):
 
     @override
     def run(self) -> _PREDICT_OUTPUT | None:
-        """Writers are called from here, with whole batches. Lightning's own calls of them are switched off."""
+        """Predict, with Lightning's calls of the writers switched off. ``_record`` calls them, with joined batches."""
         writers: list[BasePredictionWriter] = callbacks_of(self.trainer, "BasePredictionWriter")
-        self.writers = _Writers(
-            [writer.on_predict_batch_end for writer in writers if writer.interval.on_batch],
-            any(writer.interval.on_epoch for writer in writers),
-        )
+        self.batch_writers = [writer.on_predict_batch_end for writer in writers if writer.interval.on_batch]
+        self.has_epoch_writer = any(writer.interval.on_epoch for writer in writers)
         with Patches() as patches:
-            for writer in [] if self._step_fetches else writers:
+            for writer in [] if takes_iterator(self.parallelism.module, "predict_step") else writers:
                 patches.mute(writer, "on_predict_batch_end")
                 if self.parallelism.group.rank != 0:
                     patches.mute(writer, "on_predict_epoch_end")
-            results: _PREDICT_OUTPUT | None = super().run()
-        return results
-
-    @property
-    def _step_fetches(self) -> bool:
-        return takes_iterator(self.parallelism.module, "predict_step")
+            return super().run()
 
     @property
     def _keeps_outputs(self) -> bool:
-        return self.return_predictions or (self.writers is not None and self.writers.by_epoch)
-
-    @property
-    def _writes_batches(self) -> bool:
-        return self.writers is not None and bool(self.writers.by_batch)
+        return self.return_predictions or self.has_epoch_writer
 
     @override
     def _store_data_for_prediction_writer(self, batch_idx: int, dataloader_idx: int) -> bool:
-        return self.writers is not None and self.writers.by_epoch
+        return self.has_epoch_writer
 
     @override
     def _predict_step(
@@ -104,7 +79,7 @@ class PredictionLoop(SwappedIn, _PredictionLoop):
             lightnings(step.for_hooks, batch_idx, dataloader_idx, None)
             if self._keeps_outputs:
                 self._predictions[dataloader_idx].pop()  # Of this process alone.
-            if self._keeps_outputs or self._writes_batches:
+            if self._keeps_outputs or self.batch_writers:
                 self._record(self._gather(step), batch_idx, dataloader_idx)
 
         if dataloader_iter is not None:
@@ -125,10 +100,10 @@ class PredictionLoop(SwappedIn, _PredictionLoop):
 
     # Sliced batches
 
-    def _gather(self, step: SliceStep) -> _Whole:
+    def _gather(self, step: SliceStep) -> _Joined:
         group = self.parallelism.group
         own = [
-            (micro_batch.rows, self._on_host(output), micro_batch.batch if self._writes_batches else None)
+            (micro_batch.rows, self._on_host(output), micro_batch.batch if self.batch_writers else None)
             for micro_batch, output in zip(step.real_micro_batches(), step.outputs)
         ]
         # Slices share one list of indices. Where the project shards, each rank has its own.
@@ -136,7 +111,7 @@ class PredictionLoop(SwappedIn, _PredictionLoop):
         indices = step.loaded.index_list() if is_sharded or group.rank == 0 else []
         by_rank = group.exchange("gathering predictions", (own, indices))
         rows, outputs, inputs = zip(*(part for parts, _ in by_rank for part in parts))
-        return _Whole(
+        return _Joined(
             self._join(outputs, rows, "predictions"),
             self._join(inputs, rows, "inputs"),
             [index for _, some in by_rank for index in some],
@@ -155,14 +130,14 @@ class PredictionLoop(SwappedIn, _PredictionLoop):
 
     # Dealt batches
 
-    def share_dealt(self, batch: DealtBatch) -> _Whole | None:
-        if not (self._keeps_outputs or self._writes_batches):
+    def share_dealt(self, batch: DealtBatch) -> _Joined | None:
+        if not (self._keeps_outputs or self.batch_writers):
             return None
-        inputs = batch.loaded.micro_batches[0][0].batch if self._writes_batches else None
-        return _Whole(self._on_host(batch.output), inputs, batch.loaded.index_list())
+        inputs = batch.loaded.micro_batches[0][0].batch if self.batch_writers else None
+        return _Joined(self._on_host(batch.output), inputs, batch.loaded.index_list())
 
     def record_dealt(self, batch: DealtBatch, outcome: Outcome) -> None:
-        if isinstance(outcome.shared, _Whole):
+        if isinstance(outcome.shared, _Joined):
             self._record(outcome.shared, batch.batch_idx, batch.dataloader_idx)
 
     # Both
@@ -170,14 +145,13 @@ class PredictionLoop(SwappedIn, _PredictionLoop):
     def _on_host(self, value: object) -> object:
         return find(self.trainer, "utilities.move_data_to_device")(value, "cpu")
 
-    def _record(self, whole: _Whole, batch_idx: int, dataloader_idx: int) -> None:
-        assert self.writers is not None
+    def _record(self, joined: _Joined, batch_idx: int, dataloader_idx: int) -> None:
         if self._keeps_outputs:
-            self._predictions[dataloader_idx].append(whole.outputs)
-        if self.writers.by_epoch:
-            self.epoch_batch_indices[dataloader_idx].append(whole.indices)
-        if self.writers.by_batch and self.parallelism.group.rank == 0:
-            self.current_batch_indices = whole.indices
-            arguments = self._build_kwargs(whole.inputs, batch_idx, index_for_hooks(self, dataloader_idx))
-            for write in self.writers.by_batch:
-                write(self.trainer, self.parallelism.module, whole.outputs, *arguments.values())
+            self._predictions[dataloader_idx].append(joined.outputs)
+        if self.has_epoch_writer:
+            self.epoch_batch_indices[dataloader_idx].append(joined.indices)
+        if self.batch_writers and self.parallelism.group.rank == 0:
+            self.current_batch_indices = joined.indices
+            arguments = self._build_kwargs(joined.inputs, batch_idx, index_for_hooks(self, dataloader_idx))
+            for write in self.batch_writers:
+                write(self.trainer, self.parallelism.module, joined.outputs, *arguments.values())

@@ -49,3 +49,19 @@ def test_another_apps_sweep_gives_each_job_its_own_world_and_one_folder():
     assert list(map(len, slopes)) == [2, 1, 1, 1, 3, 1]
     assert [slope for job in slopes for slope in job] == pytest.approx([slopes[2][0]] * 9, abs=1e-9)
     assert not Path("outputs").exists()
+
+
+@pytest.mark.slow
+def test_lightning_cli_by_name_and_by_config():
+    script = EXAMPLES / "lightning_cli.py"
+    by_name = "--trainer.strategy", "dpx_ddp", "--trainer.accelerator", "cpu", "--trainer.max_epochs", 3
+    one = run_script(script, "fit", *by_name, "--trainer.devices", 1)
+    two = run_script(script, "fit", "--config", EXAMPLES / "lightning_cli.yaml")
+    assert "2 x cpu" in two
+    assert result(two) == pytest.approx(result(one), abs=2e-6)
+
+
+def test_the_readmes_script_prints_what_the_readme_says():
+    script = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
+    Path("train.py").write_text(script)
+    assert f"loss {re.search(r'# loss (0.[0-9]+)', script)[1]}" in run_script("train.py")

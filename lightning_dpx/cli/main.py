@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+import os
 import re
 import sys
 import traceback
@@ -83,6 +84,8 @@ def _parser() -> argparse.ArgumentParser:
 def export(checkpoint: str, out: str) -> None:
     if out.endswith(".ckpt"):  # As when the shell has expanded *.ckpt to two files.
         raise ConfigurationError(f"OUT is {out}, the name of a checkpoint. Pass a .pt or .safetensors file.")
+    if os.path.exists(out) and not out.endswith((".pt", ".pth", ".bin", ".safetensors")):
+        raise ConfigurationError(f"OUT is {out}, which exists and is no weights file. Pass a .pt or .safetensors file.")
     try:
         export_weights(checkpoint, out)
     except CheckpointError as error:

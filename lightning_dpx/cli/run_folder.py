@@ -23,7 +23,7 @@ _OWN_FILES = re.compile(r"model\.pt|config\.yaml|run\.json|\.hydra")
 
 @dataclass
 class Record:
-    """The content of ``run.json``. docs/long-runs.md describes it."""
+    """The content of ``run.json``. docs/formats.md describes it."""
 
     resume: str | bool  # The setting that the run began with.
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
@@ -115,6 +115,9 @@ def find_checkpoint(resume: str) -> str:
     if is_file(resume):
         return resume
     named = RunFolder(Path(resume))
+    runs = [] if named.has_run else sorted({str(run_folder_of(path) or resume) for path in list_checkpoints(resume)})
+    if len(runs) > 1:
+        raise ConfigurationError(f"resume={resume} holds {len(runs)} runs. Pass the folder of one, such as {runs[-1]}.")
     found = named.latest() if named.has_run else latest_checkpoint(resume)
     if found is None:
         raise ConfigurationError(f"resume={resume} has no checkpoint. Pass a run's folder or a .ckpt file.")

@@ -76,6 +76,8 @@ def choose_start(config: DictConfig, recorded: RecordedConfig, folder: RunFolder
 
 def _resume_setting(value: object) -> str | bool:
     """Return "auto", False or a path. It compares by identity, since a sweep's jobs have the folders 0 and 1."""
+    if value == "":  # As from a shell variable that is not set. It would name the working folder.
+        raise ConfigurationError("resume is empty. Pass auto, false, a run's folder or a .ckpt file.")
     if value is None or value is False:
         return False
     return "auto" if value is True else str(value)

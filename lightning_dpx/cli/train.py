@@ -110,7 +110,8 @@ class Recorder:
         if not (self.has_written or self.start.continues_folder):
             self._write(trainer)
         if trainer.global_step == self.start.step and trainer.is_global_zero:
-            say(f"dpx: no step was left to take after step {self.start.step}. To train on, raise trainer.max_epochs")
+            remedy = "To train on, raise trainer.max_epochs" if self.start.step else "Check the data and its limits"
+            say(f"dpx: no step was left to take after step {self.start.step}. {remedy}")
 
     def _write(self, trainer: Any) -> None:
         self.has_written = True

@@ -257,6 +257,8 @@ def test_own_files_in_any_encoding(encoding):
         ("train +max_epochs=1", "Did you mean trainer.max_epochs?"),
         ("train trainer.max_epochs=-5", "max_epochs=-5"),
         ("train trainer.enable_progress_bar='no'", "true or false"),
+        ("train +trainer.deterministic=no", "true or false"),
+        ("train +trainer.limit_train_batches=half", "a number of at least 0"),
         ("train +trainer.logger=csv", "'csv'"),
         ("train ~data hardware=cpu", "train_dataloader"),
         ("train model.lr=-1", "lr=-1"),

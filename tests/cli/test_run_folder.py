@@ -105,6 +105,8 @@ def test_a_second_sweep_into_one_folder_is_refused_and_a_job_resumes_by_its_numb
     before = files(".")
     assert "model.lr=0.3 (was 0.1)" in dpx(*sweep, "model.lr=0.3,0.4", status=2)
     assert files(".") == before
+    assert "holds 2 runs" in train("+resume=.", status=2)
+    assert "resume is empty" in train("+resume=", status=2)
     assert "resuming from step 8 of " in train("+resume=0", "trainer.max_epochs=3")
 
 
@@ -193,6 +195,12 @@ model:
     assert torch.load(latest_checkpoint("run"))["hyper_parameters"]["headers"] == ["Bearer ${oc.env:MY_TOKEN}"]
 
 
+def test_a_precision_from_the_environment_is_a_setting():
+    precision = "+trainer.precision=${oc.env:PRECISION}"
+    train(precision, stop=3, environment=lambda _: {"PRECISION": "32-true"})
+    assert "64-true (was 32-true)" in train(precision, status=2, environment=lambda _: {"PRECISION": "64-true"})
+
+
 def test_hyperparameters_with_objects_resume_in_their_own_folder():
     partial = "+model.optimizer={_target_:torch.optim.Adam,_partial_:true}"
     train(partial, "+model.out=${hydra:runtime.output_dir}", stop=3)
@@ -228,5 +236,6 @@ def test_export_never_replaces_a_checkpoint_and_refuses_other_files():
     assert "last.ckpt" in dpx("export", "best.ckpt", "last.ckpt", status=2)
     assert "is a checkpoint" in dpx("export", "best.ckpt", "last.pt", status=2)
     assert "is no checkpoint" in dpx("export", "notes.txt", "out.pt", status=2)
+    assert "is no weights file" in dpx("export", "best.ckpt", "notes.txt", status=2)
     assert "has no tensors" in dpx("export", "plain.pt", "out.pt", status=2)
     assert files(".") == before

@@ -122,6 +122,7 @@ def measure_drift(fit: ShortFit, steps: int) -> Drift:
     many = _trace(fit)
     stock = replace(fit, strategy=STOCK_DDP)
     stock_one = _trace(replace(stock, devices=1))
+    by_hand = replace(stock, purpose="with the batch divided")
     divided = [size // fit.devices for size in stock_one.batch_sizes if size and size % fit.devices == 0]
     can_divide = divided and len(divided) == len(stock_one.batch_sizes)
     return Drift(
@@ -129,6 +130,6 @@ def measure_drift(fit: ShortFit, steps: int) -> Drift:
         view=many.view,
         dpx=_curve(one, many),
         stock=_curve(stock_one, _trace(stock)),
-        stock_divided=_curve(stock_one, _trace(stock, *divided)) if can_divide else None,
+        stock_divided=_curve(stock_one, _trace(by_hand, *divided)) if can_divide else None,
         training=Curve({step: _distance(weights, one.weights[0]) for step, weights in one.weights.items() if step}),
     )

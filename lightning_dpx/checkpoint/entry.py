@@ -1,4 +1,4 @@
-"""The dpx entry of a checkpoint. docs/long-runs.md describes the format; a change to it needs a new VERSION."""
+"""The dpx entry of a checkpoint. docs/formats.md describes the format; a change to it needs a new VERSION."""
 
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal, TypeAlias, TypedDict

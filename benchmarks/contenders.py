@@ -1,7 +1,9 @@
 """The ways to train a workload. All use AdamW, and all but the limit log three synced values a step."""
 
 import gc
+import importlib
 import os
+import sys
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -18,7 +20,6 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, DistributedSampler, default_collate
 from workloads import Workload
 
-from lightning_dpx import DPXDataParallelStrategy, DPXDDPStrategy
 from lightning_dpx.data.small_batches import collate_for_sending
 
 QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
@@ -99,14 +100,30 @@ def tuned(race: Race) -> None:
     _fit(race, strategy, race.loader(sliced=True, tuned=True), fused=True)
 
 
-def dpx(strategy: type, race: Race, **options: Any) -> None:
-    workers = "auto" if race.workload.usual_workers else None
-    _fit(race, strategy(num_workers=workers, **options), race.loader(sliced=False))
+def dpx(strategy: str, race: Race, **options: Any) -> None:
+    """The strategy's class is found by its name, since ``from_checkout`` may have imported another one."""
+    make = getattr(importlib.import_module("lightning_dpx"), strategy)
+    workers = race.workload.tuned_workers if race.workload.usual_workers else None
+    _fit(race, make(num_workers=workers, **options), race.loader(sliced=False))
+
+
+def dpx_ddp(race: Race, **options: Any) -> None:
+    dpx("DPXDDPStrategy", race, **options)
 
 
 def dpx_dp(race: Race) -> None:
     torch.set_num_threads(race.ranks)  # Its one process gets what the others' ranks have together.
-    dpx(DPXDataParallelStrategy, race)
+    dpx("DPXDataParallelStrategy", race)
+
+
+def from_checkout(root: str, contender: Callable[[Race], None], race: Race) -> None:
+    """Run a dpx contender with the package of another source tree. Call it in a process of its own."""
+    for name in [name for name in sys.modules if name.partition(".")[0] == "lightning_dpx"]:
+        del sys.modules[name]
+    sys.path.insert(0, root)
+    assert importlib.import_module("lightning_dpx").__path__ == [os.path.join(root, "lightning_dpx")]
+    gc.collect()  # As the parent did after its own imports.
+    contender(race)
 
 
 def _loop(
@@ -161,9 +178,9 @@ CONTENDERS: dict[str, Callable[[Race], None]] = {
     "tuned": tuned,
     "hand-written": hand_written,
     "Accelerate": accelerate,
-    "dpx_ddp": partial(dpx, DPXDDPStrategy),
-    "dpx_ddp, per-device BatchNorm": partial(dpx, DPXDDPStrategy, batch_norm="per_device"),
-    "dpx_ddp, slices": partial(dpx, DPXDDPStrategy, view="slice"),
+    "dpx_ddp": dpx_ddp,
+    "dpx_ddp, per-device BatchNorm": partial(dpx_ddp, batch_norm="per_device"),
+    "dpx_ddp, slices": partial(dpx_ddp, view="slice"),
     "dpx_dp": dpx_dp,
     "limit": limit,
 }

@@ -2,6 +2,7 @@
 
 Contenders take turns within each round, and each result is divided by stock Lightning DDP's of the same round.
 With --ranks 1, the peer is stock Lightning on one device. It runs from a checkout that is not installed.
+With --baseline, each dpx contender also runs from another source tree, in the same rounds.
 """
 
 import argparse
@@ -21,13 +22,14 @@ sys.path.insert(0, os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
 import scale
 import studies
 import torch
-from contenders import CONTENDERS
+from contenders import CONTENDERS, from_checkout
 from processes import measure
 from workloads import WORKLOADS, Workload
 
 from lightning_dpx import find_num_workers
 
 Results = dict[str, list[tuple[float, float]]]  # Steps a second and peak megabytes of each round, by contender.
+BASELINE = ", baseline"  # Ends the name of a contender from the other source tree.
 STUDIES: dict[str, Callable[[argparse.Namespace], None]] = {
     "prediction": lambda given: studies.prediction(given.accelerator, given.ranks, given.rounds),
     "scale": lambda given: scale.study(min(given.rounds, 5)),
@@ -41,11 +43,10 @@ STUDIES: dict[str, Callable[[argparse.Namespace], None]] = {
 
 
 def with_tuned_workers(workload: Workload, ranks: int) -> Workload:
-    """The count stays in the tuner's cache, where dpx_ddp finds the same one."""
     if not workload.usual_workers:
         return workload
     workers = find_num_workers(workload.dataset(workload.samples), batch_size=workload.batch, devices=ranks)
-    print(f"\nThe tuner chose {workers} workers a rank, which the tuned peer and the limit get too.")
+    print(f"\nThe tuner chose {workers} workers a rank, which dpx, the tuned peer and the limit get.")
     return replace(workload, tuned_workers=workers)
 
 
@@ -57,30 +58,39 @@ def load_what_contenders_load(contenders: list[str]) -> None:
     gc.collect()
 
 
-def race(name: str, contenders: list[str], arguments: argparse.Namespace) -> Results:
-    contenders = [each for each in contenders if (name == "jpeg" and arguments.ranks > 1) or "BatchNorm" not in each]
+def race(name: str, chosen: list[str], arguments: argparse.Namespace) -> Results:
+    has_batch_norm = name == "jpeg" and arguments.ranks > 1
+    runners = {each: CONTENDERS[each] for each in chosen if has_batch_norm or "BatchNorm" not in each}
+    for each in [each for each in runners if arguments.baseline and each.startswith("dpx")]:
+        runners[each + BASELINE] = partial(from_checkout, arguments.baseline, runners[each])
+    contenders = list(runners)
     workload = with_tuned_workers(WORKLOADS[name], arguments.ranks)
     results: Results = {each: [] for each in contenders}
     for number in range(arguments.rounds):
         turn = number % len(contenders)
         for each in contenders[turn:] + contenders[:turn]:
-            run = partial(studies.timed, CONTENDERS[each], workload, arguments.accelerator, arguments.ranks)
-            rates, peaks = zip(*measure(run, 1 if each == "dpx_dp" else arguments.ranks))
+            run = partial(studies.timed, runners[each], workload, arguments.accelerator, arguments.ranks)
+            rates, peaks = zip(*measure(run, 1 if each.startswith("dpx_dp") else arguments.ranks))
             results[each].append((min(rates), max(peaks)))
     return results
 
 
-def ratios(results: Results, contender: str) -> list[float]:
-    return [own[0] / stock[0] for own, stock in zip(results[contender], results["stock"])]
+def ratios(results: Results, contender: str, peer: str = "stock") -> list[float]:
+    return [own[0] / other[0] for own, other in zip(results[contender], results[peer])]
+
+
+def spread(values: list[float]) -> str:
+    return f"{statistics.median(values):.2f} ({min(values):.2f} to {max(values):.2f})"
 
 
 def print_table(name: str, results: Results) -> None:
     print(f"\n| {name} | steps a second | times stock (range) | peak memory a process |\n|---|---|---|---|")
     for contender, rounds in results.items():
         rate, peak = map(statistics.median, zip(*rounds))
-        own = ratios(results, contender)
-        spread = f"{statistics.median(own):.2f} ({min(own):.2f} to {max(own):.2f})"
-        print(f"| {contender} | {rate:.1f} | {spread} | {peak:.0f} MB |", flush=True)
+        print(f"| {contender} | {rate:.1f} | {spread(ratios(results, contender))} | {peak:.0f} MB |", flush=True)
+    for contender in results:
+        if (old := contender + BASELINE) in results:
+            print(f"{name}: {contender} runs at {spread(ratios(results, contender, old))} of its baseline", flush=True)
 
 
 def draw(everything: dict[str, Results], path: str, title: str) -> None:
@@ -120,11 +130,15 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--workloads", nargs="*", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
-    parser.add_argument("--studies", nargs="*", choices=STUDIES, help="by default all, on several CPU ranks")
+    parser.add_argument("--studies", nargs="*", choices=STUDIES, help="by default all, on CPU ranks without --baseline")
     parser.add_argument("--chart", help="a PNG file to draw the ratios in")
+    parser.add_argument("--baseline", type=os.path.abspath, help="the root of another checkout, to compare dpx with")
     arguments = parser.parse_args()
+    if arguments.baseline and not os.path.isdir(os.path.join(arguments.baseline, "lightning_dpx")):
+        parser.error(f"--baseline {arguments.baseline} has no folder lightning_dpx. Give the root of a checkout.")
     if arguments.studies is None:
-        arguments.studies = list(STUDIES) if arguments.accelerator == "cpu" and arguments.ranks > 1 else []
+        has_studies = arguments.accelerator == "cpu" and arguments.ranks > 1 and not arguments.baseline
+        arguments.studies = list(STUDIES) if has_studies else []
     torch.set_num_threads(1)
     print(
         f"torch {torch.__version__}, {arguments.ranks} x {measure(partial(_device_name, arguments.accelerator), 1)[0]}"

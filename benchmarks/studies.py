@@ -13,13 +13,13 @@ import lightning.pytorch as pl
 import numpy as np
 import torch
 import torch.distributed as dist
-from contenders import CONTENDERS, QUIET, Race, dpx
+from contenders import CONTENDERS, QUIET, Race, dpx_ddp
 from processes import measure, peak_megabytes
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
 from workloads import WORKLOADS, Jpegs, Lookups, Transformer, Waiting, Workload, tokens, vectors
 
-from lightning_dpx import DPXDDPStrategy, find_num_workers
+from lightning_dpx import find_num_workers
 from lightning_dpx.data.loader_copy import SampleRequest, SeededDataset, request_loader
 from lightning_dpx.data.tuning import CANDIDATES
 
@@ -203,7 +203,7 @@ def micro_batches(ranks: int) -> None:
     workload = Workload(Transformer, tokens, 512, 0, 1)
     print("\n| micro_batch_size | peak memory a rank |\n|---|---|")
     for size in (None, 128, 64, 16):
-        contender = partial(dpx, DPXDDPStrategy, micro_batch_size=size)
+        contender = partial(dpx_ddp, micro_batch_size=size)
         peak = max(peak for _, peak in measure(partial(timed, contender, workload, "cpu", ranks), ranks))
         print(f"| {size or f'none ({workload.batch // ranks} a slice)'} | {peak:.0f} MB |", flush=True)
 
@@ -211,7 +211,7 @@ def micro_batches(ranks: int) -> None:
 def sharding(ranks: int) -> None:
     peaks = []
     for sharded in (False, True):
-        contender = partial(dpx, DPXDDPStrategy, shard_optimizer=sharded)
+        contender = partial(dpx_ddp, shard_optimizer=sharded)
         peaks.append(
             max(peak for _, peak in measure(partial(timed, contender, WORKLOADS["wide"], "cpu", ranks), ranks))
         )

@@ -20,7 +20,8 @@ from torch.utils.data import DataLoader, Dataset
 from workloads import WORKLOADS, Jpegs, Lookups, Transformer, Waiting, Workload, tokens, vectors
 
 from lightning_dpx import find_num_workers
-from lightning_dpx.data.loader_copy import SampleRequest, SeededDataset, request_loader
+from lightning_dpx.data.loader_copy import request_loader
+from lightning_dpx.data.sample_seeds import SampleRequest, SeededDataset
 from lightning_dpx.data.tuning import CANDIDATES
 
 

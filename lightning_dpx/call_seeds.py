@@ -6,18 +6,19 @@ that seed, nobody has seeded since.
 """
 
 import os
-import random
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 
-import numpy as np
 import torch
 
-from lightning_dpx.seeding import derive_seed, draw_seed, seed_all, seed_like_lightning
+from lightning_dpx.seeding import derive_seed, draw_seed, host_states, seed_all, seed_like_lightning, set_host_states
 
 
 @dataclass(frozen=True, kw_only=True)
 class Seeds:
+    """The seeds of one Trainer call."""
+
     base: int  # For `setup`, so that fit and test split the data alike.
     call: int  # For the order and the draws of this call.
     after: int  # For the user's own draws, until the next call.
@@ -25,7 +26,7 @@ class Seeds:
 
 @dataclass(frozen=True, kw_only=True)
 class Call:
-    """What the seeds of a call follow from, unless a checkpoint brings its own."""
+    """The facts about a Trainer call that its seeds follow from, unless a checkpoint brings its own."""
 
     base: int
     number: int  # Earlier calls with this base seed.
@@ -57,7 +58,7 @@ _users_torch_seed = 0
 
 
 def begin_call(option: int | None, own: History) -> Call:
-    """The base seed is the option, else ``seed_everything``'s, else the strategy's last, else a drawn one."""
+    """Describe a new call. Its base seed is the option, ``seed_everything``'s, the last call's, or else drawn."""
     global _users_torch_seed
     if _process.latest is None or torch.initial_seed() != _process.latest.after:
         _users_torch_seed = torch.initial_seed()
@@ -93,31 +94,24 @@ def end_call(seeds: Seeds, own: History) -> None:
 
 def save_generators() -> Callable[[], None]:
     """Return a function that puts the host's global generators back as they are, for a call that should not count."""
-    pythons, numpys, torchs = random.getstate(), np.random.get_state(), torch.get_rng_state()
-
-    def restore() -> None:
-        random.setstate(pythons)
-        np.random.set_state(numpys)
-        torch.set_rng_state(torchs)
-
-    return restore
+    return partial(set_host_states, host_states())
 
 
+@dataclass(frozen=True)
 class HookSeeder:
-    """Seeds all ranks alike for the code between steps."""
+    """A seeder of the global generators for the code between steps, alike on all ranks."""
 
-    def __init__(self, seeds: Seeds, device: torch.device) -> None:
-        self._seeds = seeds
-        self._device = device
+    seeds: Seeds
+    device: torch.device
 
     def seed(self, *place: int | str) -> None:
-        seed_all(derive_seed(self._seeds.call, *place), self._device)
+        seed_all(derive_seed(self.seeds.call, *place), self.device)
 
     def seed_for_setup(self) -> None:
-        """Exactly as ``seed_everything`` would."""
-        seed_like_lightning(self._seeds.base)
+        """Seed exactly as ``seed_everything`` would."""
+        seed_like_lightning(self.seeds.base)
 
     def seed_after_setup(self) -> None:
-        """``configure_model`` and the start hooks draw anew in each call. The first call goes on from ``setup``."""
-        if self._seeds.call != self._seeds.base:
+        """Seed ``configure_model`` and the start hooks anew for each call. The first call goes on from ``setup``."""
+        if self.seeds.call != self.seeds.base:
             self.seed("after setup")

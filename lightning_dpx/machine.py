@@ -47,17 +47,14 @@ def usable_cpus() -> int:
 
 def cpus_per_process(processes: int) -> int:
     """A rank's share of the node. SLURM may have narrowed each task's affinity to its share already."""
-    if (
-        external_launch() is not None
-        and "TORCHELASTIC_RUN_ID" not in os.environ
-        and "SLURM_CPUS_PER_TASK" in os.environ
-    ):
+    launch = external_launch()
+    if launch is not None and launch.launcher == "SLURM" and "SLURM_CPUS_PER_TASK" in os.environ:
         return min(usable_cpus(), int(os.environ["SLURM_CPUS_PER_TASK"]))
     return max(1, usable_cpus() // processes)
 
 
 def end_compute_threads() -> None:
-    """Call before a fork, whose child would wait for ever for OpenMP's threads. They start again when next needed."""
+    """End OpenMP's threads, for which a fork's child would wait for ever. They start again when next needed."""
     if (pause := getattr(ctypes.CDLL(None), "omp_pause_resource_all", None)) is not None:
         pause(_OMP_PAUSE_SOFT)
 
@@ -79,7 +76,7 @@ def free_shared_memory() -> int:
 
 
 def restore_environment(saved: Mapping[str, str | None]) -> None:
-    """None stands for a variable that was not set."""
+    """Put environment variables back. None stands for one that was not set."""
     for name, value in saved.items():
         if value is None:
             os.environ.pop(name, None)

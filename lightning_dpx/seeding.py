@@ -1,7 +1,9 @@
 """Seeds as pure functions of a place in the run, so that no generator state is ever shared or saved."""
 
 import hashlib
+import pickle
 import random
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,17 +17,6 @@ def derive_seed(*parts: int | str) -> int:
     Adding the parts would make neighbouring seeds share their epochs.
     """
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=4).digest(), "little")
-
-
-def derive_seeds(seed: int, positions: range) -> list[int]:
-    """``derive_seed(seed, position)`` for each position, hashing what they have in common once."""
-    common = hashlib.blake2b(f"({seed!r}, ".encode(), digest_size=4)
-    digests = []
-    for position in positions:
-        own = common.copy()
-        own.update(b"%d)" % position)
-        digests.append(own.digest())
-    return np.frombuffer(b"".join(digests), "<u4").tolist()
 
 
 def seed_host(seed: int) -> None:
@@ -62,10 +53,18 @@ def draw_seed() -> int:
     return int(torch.randint(2**31, (), generator=generator, device="cpu"))
 
 
-def random_state(device: torch.device) -> tuple[object, ...]:
+def host_states() -> tuple[Any, ...]:
+    """The states of torch's CPU generator, NumPy's and Python's."""
+    return torch.get_rng_state().numpy(), np.random.get_state(legacy=False), random.getstate()
+
+
+def set_host_states(states: tuple[Any, ...]) -> None:
+    torch.set_rng_state(torch.from_numpy(states[0]))
+    np.random.set_state(states[1])
+    random.setstate(states[2])
+
+
+def random_state(device: torch.device) -> bytes:
     """A value that changes with any draw from a global generator."""
-    states = [torch.get_rng_state()]
-    if device.type in ("cuda", "mps"):
-        states.append(torch.get_device_module(device).get_rng_state(device))
-    _, keys, position, *_ = np.random.get_state()
-    return (*(state.numpy().tobytes() for state in states), np.asarray(keys).tobytes(), position, random.getstate())
+    of_device = torch.get_device_module(device).get_rng_state(device) if device.type in ("cuda", "mps") else None
+    return pickle.dumps((host_states(), None if of_device is None else of_device.numpy()))

@@ -27,6 +27,8 @@ STEP_OF_STAGE = {"train": "training_step", "val": "validation_step", "test": "te
 
 
 class Loaders:
+    """The sliced loaders of one Trainer call, by stage."""
+
     def __init__(self, trainer: Trainer, context: Context, seeder: HookSeeder, selectors: Selectors) -> None:
         self.by_stage: dict[str, list[SlicedLoader]] = {}
         self._trainer = trainer
@@ -119,6 +121,6 @@ def _user_loaders(combined: CombinedLoader) -> list[object]:
 
 
 def give_back_loaders(loop: LoadingLoop) -> None:
-    """A CombinedLoader may be the user's own object."""
+    """Put the user's loaders back into a loop's CombinedLoader, which may be the user's own object."""
     if (combined := loop._combined_loader) is not None:
         combined.flattened = _user_loaders(combined)

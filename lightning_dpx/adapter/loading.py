@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 class EarlyCheckpoint:
-    """Holds the checkpoint until Lightning asks for it."""
+    """A call's checkpoint, read before ``setup`` and kept until Lightning asks for it."""
 
     def __init__(self) -> None:
         self._checkpoint: Checkpoint | None = None
@@ -25,7 +25,7 @@ class EarlyCheckpoint:
     def read(
         self, trainer: Trainer, group: Group, path: PathLike | None, options: Mapping[str, object]
     ) -> Entry | None:
-        """All ranks call this, also without a path. ``options`` are those of the strategy's ``load_checkpoint``."""
+        """Load it with ``load_checkpoint``'s ``options``, and return our entry. All ranks call this, also for None."""
         own_damage = damage_of(path) if path and group.rank == 0 else None
         if damage := group.broadcast("checking a checkpoint", own_damage):
             raise damaged(str(path), damage)

@@ -1,14 +1,13 @@
-"""Tell whether a block of code uses the global generators of torch, NumPy or Python.
+"""Tell whether a function uses the global generators of torch, NumPy or Python.
 
 A draw moves a generator. Code that draws and puts the state back moves nothing, so reading a state counts too. Reads
 are caught at the generators themselves, where it does not matter under which name a function was imported.
 """
 
 import random
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -17,12 +16,7 @@ from numpy.random import mtrand
 from lightning_dpx.patching import attributes_set
 from lightning_dpx.seeding import seed_host
 
-
-@dataclass
-class Watch:
-    """The result of ``watch_draws``, once its block has ended."""
-
-    saw_draw: bool = False
+T = TypeVar("T")
 
 
 class _Reads:
@@ -38,7 +32,7 @@ class _TorchGenerator:
 
 
 class MT19937(np.random.MT19937):
-    """NumPy's bit generator, which counts reads of its state. A state holds the name of its class."""
+    """A NumPy bit generator that counts reads of its state. It needs this name, which a state holds."""
 
     def __getattribute__(self, name: str) -> Any:
         _Reads.count += name == "state"
@@ -48,7 +42,7 @@ class MT19937(np.random.MT19937):
 class _PythonRandom(random.Random):
     @property
     def VERSION(self) -> int:  # type: ignore[override]
-        """``getstate`` is bound to the base class's function already, and that reads this."""
+        """Count a read of the state. ``random.getstate`` is bound to the base class's function, which reads this."""
         _Reads.count += 1
         return random.Random.VERSION
 
@@ -56,10 +50,8 @@ class _PythonRandom(random.Random):
 _NUMPY_BITS = MT19937(0)
 
 
-@contextmanager
-def watch_draws(seed: int) -> Iterator[Watch]:
-    """Seed the generators for the block. Afterwards their states are arbitrary."""
-    watch = Watch()
+def watch_draws(seed: int, function: Callable[[], T]) -> tuple[T, bool]:
+    """Call a function with the generators seeded, and say whether it drew. Afterwards their states are arbitrary."""
     python: Any = random.getstate.__self__  # type: ignore[attr-defined]
     with ExitStack() as stack:
         stack.callback(mtrand.set_bit_generator, mtrand.get_bit_generator())
@@ -70,13 +62,13 @@ def watch_draws(seed: int) -> Iterator[Watch]:
             stack.enter_context(attributes_set(module, {"default_generator": _TorchGenerator()}))
         seed_host(seed)
         reads = _Reads.count
-        yield watch
+        result = function()
         has_read = _Reads.count != reads
         following = _next_numbers()
         seed_host(seed)
-        watch.saw_draw = has_read or following != _next_numbers()
+        return result, has_read or following != _next_numbers()
 
 
 def _next_numbers() -> tuple[float, float, float]:
-    """They show whether a generator has moved, at less cost than its state."""
+    """One draw from each generator, which shows whether it has moved at less cost than its state."""
     return torch.rand((), dtype=torch.float64, device="cpu").item(), np.random.random(), random.random()

@@ -57,7 +57,7 @@ def thinned(array: torch.Tensor | np.ndarray) -> Any:
 
 
 def sparse_checksum(value: object) -> int:
-    """Like ``content_checksum``, from so few values of each array that it can be taken of every batch."""
+    """A ``content_checksum`` of so few values of each array that it can be taken of every batch."""
     return content_checksum(value, pick=thinned)
 
 

@@ -47,7 +47,7 @@ def own_seed(generator: object) -> int | None:
 
 
 def set_worker_seed(seed: int) -> None:
-    """Make it ``get_worker_info().seed``, if this is a loader's worker."""
+    """Set ``get_worker_info().seed``, if this is a loader's worker."""
     if (info := get_worker_info()) is not None:
         object.__setattr__(info, "seed", seed)
 
@@ -77,17 +77,8 @@ def state_checksum(generator: object) -> int:
     return zlib.crc32(pickle.dumps(state_of(generator)))
 
 
-def global_states() -> list[Any]:
-    return [state_of(generator) for generator in _GLOBAL]
-
-
-def set_global_states(states: list[Any]) -> None:
-    for generator, state in zip(_GLOBAL, states):
-        set_state(generator, state)
-
-
 def _seed_from(generator: Any, digest: bytes) -> None:
-    """NumPy's default generator takes the 32 bytes as its state, at a tenth of the cost of seeding it."""
+    """Seed a generator from 32 bytes. NumPy's default one takes them as its state, at a tenth of the cost."""
     if type(generator) is np.random.Generator and type(generator.bit_generator) is np.random.PCG64:
         state: Any = {"state": int.from_bytes(digest[:16], "little"), "inc": int.from_bytes(digest[16:], "little") | 1}
         generator.bit_generator.state = {"bit_generator": "PCG64", "state": state, "has_uint32": 0, "uinteger": 0}
@@ -111,7 +102,7 @@ class HeldGenerators:
         self._made_each_time: set[str] = set()
 
     def __reduce__(self) -> tuple[object, ...]:
-        """A spawned worker finds those of its own copy."""
+        """Leave out what was found, so that a spawned worker finds the generators of its own copy."""
         return HeldGenerators, (self._name, self._holder)
 
     @property

@@ -30,7 +30,7 @@ _WITHOUT_OWN_GLOBALS = _OPAQUE | _LIGHTNING | {"torch", "lightning_dpx"}
 
 
 class Held(NamedTuple):
-    """One value, and how it is reached."""
+    """A value that an object holds, and the path by which it is reached."""
 
     path: str  # Such as "dataset.transform.transforms[0].rng".
     value: Any
@@ -69,6 +69,10 @@ class Holdings:
                 self._walk([Held(path, self._watch(partial(_lightning_attribute, owner, name))[name])])
         self._before = list(chain.from_iterable(self._views))
         self._ids = self._seen.union(map(id, self._before))
+
+    @classmethod
+    def of_loader(cls, loader: Any) -> "Holdings":
+        return cls(dataset=loader.dataset, collate_fn=loader.collate_fn)
 
     @property
     def is_stale(self) -> bool:
@@ -177,7 +181,7 @@ def _slots(value: object) -> dict[str, object]:
 
 
 def _lightning_attribute(owner: Any, name: str) -> dict[str, object]:
-    """Of a module, datamodule, callback or Trainer. Other properties are not read: some exchange between ranks."""
+    """An attribute of a module, datamodule, callback or Trainer. Properties are not run: some are collectives."""
     if name in ("global_step", "current_epoch"):
         return {name: getattr(owner, name, None)}
     own = vars(owner)
@@ -235,7 +239,7 @@ def _is_variable(value: object) -> bool:
 
 
 def _methods(kind: type) -> list[FunctionType]:
-    """Those that may run for a sample. Most of an installed library's do not, and they name much of the library."""
+    """The methods that may run for a sample. Most of an installed library's do not, and they name much of it."""
     has_all = not _is_installed(kind)
     members = (each for name, each in vars(kind).items() if name in _LOADING or (has_all and name != "__init__"))
     unwrapped = (each.__func__ if isinstance(each, staticmethod | classmethod) else each for each in members)

@@ -11,20 +11,15 @@ from typing import Any, NamedTuple, NoReturn
 from torch.utils.data import DataLoader, DistributedSampler
 
 from lightning_dpx.data.agreement import say_if_state_shapes_samples
+from lightning_dpx.data.changes import ChangeWatch
 from lightning_dpx.data.cutting import collates_rows_alone
 from lightning_dpx.data.fingerprint import index_checksum
-from lightning_dpx.data.loader_copy import (
-    SampleRequest,
-    fetches_in_batches,
-    only_looks_up,
-    request_loader,
-    stop_workers,
-)
+from lightning_dpx.data.loader_copy import fetches_in_batches, request_loader, stop_workers
 from lightning_dpx.data.lockstep import in_lockstep
 from lightning_dpx.data.merging import count_rows
 from lightning_dpx.data.order import Order, is_index_list
 from lightning_dpx.data.pooling import Pool
-from lightning_dpx.data.probing import Snapshot
+from lightning_dpx.data.sample_seeds import SampleRequest, only_looks_up
 from lightning_dpx.data.sliced_loader import (
     Context,
     Cursor,
@@ -83,14 +78,14 @@ class IndexedLoader(SlicedLoader):
             self.global_batch_size = order.batch_size and order.batch_size * context.group.size
         self.collates_rows_alone = collates_rows_alone(loader) and not fetches_in_batches(loader.dataset)
         self._pool = Pool(context.group, f"reading the {name} loader", self._say_that_all_load_all)
-        self._copied: Snapshot | None = None  # What the workers that the strategy has added are loading from.
+        self._changes: ChangeWatch | None = None  # Only under workers that the strategy has added.
         self._sample_requests = _RequestSampler(self)
         self._copy: DataLoader | None = None
         self._has_loaded = False
 
     @property
     def can_reshard(self) -> bool:
-        """A DistributedSampler deals one permutation out to the ranks in turn."""
+        """True for a DistributedSampler, which deals one permutation out to the ranks in turn."""
         return any(isinstance(part, DistributedSampler) for part in self.order.parts)
 
     @property
@@ -122,6 +117,8 @@ class IndexedLoader(SlicedLoader):
 
     def close(self) -> None:
         stop_workers(self._copy)
+        if self._changes is not None:
+            self._changes.close()
 
     def read(self, start: Cursor) -> Iterator[GlobalBatch]:
         if self._sharded:
@@ -137,7 +134,7 @@ class IndexedLoader(SlicedLoader):
             _load_whole(global_batch)
 
         for global_batch in in_turns(self, self._global_batches(start), stop_sending):
-            if global_batch.form == "cut" and self._workers_are_stale():
+            if global_batch.form == "cut" and self._is_stale(global_batch.cursor.batches):
                 _load_whole(global_batch)
             yield global_batch
 
@@ -149,16 +146,8 @@ class IndexedLoader(SlicedLoader):
             IdleDevicesWarning,
         )
 
-    def _workers_are_stale(self) -> bool:
-        if self._copied is None or not self._copied.is_stale:
-            return False
-        self.context.notes.warn(
-            f"stale workers {self.name}",
-            f"The {self.name} dataset or its collator changes within an epoch, which the workers that the strategy has "
-            "added cannot see. Such batches are loaded again without them. The result is the same, but it comes "
-            "sooner with the option num_workers=0.",
-        )
-        return True
+    def _is_stale(self, number: int) -> bool:
+        return self._changes is not None and self._changes.is_batch_stale(number)
 
     def _batches(self, epoch: int | None, start: Cursor) -> Iterator[Any]:
         seed = derive_seed(self.pass_seed(epoch, start.lap), "order")
@@ -200,7 +189,11 @@ class IndexedLoader(SlicedLoader):
         assert loader.generator is not None
         loader.generator.manual_seed(seed)
         if self.workers and not self.loader.num_workers:
-            self._copied = Snapshot(self.loader)
+            if self._changes is not None:
+                self._changes.close()
+            self._changes = ChangeWatch(
+                self.loader, self.name, self.context.notes, first=start.batches + 1, last=self.length
+            )
         is_first_pass, self._has_loaded = not self._has_loaded, True
         batches: Iterator[object] = iter(loader)
         if self.workers:
@@ -237,7 +230,7 @@ class IndexedLoader(SlicedLoader):
             position += size
 
     def _global_batch(self, request: _PendingBatch, batches: list[object], lap: int, done: int) -> GlobalBatch:
-        if request.form != "cut" and batches and self._workers_are_stale():
+        if request.form != "cut" and batches and self._is_stale(done):
             batches = self._load(request, list(chain.from_iterable(request.row_ranges)))
         if not is_index_list(request.indices):
             micro_batches = [[MicroBatch(batch, 0, count_rows(batch) or 1)] for batch in batches]
@@ -269,10 +262,10 @@ class IndexedLoader(SlicedLoader):
 
     def _load(self, request: _PendingBatch, row_ranges: list[RowRange]) -> list[object]:
         sample_requests = _sample_requests(request._replace(row_ranges=[row_ranges]))
-        was_current = self._copied is not None and not self._copied.is_stale
+        was_current = self._changes is not None and not self._changes.has_changed(fully=True)
         batches = list(request_loader(self.loader, sample_requests, num_workers=0))
-        if was_current:  # What loading itself changes, such as a cache, leaves the workers' copies good.
-            self._copied = Snapshot(self.loader)
+        if self._changes and was_current:  # What loading itself changes, such as a cache, spoils no worker's copy.
+            self._changes.take_snapshot()
         return batches
 
     def _recut(self, request: _PendingBatch) -> list[list[MicroBatch]]:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import partial
 from itertools import count
 
 from lightning_dpx.data.sliced_loader import Cursor, GlobalBatch, MicroBatch, SlicedLoader
@@ -59,19 +58,17 @@ def in_lockstep(
         if batch is None:
             yield GlobalBatch([[MicroBatch(last, size, 0)]], size, cursor, idle_ranks=idle)
         else:
-            recut = batch.recut and partial(_recut, batch.recut, offset)
-            micro_batches = _shifted(batch.micro_batches, offset)
-            yield replace(
-                batch, micro_batches=micro_batches, size=size, cursor=cursor, checksum=0, recut=recut, idle_ranks=idle
-            )
+            yield replace(_shifted(batch, offset), size=size, cursor=cursor, checksum=0, idle_ranks=idle)
 
 
-def _shifted(micro_batches: list[list[MicroBatch]], offset: int) -> list[list[MicroBatch]]:
-    return [[micro_batch._replace(start=micro_batch.start + offset) for micro_batch in micro_batches[0]]]
+def _shifted(batch: GlobalBatch, offset: int) -> GlobalBatch:
+    """A rank's own batch as the rows of the global one from ``offset`` on."""
 
+    def shift(micro_batches: list[list[MicroBatch]]) -> list[list[MicroBatch]]:
+        return [[each._replace(start=each.start + offset) for each in micro_batches[0]]]
 
-def _recut(recut: Callable[[], list[list[MicroBatch]]], offset: int) -> list[list[MicroBatch]]:
-    return _shifted(recut(), offset)
+    recut = batch.recut
+    return replace(batch, micro_batches=shift(batch.micro_batches), recut=recut and (lambda: shift(recut())))
 
 
 def _say_shortest(sliced: SlicedLoader, rank: int, batches: int) -> None:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 
 class UnmergeableError(Exception):
-    """The parts have no common shape, or are of a type whose rows cannot be found."""
+    """An error for parts that have no common shape, or are of a type whose rows cannot be found."""
 
 
 def count_rows(batch: object) -> int | None:

@@ -33,7 +33,7 @@ def chunks(items: Iterable[T], size: int, *, drop_last: bool = False) -> Iterato
 
 
 class Seeded(Generic[T]):
-    """Iterates with the global generators seeded before each item: draws in between change nothing."""
+    """An iterator that seeds the global generators before each item, so that draws in between change nothing."""
 
     def __init__(
         self, items: Iterable[T], seed: int, *, first: int = 0, set_seed: Callable[[int], None] = seed_host
@@ -54,7 +54,7 @@ class Seeded(Generic[T]):
 
 
 def _seeded_in_runs(sampler: Iterable[T], seed: int) -> Iterator[T]:
-    """Like ``Seeded``, for items so cheap that a seed for each would cost more than they do."""
+    """Iterate like ``Seeded``, with one seed for a run of items. A seed for each would cost more than they do."""
     seed_host(derive_seed(seed, "iter"))
     items = (item for item in sampler)  # Calls iter() once, now.
     for number in count():
@@ -93,7 +93,7 @@ def sampler_parts(sampler: object) -> list[Any]:
 
 
 def _reseed_keeping_initial_seed(generator: Any, seed: int) -> None:
-    """A later loader with the same torch generator must still find the user's seed, which heads its state."""
+    """Seed a sampler's generator. One of torch's keeps the user's ``initial_seed``, which a later loader needs."""
     if not isinstance(generator, torch.Generator):
         reseed(generator, seed)
         return

@@ -10,9 +10,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from lightning_dpx.comm.group import Group
-from lightning_dpx.data.generators import global_states, set_global_states
 from lightning_dpx.data.slicing import cut
 from lightning_dpx.data.small_batches import RowPickler
+from lightning_dpx.seeding import host_states, set_host_states
 
 MOST_BYTES = 2**30  # Of a global batch that is sent. A rank holds a few copies of it.
 
@@ -33,7 +33,7 @@ class Pool:
         (own,) = cut(size, self.group.size, self.group.rank)
         samples = load(own.window) if own.rows else []
         has_last = own.rows and own.start + own.rows == size
-        messages = self.group.exchange(self.tag, self._message(samples, global_states() if has_last else None))
+        messages = self.group.exchange(self.tag, self._message(samples, host_states() if has_last else None))
         if not all(messages):
             self.is_open = False
             self.on_failure()
@@ -43,7 +43,7 @@ class Pool:
             theirs, states = (samples, None) if rank == self.group.rank else pickle.loads(message)
             pooled += theirs
             if states is not None:
-                set_global_states(states)
+                set_host_states(states)
         return pooled
 
     def _message(self, samples: list[object], states: object) -> bytes:

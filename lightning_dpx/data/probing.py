@@ -1,7 +1,6 @@
 """Learn how a dataset behaves by loading from its copy in a short-lived worker. The original stays as it is."""
 
 import io
-import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -15,45 +14,35 @@ from torch.utils.data import DataLoader, SequentialSampler
 
 from lightning_dpx.data.fingerprint import content_checksum, sparse_checksum, thinned
 from lightning_dpx.data.holdings import MOST_ITEMS, PLAIN, Holdings
-from lightning_dpx.data.loader_copy import DatasetProxy, SampleRequest, copy_loader, request_loader
+from lightning_dpx.data.loader_copy import copy_loader, request_loader
 from lightning_dpx.data.order import Order
+from lightning_dpx.data.sample_seeds import Proxy, SampleRequest
 from lightning_dpx.data.sliced_loader import Cursor
 
 T = TypeVar("T")
 
 _PLACES = 4  # In the epoch, at which a probe loads.
 _ROWS = 4  # At each.
-_PATIENCE = 300  # Seconds. A dataset that does not survive a fork may hang in its worker.
-_MOST_BYTES = 2**18  # Of a NumPy array whose changes in place are noticed.
+_TIME_LIMIT = 300  # Seconds. A dataset that does not survive a fork may hang in its worker.
 
 
-class _Calling(DatasetProxy):
-    _function: Callable[[], object]
-
-    def __getitem__(self, index: int) -> object:
-        return self._function()
+class _Calling(Proxy):
+    def __getitem__(self, index: int) -> list[object]:
+        return [self._function()]
 
 
 def in_worker(loader: DataLoader, function: Callable[[], T]) -> T:
     """Call a function in a new worker of this loader, after its ``worker_init_fn``."""
     dataset: Any = _Calling(loader.dataset, _function=function)
-    single = DataLoader(dataset, None, sampler=[0], collate_fn=_boxed, worker_init_fn=loader.worker_init_fn)
-    vars(single).update(num_workers=1, timeout=_PATIENCE)
+    single = DataLoader(dataset, None, sampler=[0], worker_init_fn=loader.worker_init_fn)
+    vars(single).update(num_workers=1, timeout=_TIME_LIMIT)
     single.multiprocessing_context = loader.multiprocessing_context
-    ((result,),) = copy_loader(single, num_workers=1)
+    ((result,),) = copy_loader(single, list, num_workers=1)
     return result
 
 
-def _boxed(result: object) -> tuple[object]:
-    return (result,)
-
-
-def _holdings(loader: DataLoader) -> Holdings:
-    return Holdings(dataset=loader.dataset, collate_fn=loader.collate_fn)
-
-
 def _summary(value: Any) -> object:
-    """Equal for equal values, also in another process. Of large ones it reads an even spread."""
+    """A small value that is equal for equal values, in any process. Of large ones it reads an even spread."""
     kind = type(value)
     if kind in PLAIN or issubclass(kind, np.generic) or kind.__module__ in ("itertools", "pathlib"):
         return repr(value)
@@ -77,29 +66,9 @@ def summaries(holdings: Holdings, *, with_transforms: bool = True) -> dict[str, 
     return {held.path: _summary(held.value) for held in holdings.found if with_transforms or not held.in_transform}
 
 
-class Snapshot:
-    """What a loader's dataset and collator hold at one moment, such as when workers copy them."""
-
-    def __init__(self, loader: DataLoader) -> None:
-        self._holdings = _holdings(loader)
-        self._arrays = [held.value for held in self._holdings.found if type(held.value) in (torch.Tensor, np.ndarray)]
-        self._marks = list(map(_mark, self._arrays))
-
-    @property
-    def is_stale(self) -> bool:
-        return self._holdings.is_stale or self._marks != list(map(_mark, self._arrays))
-
-
-def _mark(array: Any) -> int:
-    """A number that a write in place changes."""
-    if isinstance(array, torch.Tensor):
-        return 0 if array.is_inference() else array._version
-    return zlib.crc32(array.tobytes()) if array.nbytes <= _MOST_BYTES else 0
-
-
 def open_file(loader: DataLoader) -> str | None:
     """The path to a file that is open for reading, whose position forked workers would share."""
-    for path, file, *_ in _holdings(loader).found:
+    for path, file, *_ in Holdings.of_loader(loader).found:
         is_file = type(file) in (io.FileIO, io.BufferedReader, io.BufferedRandom, io.TextIOWrapper)
         if is_file and not file.closed and file.readable():
             return path
@@ -108,7 +77,7 @@ def open_file(loader: DataLoader) -> str | None:
 
 @dataclass(frozen=True)
 class Probe:
-    """What loading the same few samples twice, with the same seeds, has shown."""
+    """The result of loading the same few samples twice, with the same seeds."""
 
     values: list[Any]  # Of the first load: some entries of each array, or else one checksum.
     repeats: bool
@@ -121,7 +90,7 @@ class Probe:
 
 
 def probe(loader: DataLoader) -> Probe | None:
-    """None if the dataset does not work in a worker."""
+    """Load a few samples twice in a worker. None if the dataset does not work there."""
     try:
         return in_worker(loader, partial(_probe, loader))
     except Exception:  # If the data itself is at fault, the error comes again in the run.
@@ -132,9 +101,9 @@ def _probe(loader: DataLoader) -> Probe:
     requests = [SampleRequest(indices, 0, place * _ROWS) for place, indices in enumerate(_few_batches(loader))]
     batches = request_loader(loader, requests, num_workers=0, pin_memory=False)
     first = _values(list(batches))
-    before = summaries(_holdings(loader))
+    before = summaries(Holdings.of_loader(loader))
     second = _values(list(batches))
-    after = summaries(_holdings(loader))
+    after = summaries(Holdings.of_loader(loader))
     return Probe(first, are_close(first, second), [path for path in before if before[path] != after.get(path)])
 
 
@@ -151,14 +120,14 @@ def _few_batches(loader: DataLoader) -> list[Any]:
 
 
 def _values(batch: object) -> list[Any]:
-    """Strings are left out where there are arrays: each node may have the files in another folder."""
+    """Numbers to compare a batch by. Strings count only without arrays, since a folder may differ by node."""
     arrays = [thinned(leaf) for leaf in tree_leaves(batch) if isinstance(leaf, torch.Tensor)]
     found = [torch.tensor(each.tolist()) for each in arrays if each is not None]
     return found or [torch.tensor(content_checksum(batch))]
 
 
 def are_close(first: list[Any], second: list[Any]) -> bool:
-    """Up to the rounding of values that each rank has computed on its own device."""
+    """Whether two probes' values agree, up to the rounding of what each rank has computed on its own device."""
 
     def is_close(one: torch.Tensor, other: torch.Tensor) -> bool:
         if (one.shape, one.dtype) != (other.shape, other.dtype):

@@ -19,7 +19,10 @@ from lightning_dpx.seeding import derive_seed
 
 
 def slice_loader(loader: object, name: str, context: Context, *, opted_out: bool, declared: int | None) -> SlicedLoader:
-    """``opted_out`` is ``use_distributed_sampler=False``; ``declared`` is a batch size that the project has divided."""
+    """Build the sliced loader for one of the user's. All ranks call this together.
+
+    ``opted_out`` is ``use_distributed_sampler=False``, and ``declared`` is a batch size that the project has divided.
+    """
     sliced: SlicedLoader
     if isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset):
         sliced = _indexed_loader(loader, name, context, opted_out, declared)
@@ -124,11 +127,10 @@ def _stream_loader(loader: object, name: str, context: Context, opted_out: bool,
 
 def _stream_verdict(sliced: SlicedLoader, opted_out: bool) -> tuple[Verdict, str]:
     stream_is = sliced.context.options.stream_is
-    if sliced.context.group.size == 1:
-        return "sliced", "a whole stream"
-    if _is_sharded_by_litdata(sliced):
+    is_alone = sliced.context.group.size == 1
+    if not is_alone and _is_sharded_by_litdata(sliced):
         return "sharded", "LitData splits it by rank"
-    if stream_is == "whole":
+    if is_alone or stream_is == "whole":
         return "sliced", "a whole stream"
     if stream_is == "sharded":
         return "sharded", 'stream_is="sharded"'
@@ -173,6 +175,7 @@ def _note_limits(sliced: SlicedLoader) -> None:
 
 
 def describe(sliced: SlicedLoader) -> LoaderPlan:
+    """A loader's entry in the plan."""
     context = sliced.context
     size = sliced.global_batch_size
     micro = context.layout.micro_batch_size

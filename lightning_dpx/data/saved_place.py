@@ -8,7 +8,7 @@ from lightning_dpx.errors import ConfigurationError, Notes
 
 @dataclass(frozen=True)
 class LoaderRecord:
-    """What a checkpoint notes of a training loader, to tell whether it has changed. None: not known."""
+    """A checkpoint's description of a training loader, to tell whether it has changed. None: not known."""
 
     samples: int | None
     global_batch: int | None
@@ -20,7 +20,7 @@ class LoaderRecord:
 
 @dataclass(frozen=True)
 class SavedPlace:
-    """What a checkpoint has for one training loader."""
+    """One training loader's description and place, as read from a checkpoint."""
 
     record: LoaderRecord
     bookmarks: list[Bookmark | None]  # By rank.

@@ -1,8 +1,8 @@
-"""A sliced loader takes the place of the user's, and yields this process's part of each global batch."""
+"""The base class of the loaders that take the place of the user's, and the batches that they yield."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from lightning_dpx.comm.group import Group
@@ -60,13 +60,10 @@ class GlobalBatch:
             return []
         return list(self.indices.tolist() if hasattr(self.indices, "tolist") else self.indices)
 
-    def dealt(self, *, is_own: bool) -> "GlobalBatch":
-        return replace(self, micro_batches=self.micro_batches if is_own else [], is_dealt=True)
-
 
 @dataclass(frozen=True, kw_only=True)
 class Context:
-    """What all sliced loaders of a run share."""
+    """The settings and parts of a run that all its sliced loaders share."""
 
     options: Options
     layout: Layout
@@ -94,7 +91,10 @@ def length_of(thing: Any) -> int | None:
 
 
 class SlicedLoader(ABC):
-    """Yields nothing until ``set_epoch``, because Lightning starts loaders before it knows where a run resumes."""
+    """The stand-in for a user's loader, which yields this process's part of each global batch.
+
+    It yields nothing until ``set_epoch``, because Lightning starts loaders before it knows where a run resumes.
+    """
 
     verdict: Verdict = "sliced"
     reason = ""
@@ -123,7 +123,7 @@ class SlicedLoader(ABC):
 
     @property
     def dataset(self) -> Any:
-        """Lightning's batch-size finder asks for it."""
+        """The user's dataset, which Lightning's batch-size finder asks for."""
         return getattr(self.loader, "dataset", None)
 
     @property
@@ -133,7 +133,7 @@ class SlicedLoader(ABC):
 
     @property
     def sampler(self) -> "SlicedLoader":
-        """Lightning announces each epoch through ``loader.sampler.set_epoch``."""
+        """This loader itself, since Lightning announces each epoch through ``loader.sampler.set_epoch``."""
         return self
 
     def set_epoch(self, epoch: int) -> None:
@@ -165,7 +165,7 @@ class SlicedLoader(ABC):
 
     @property
     def collates_whole(self) -> bool:
-        """For the global view. One process that drives all devices needs all rows anyway."""
+        """Whether batches are collated unsliced, as the global view needs unless a rank's rows can do alone."""
         context = self.context
         has_own_rows = self.collates_rows_alone and context.group.size > 1
         return context.view.is_global and context.layout.devices > 1 and not has_own_rows

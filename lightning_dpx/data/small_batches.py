@@ -38,14 +38,14 @@ class _Pickler(ForkingPickler):
 
 
 class RowPickler(pickle.Pickler):
-    """Pickles only a tensor's own entries. torch would add the whole tensor of which it is a row."""
+    """A pickler that writes only a tensor's own entries. torch would add all of the tensor of which it is a row."""
 
     def reducer_override(self, value: object) -> Any:
         return _by_value(value.contiguous() if type(value) is Tensor and not value.is_sparse else value, math.inf)
 
 
 class _Parcel:
-    """Unpickles as the batch itself, so nothing in the main process ever sees it."""
+    """A pickled batch. It unpickles as the batch itself, so nothing in the main process ever sees it."""
 
     def __init__(self, batch: object) -> None:
         file = io.BytesIO()

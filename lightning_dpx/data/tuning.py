@@ -14,17 +14,20 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count, islice
 from pathlib import Path
+from types import FunctionType
 
 import numpy as np
 import psutil
 import torch
 from lightning_utilities.core.apply_func import apply_to_collection
-from torch.utils.data import DataLoader, Subset
+from torch.utils.data import DataLoader
 
+from lightning_dpx.data.holdings import PLAIN, Holdings
 from lightning_dpx.data.indexed import IndexedLoader
-from lightning_dpx.data.loader_copy import SampleRequest, request_loader, stop_workers
+from lightning_dpx.data.loader_copy import request_loader, stop_workers
 from lightning_dpx.data.order import Order, is_index_list
 from lightning_dpx.data.probing import in_worker
+from lightning_dpx.data.sample_seeds import SampleRequest
 from lightning_dpx.data.sliced_loader import Cursor
 from lightning_dpx.data.slicing import Layout
 from lightning_dpx.machine import cpus_per_process, free_memory, free_shared_memory, usable_cpus
@@ -42,7 +45,7 @@ _WORKER_BYTES = 64 * 2**20  # Assumed until a worker has been measured.
 
 @dataclass(frozen=True)
 class Trial:
-    """How fast the slowest rank loaded with this many workers a process."""
+    """One timed worker count, and how fast the slowest rank loaded with it."""
 
     workers: int
     batches_per_second: float
@@ -50,6 +53,8 @@ class Trial:
 
 @dataclass(frozen=True)
 class Search:
+    """The result of a search: the chosen count, those that were timed, and why it stopped."""
+
     workers: int
     trials: tuple[Trial, ...]
     reason: str
@@ -125,7 +130,7 @@ def _fewest_near_best(trials: list[Trial]) -> int:
 
 
 def _most_workers(measured: _Measurement, workers: int, processes: int) -> int:
-    """What half of the free memory holds and, for the share of loading that computes, what the cores can run."""
+    """The most workers that half of the free memory holds, and whose computing the cores can do."""
     limits = [
         free_memory() / 2 / processes / (measured.worker_bytes + 2 * measured.batch_bytes),
         free_shared_memory() / 2 / processes / max(1, 2 * measured.batch_bytes),
@@ -203,31 +208,22 @@ def _cache_path() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "lightning_dpx" / "workers.json"
 
 
-def _describe(thing: object, depth: int = 3) -> object:
-    """What tells datasets apart from run to run: types, settings and shapes."""
-    if isinstance(thing, bool | int | float | str | Path | None):
-        return str(thing)[:200]
-    if isinstance(thing, torch.Tensor | np.ndarray):
-        return list(thing.shape)
-    if isinstance(thing, list | tuple):
-        return [len(thing), [_describe(item, depth - 1) for item in thing[:8]] if depth and len(thing) <= 8 else None]
-    if isinstance(thing, Subset):
-        return [len(thing), _describe(thing.dataset, depth)]
-    settings = getattr(thing, "__dict__", {}) if depth else {}
-    kind = getattr(thing, "__qualname__", f"{type(thing).__module__}.{type(thing).__qualname__}")
-    return [kind, {name: _describe(value, depth - 1) for name, value in settings.items()}]
+def _setting(value: object) -> object:
+    """What tells a dataset's part from another's. Its contents, such as a split's indices, may vary between runs."""
+    if isinstance(value, (*PLAIN, Path)):
+        return value
+    if isinstance(value, torch.Tensor | np.ndarray):
+        return value.shape
+    return value.__qualname__ if isinstance(value, FunctionType) else type(value)
 
 
 def _cache_key(sliced: IndexedLoader, candidates: Sequence[int], step_time: float) -> str:
-    loader: DataLoader = sliced.loader
-    machine = [
-        platform.node(),
-        usable_cpus(),
-        sliced.context.local_processes,
-        sliced.context.layout.devices // len(sliced.context.layout.own),
-    ]
-    data = [_describe(loader.dataset), _describe(loader.collate_fn, 0), sliced.samples, sliced.global_batch_size]
-    return f"{type(loader.dataset).__name__}-{derive_seed(json.dumps([machine, data, candidates, step_time])):08x}"
+    context = sliced.context
+    machine = platform.node(), usable_cpus(), context.local_processes, context.layout.devices // len(context.layout.own)
+    found = Holdings.of_loader(sliced.loader).found
+    data = [(held.path, _setting(held.value)) for held in found if held.path.count(".") <= 3]
+    facts = machine, data, sliced.samples, sliced.global_batch_size, list(candidates), step_time
+    return f"{type(sliced.dataset).__name__}-{derive_seed(repr(facts)):08x}"
 
 
 def _read_cache() -> dict[str, int]:

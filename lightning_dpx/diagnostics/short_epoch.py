@@ -16,9 +16,10 @@ from typing import TYPE_CHECKING, Any
 from torch.utils.data import DataLoader, IterableDataset, default_collate, default_convert
 
 from lightning_dpx.data.fingerprint import content_checksum, row_checksums
-from lightning_dpx.data.loader_copy import fetches_in_batches, only_looks_up
+from lightning_dpx.data.loader_copy import fetches_in_batches
 from lightning_dpx.data.merging import count_rows
 from lightning_dpx.data.probing import probe
+from lightning_dpx.data.sample_seeds import only_looks_up
 from lightning_dpx.data.sliced_loader import Cursor, GlobalBatch, SlicedLoader, length_of
 from lightning_dpx.diagnostics.observations import BatchChecksums, Pass, Recording
 from lightning_dpx.diagnostics.short_fit import ShortFit

@@ -13,7 +13,8 @@ from torch.utils.data import ConcatDataset, DataLoader, Dataset, IterableDataset
 from toys import PlainSGD, fit, rows
 
 from lightning_dpx.data import tuning
-from lightning_dpx.data.loader_copy import SampleRequest, request_loader
+from lightning_dpx.data.loader_copy import request_loader
+from lightning_dpx.data.sample_seeds import SampleRequest
 
 os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # Its import would ask the network.
 

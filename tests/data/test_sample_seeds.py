@@ -10,8 +10,9 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from lightning_dpx.data import sample_seeds
-from lightning_dpx.data.loader_copy import SampleRequest, request_loader
-from lightning_dpx.seeding import derive_seed, derive_seeds, seed_host
+from lightning_dpx.data.loader_copy import request_loader
+from lightning_dpx.data.sample_seeds import SampleRequest
+from lightning_dpx.seeding import derive_seed, seed_host
 
 SAMPLES = 1600
 
@@ -87,11 +88,6 @@ def seeds_set(monkeypatch):
     return seeds
 
 
-def test_seeds_in_bulk_are_the_single_ones():
-    for positions in (range(0), range(8, 12), range(2**40, 2**40 + 2)):
-        assert derive_seeds(2**32 - 1, positions) == [derive_seed(2**32 - 1, position) for position in positions]
-
-
 @pytest.mark.parametrize("name", DRAWS)
 def test_rare_draws_get_their_own_seeds(name):
     at = (1250, 1251, 1298, 1299, 1300, 1555)
@@ -157,4 +153,4 @@ def test_an_error_is_raised_and_leaves_the_generators_in_place():
 
 def test_a_dataset_that_never_draws_is_spared_its_seeds(seeds_set):
     list(copy_of(Sometimes(), requests()))
-    assert seeds_set == derive_seeds(7, range(99, SAMPLES, 100))
+    assert seeds_set == [derive_seed(7, position) for position in range(99, SAMPLES, 100)]

@@ -100,7 +100,7 @@ def test_batches_from_workers_arrive_as_they_were():
         "empty": torch.zeros(0, 3),
         "large": torch.ones(10**5),
     }
-    (batch,) = copy_loader(DataLoader([sample], batch_size=None), num_workers=1)
+    (batch,) = copy_loader(DataLoader([sample], batch_size=None), dict, num_workers=1)
     assert_close(batch, sample, tolerance=0)
 
 

@@ -1,4 +1,4 @@
-"""What the sliced loaders of all streams share: the verdict from the first batch, and the way back to a saved place."""
+"""What all streams share: telling from the first batch whether one is sharded, and going back to a saved place."""
 
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping
@@ -18,8 +18,10 @@ from lightning_dpx.seeding import derive_seed
 
 
 class StreamLoader(SlicedLoader):
+    """The base class of the sliced loaders of streams."""
+
     def __init__(self, loader: object, name: str, context: Context, *, is_divided: bool) -> None:
-        """``is_divided``: the project has divided its batch size by the number of ranks."""
+        """``is_divided`` says that the project has divided its batch size by the number of ranks."""
         super().__init__(loader, name, context)
         own_size = getattr(loader, "batch_size", None)
         self._own_size = own_size if isinstance(own_size, int) else None
@@ -38,7 +40,7 @@ class StreamLoader(SlicedLoader):
         """Start the loader, whose workers have given ``taken`` items of this pass before."""
 
     def _seeds(self, seed: int) -> PassSeeds:
-        """Ranks and workers may shuffle alike and then split the stream, so its own generators get one seed."""
+        """The seeds of a pass. Ranks and workers may shuffle alike and then split, so the stream's own is shared."""
         if self._unseeded_epoch is not None and self.epoch == self._unseeded_epoch:
             return PassSeeds(seed, None, None)
         rank = self.context.group.rank if self._is_known_as_sharded else 0
@@ -49,7 +51,7 @@ class StreamLoader(SlicedLoader):
         return iter(self.loader)
 
     def declare(self, verdict: Verdict, reason: str) -> None:
-        """The verdict before anything is read."""
+        """Set the verdict that is known before anything is read."""
         self._is_known_as_sharded = verdict == "sharded"
         self.decide(verdict, reason)
 
@@ -79,14 +81,14 @@ class StreamLoader(SlicedLoader):
             'meant for each device, say so with batch_size_is="per_device".',
         )
 
-    # Telling sharded streams from whole ones
+    # Telling sharded streams from unsharded ones
 
     @property
     def _compares_rows(self) -> bool:
         return self.verdict == "undecided" or self._overlap is not None
 
     def _first_items_differ(self, first: Item | None) -> bool | None:
-        """None if no rank has an item to go by."""
+        """Whether the ranks' first items differ. None if no rank has one."""
         checksums = self.context.group.exchange(f"reading the {self.name} loader", first and first.row_checksums)
         return None if set(checksums) == {None} else len(set(checksums)) > 1
 
@@ -120,6 +122,17 @@ class StreamLoader(SlicedLoader):
                 self._overlap = None
 
         return in_lockstep(self, global_batches(), start, after_batch)
+
+    def _unsharded(self, items: Iterator[Item], start: Cursor, *, deals: bool) -> Iterator[GlobalBatch]:
+        """The global batches of a stream of which every rank reads all."""
+        samples = start.samples or 0
+        for number, item in enumerate(items, start.batches):
+            samples += item.size
+            cursor = Cursor(start.lap, number + 1, samples)
+            if deals and not self.context.layout.is_dealt_here(number):
+                yield GlobalBatch([], item.size, cursor, hash((item.size, item.checksum)), is_dealt=True)
+            else:
+                yield replace(self._global_batch(item, cursor), is_dealt=deals)
 
     @abstractmethod
     def _global_batch(self, item: Item, cursor: Cursor) -> GlobalBatch:

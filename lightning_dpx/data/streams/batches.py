@@ -14,7 +14,10 @@ from lightning_dpx.plan import Verdict
 
 
 class BatchStream(StreamLoader):
-    """Finished batches cannot be split. They must be sharded or dealt, or have one device or the global view."""
+    """The sliced loader of finished batches.
+
+    They cannot be split, so they must be sharded or dealt, or have one device or the global view.
+    """
 
     def __init__(self, loader: object, name: str, context: Context, *, is_divided: bool) -> None:
         super().__init__(loader, name, context, is_divided=is_divided)
@@ -52,23 +55,15 @@ class BatchStream(StreamLoader):
     def read(self, start: Cursor) -> Iterator[GlobalBatch]:
         items = self._items_from(start)
         if self.collates_whole:
-            yield from self._whole_on_every_rank(items, start)
-            return
-        if not self.is_dealt:
+            for global_batch in self._unsharded(items, start, deals=False):
+                yield replace(global_batch, form="whole", recut=self._refuse)
+        elif self.is_dealt:
+            yield from self._unsharded(items, start, deals=True)
+        else:
             self._refuse_to_split()
             yield from self._in_lockstep(items, start)
-            return
-        for number, item in enumerate(items):
-            global_batch = self._global_batch(item, start)
-            yield global_batch.dealt(is_own=self.context.layout.is_dealt_here(number))
-
-    def _whole_on_every_rank(self, items: Iterator[Item], start: Cursor) -> Iterator[GlobalBatch]:
-        samples = start.samples or 0
-        for done, item in enumerate(items, start.batches + 1):
-            samples += item.size
-            yield replace(self._global_batch(item, Cursor(start.lap, done, samples)), form="whole", recut=self._refuse)
 
     def _global_batch(self, item: Item, cursor: Cursor) -> GlobalBatch:
         assert item.micro_batches is not None
         micro_batch = MicroBatch(item.micro_batches[0], 0, item.size)
-        return GlobalBatch([[micro_batch]], item.size, cursor, item.checksum, bookmark=item.bookmark)
+        return GlobalBatch([[micro_batch]], item.size, cursor, hash((item.size, item.checksum)), bookmark=item.bookmark)

@@ -1,7 +1,8 @@
-"""Tell shards from one whole stream that every rank has shuffled in its own way."""
+"""Tell shards from one unsharded stream that every rank has shuffled in its own way."""
 
 from collections import Counter
 from collections.abc import Iterable
+from dataclasses import dataclass, field
 
 from lightning_dpx.comm.group import Group
 from lightning_dpx.errors import ConfigurationError, Notes
@@ -22,12 +23,14 @@ def shared_part(first: Counter[int], second: Counter[int]) -> float:
     return len(shared) / len(sample) if sample else 0.0
 
 
+@dataclass
 class OverlapWatch:
-    def __init__(self, name: str, group: Group, notes: Notes) -> None:
-        self._name = name
-        self._group = group
-        self._notes = notes
-        self._seen: Counter[int] = Counter()
+    """A comparison of the samples that ranks 0 and 1 read in a stream's first pass."""
+
+    name: str
+    group: Group
+    notes: Notes
+    _seen: Counter[int] = field(default_factory=Counter)
 
     def add(self, checksums: Iterable[int]) -> None:
         self._seen.update(checksums)
@@ -35,15 +38,15 @@ class OverlapWatch:
             self._seen = Counter(dict(sorted(self._seen.items())[:_KEPT]))
 
     def check(self, batches: int, is_last: bool) -> None:
-        """All ranks call this after each batch. Early on, shards drawn with replacement may overlap by chance."""
+        """Compare, on all ranks after each batch. Early on it only warns, since shards may overlap by chance."""
         is_power_of_two = batches & (batches - 1) == 0
         if not (is_last or is_power_of_two):
             return
-        own = self._seen if self._group.rank < 2 else Counter()
-        first, second, *_ = self._group.exchange(f"comparing the {self._name} stream's shards", own)
+        own = self._seen if self.group.rank < 2 else Counter()
+        first, second, *_ = self.group.exchange(f"comparing the {self.name} stream's shards", own)
         share = shared_part(first, second)
-        message = _CAUSE.format(name=self._name, share=share)
+        message = _CAUSE.format(name=self.name, share=share)
         if is_last and share >= 0.7 and len(first) >= 4:
             raise ConfigurationError(message)
         if share >= 0.5 and len(first) >= 32:
-            self._notes.warn(f"overlap {self._name}", message)
+            self.notes.warn(f"overlap {self.name}", message)

@@ -17,7 +17,7 @@ def is_stateful(thing: object) -> bool:
 
 
 class OwnState:
-    """Of a loader that has none."""
+    """The interface to a loader's own state. This base class serves loaders that have none."""
 
     exists = False
     seeks = False  # Loading a state takes the loader to a place within a pass.
@@ -64,7 +64,7 @@ class _LoaderState(OwnState):
 
 class _LitDataState(_LoaderState):
     def load(self, state: bytes) -> None:
-        """The loader would reorder the epoch for the job's ranks, even if its dataset is whole on each of them."""
+        """Load it for the dataset's world size. The loader would take the job's, also for unsharded data."""
         ranks = max(size for _, size in libraries.litdata_shards(self._dataset))
         with patch.dict(os.environ, WORLD_SIZE=str(ranks)):
             super().load(state)
@@ -88,7 +88,7 @@ class _TorchdataState(_LoaderState):
         self._loader.next_iter_state = None
 
     def rewind(self, state: bytes, start_pass: Callable[[], object]) -> None:
-        """torchdata would go on with the old pass. Only what the dataset carries into the next one is wanted."""
+        """Restore only what the dataset carries into the next pass. torchdata would go on with the old one."""
         loader = self._loader
         if self._outlasts_pass:
             loader.load_state_dict({**pickle.loads(state), "_iterator_finished": False})
@@ -97,7 +97,7 @@ class _TorchdataState(_LoaderState):
 
 
 class _LitDataEpoch(OwnState):
-    """In a plain loader, a LitData dataset counts the epochs that it shuffles by."""
+    """The state of LitData datasets in a plain loader: the count of epochs that they shuffle by."""
 
     exists = True
 

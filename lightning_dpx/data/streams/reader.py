@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from enum import Enum, auto
 from itertools import chain
 from typing import NamedTuple
 
@@ -17,7 +18,7 @@ class Samples:
     items: list[object]
 
     def pin_memory(self) -> "Samples":
-        """Collating would copy them out of pinned memory again."""
+        """Pin nothing: collating would copy the samples out of pinned memory again."""
         return self
 
 
@@ -32,7 +33,7 @@ class Item(NamedTuple):
     worker: int = 0
     taken: int = 1  # How many items of the worker's stream went into it.
     bookmark: Bookmark | None = None
-    is_whole: bool = False  # Its one micro-batch has all rows.
+    is_unsliced: bool = False  # Its one micro-batch has all rows.
 
 
 def peek(items: Iterator[Item]) -> tuple[Item | None, Iterator[Item]]:
@@ -41,14 +42,23 @@ def peek(items: Iterator[Item]) -> tuple[Item | None, Iterator[Item]]:
     return first, items if first is None else chain([first], items)
 
 
+class _Loaded(Enum):
+    """What the state that a loader was last given points to."""
+
+    NOTHING = auto()
+    MID_PASS = auto()
+    PASS_START = auto()
+
+
 class Reader:
+    """A reader of a stream's passes, which gives each batch a bookmark and can go back to one."""
+
     def __init__(self, open_pass: Callable[[Mapping[int, int]], Iterator[Item]], state: OwnState) -> None:
         """``open_pass`` starts the loader. It is told how many items each worker had given before."""
         self._open_pass = open_pass
         self._state = state
         self._latest: bytes | None = None  # The loader's state after whatever was last asked of it.
-        self._has_sought = False
-        self._has_rewound = False
+        self._loaded = _Loaded.NOTHING
 
     def between_passes(self) -> Bookmark | None:
         return None if self._latest is None else Bookmark(before_pass=self._latest)
@@ -58,16 +68,15 @@ class Reader:
         if bookmark.before_pass is not None:
             self._state.rewind(bookmark.before_pass, start_pass)
             self._latest = bookmark.before_pass
-            self._has_rewound = True
+            self._loaded = _Loaded.PASS_START
 
     def begin(self) -> Iterator[Item]:
         """A pass from its start."""
-        if self._has_sought:
-            self._has_sought = False
+        loaded, self._loaded = self._loaded, _Loaded.NOTHING
+        if loaded is _Loaded.MID_PASS:
             self._state.forget()
         items = self._marked(Bookmark(before_pass=self._latest))
-        if self._has_rewound:
-            self._has_rewound = False
+        if loaded is _Loaded.PASS_START:
             first, items = peek(items)
             if first is None:  # The loader went on with the pass that was over.
                 return self.begin()
@@ -80,11 +89,8 @@ class Reader:
         """
         if bookmark.state is None or not self._state.seeks:
             return None
-        at_start = self._latest
-        if at_start is None:
-            at_start = self._state.take_for_undo()
-        self._has_sought = True
-        self._has_rewound = False
+        at_start = self._latest or self._state.take_for_undo()
+        self._loaded = _Loaded.MID_PASS
         expected = bookmark.next_checksum
         # Loaders reject states in many ways. An error in the data itself comes again when the pass is read anew.
         with suppress(Exception):
@@ -94,7 +100,7 @@ class Reader:
                 return items
         self._latest = bookmark.before_pass
         self._state.forget()
-        self._has_sought = False
+        self._loaded = _Loaded.NOTHING
         if bookmark.before_pass is None and at_start is not None:
             self._state.load(at_start)
         return None

@@ -4,6 +4,7 @@ import copy
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
+from enum import Enum, auto
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -18,30 +19,38 @@ from lightning_dpx.data.streams.base import StreamLoader
 from lightning_dpx.data.streams.own_state import is_stateful
 from lightning_dpx.data.streams.reader import Item, Samples, peek
 from lightning_dpx.data.streams.seeds import StreamSeeder
-from lightning_dpx.data.streams.workers import Collation, Cutter, Orders, SeededStream, uncollated
+from lightning_dpx.data.streams.workers import Collation, Cutter, Instructions, SeededStream, uncollated
 from lightning_dpx.patching import Patches, attributes_set
 from lightning_dpx.plan import Verdict
 
 
+class _Readers(Enum):
+    """Which ranks read an unsharded stream."""
+
+    ALL = auto()
+    ALL_IF_ALIKE = auto()  # Under stream_is="whole", until the first items have been compared.
+    RANK_0 = auto()  # It sends each batch to the others.
+
+
 class SampleStream(StreamLoader):
-    """Workers keep their number, which shapes the batches."""
+    """The sliced loader of a stream of samples. It keeps the number of workers, which shapes the batches."""
 
     def __init__(self, loader: DataLoader, name: str, context: Context, global_batch: int, *, is_divided: bool) -> None:
         super().__init__(loader, name, context, is_divided=is_divided)
         self.global_batch_size = global_batch
         self.length = length_of(loader)
-        self._orders = Orders(self.workers)
+        self._instructions = Instructions(self.workers)
         self._seeder = StreamSeeder(loader.dataset)
         collate, self._wrap_collate = libraries.split_collate(loader.collate_fn)
         self.collates_rows_alone = collate is default_collate
-        self._cutter = Cutter(collate, context.layout, self._orders)
+        self._cutter = Cutter(collate, context.layout, self._instructions)
         self._source: Any = loader  # A loader that counts what it yields must do the reading itself.
         if not is_stateful(loader):
             self._source = copy.copy(loader)
             self._source._iterator = None
         self._iterator: object = None
-        self._checks_whole = context.options.stream_is == "whole" and context.group.size > 1
-        self._relays = False  # Rank 0 reads for all.
+        is_said_alike = context.options.stream_is == "whole" and context.group.size > 1
+        self._readers = _Readers.ALL_IF_ALIKE if is_said_alike else _Readers.ALL
 
     @property
     def _regroups(self) -> bool:
@@ -66,8 +75,7 @@ class SampleStream(StreamLoader):
         return samples // self.global_batch_size if self.loader.drop_last else -(-samples // self.global_batch_size)
 
     def batches_before(self, cursor: Cursor) -> int:
-        if self._regroups and None not in (self.length, self.samples, cursor.samples):
-            assert self.length is not None and self.samples is not None and cursor.samples is not None
+        if self._regroups and self.length is not None and self.samples is not None and cursor.samples is not None:
             return self.length - self._batches_of(max(0, self.samples - cursor.samples))
         return super().batches_before(cursor)
 
@@ -78,9 +86,9 @@ class SampleStream(StreamLoader):
 
     @contextmanager
     def _rerouted(self) -> Iterator[None]:
-        """An iterator made in here gets our dataset and collation. The loader itself goes on seeing its own."""
+        """Give our dataset and collation to an iterator that is made in the block. The loader keeps its own."""
         loader = self._source
-        dataset = SeededStream(self._seeder, self._orders, is_read_again=libraries.is_torchdata_loader(loader))
+        dataset = SeededStream(self._seeder, self._instructions, is_read_again=libraries.is_torchdata_loader(loader))
         settings = worker_settings(loader, self.workers, self._wrap_collate(self._cutter))
         settings.update(dataset=dataset, pin_memory=self.pins_memory, drop_last=loader.drop_last and not self._regroups)
         if self.workers:
@@ -116,39 +124,39 @@ class SampleStream(StreamLoader):
             return iter(self._source)
 
     def _open(self, taken: Mapping[int, int]) -> Iterator[Item]:
-        self._orders.begin_pass(self._seeds(self._seed), taken)
+        self._instructions.begin_pass(self._seeds(self._seed), taken)
         self._instruct_workers()
         with self._rerouted():  # A loader whose __iter__ is a generator makes its iterator at the first item.
             _, items = peek(iter(self._source))
         return items
 
     def _instruct_workers(self) -> None:
-        """Workers collate once it is known what to collate, unless this process needs the samples themselves."""
+        """Tell the workers what to collate: nothing while that is open, or while this process needs the samples."""
         is_probing = self.collates_whole and self.context.view.is_probing
-        is_open = self.verdict == "undecided" or self._checks_whole or is_probing
-        if is_open or self._relays or self._regroups or self.context.options.micro_batch_size == "auto":
+        is_open = self.verdict == "undecided" or self._readers is not _Readers.ALL or is_probing
+        if is_open or self._regroups or self.context.options.micro_batch_size == "auto":
             collation = Collation.LATER
         else:
-            collation = Collation.WHOLE if self._keeps_batches_whole or self.collates_whole else Collation.SLICE
-        self._orders.instruct(collation, compares_rows=self._compares_rows or self._checks_whole)
+            collation = Collation.UNSLICED if self._never_slices or self.collates_whole else Collation.SLICE
+        self._instructions.collation.value = collation
+        self._instructions.compares_rows.value = self._compares_rows or self._readers is _Readers.ALL_IF_ALIKE
 
     @property
-    def _keeps_batches_whole(self) -> bool:
+    def _never_slices(self) -> bool:
         return self.verdict == "sharded" or self.is_dealt
 
     # A pass
 
     def _probe(self, first: Item | None) -> None:
         super()._probe(first)
-        if self._checks_whole and (differ := self._first_items_differ(first)) is not None:
-            self._checks_whole = False
-            self._relays = differ
+        if self._readers is _Readers.ALL_IF_ALIKE and (differ := self._first_items_differ(first)) is not None:
+            self._readers = _Readers.RANK_0 if differ else _Readers.ALL
             if differ:
                 self.reason = "a whole stream that does not repeat itself, so rank 0 reads it for all"
         self._instruct_workers()
 
     def read(self, start: Cursor) -> Iterator[GlobalBatch]:
-        reads = self.context.group.rank == 0 or not self._relays
+        reads = self.context.group.rank == 0 or self._readers is not _Readers.RANK_0
         items = self._items_from(start) if reads else iter(())
         if self.verdict == "sharded":
             full = (item for item in items if item.size == self._own_size or not self.loader.drop_last)
@@ -156,19 +164,12 @@ class SampleStream(StreamLoader):
             return
         if self._regroups:
             items = self._regrouped(items)
-        if self._relays:
+        if self._readers is _Readers.RANK_0:
             items = self._relayed(items, start)
-        samples = start.samples or 0
-        for number, item in enumerate(items, start.batches):
+        for global_batch in self._unsharded(items, start, deals=self.is_dealt):
             if self.context.view.may_change:
                 self._instruct_workers()
-            samples += item.size
-            cursor = Cursor(start.lap, number + 1, samples)
-            if self.is_dealt and not self.context.layout.is_dealt_here(number):
-                yield GlobalBatch([], item.size, cursor, hash((item.size, item.checksum))).dealt(is_own=False)
-            else:
-                global_batch = self._global_batch(item, cursor)
-                yield global_batch.dealt(is_own=True) if self.is_dealt else global_batch
+            yield global_batch
 
     def _skip(self, items: Iterator[Item], start: Cursor) -> tuple[Item | None, Iterator[Item]]:
         if not self._regroups:
@@ -204,20 +205,20 @@ class SampleStream(StreamLoader):
             items = iter(())
             self.close()
             seeds = self._seeds(self.pass_seed(self.epoch, start.lap))
-            self._orders.begin_pass(seeds, {})  # Collation is seeded from them.
+            self._instructions.begin_pass(seeds, {})  # Collation is seeded from them.
         while (item := group.broadcast(f"reading the {self.name} loader", next(items, None))) is not None:
             yield item
 
     def _global_batch(self, item: Item, cursor: Cursor) -> GlobalBatch:
         layout = self.context.layout
-        is_whole = item.is_whole
+        is_unsliced = item.is_unsliced
         batches = item.micro_batches
         if batches is None:
-            is_whole = self._keeps_batches_whole or self.collates_whole
-            batches = self._cutter.cut(item, whole=is_whole)
-        is_for_view = is_whole and not self._keeps_batches_whole
+            is_unsliced = self._never_slices or self.collates_whole
+            batches = self._cutter.cut(item, unsliced=is_unsliced)
+        is_for_view = is_unsliced and not self._never_slices
         return GlobalBatch(
-            as_micro_batches(layout.row_ranges(item.size, sharded=is_whole), batches),
+            as_micro_batches(layout.row_ranges(item.size, sharded=is_unsliced), batches),
             item.size,
             cursor,
             hash((item.size, item.checksum)),
@@ -225,14 +226,13 @@ class SampleStream(StreamLoader):
             micro_batch_size=layout.micro_batch_size,
             bookmark=item.bookmark,
             form="whole" if is_for_view else "sliced",
-            load=None if item.samples is None or self._keeps_batches_whole else partial(self._cutter.collate, item),
+            load=None if item.samples is None or self._never_slices else partial(self._cutter.collate, item),
         )
 
     def _recut(self, item: Item) -> list[list[MicroBatch]]:
-        whole = self._keeps_batches_whole
-        row_ranges = self.context.layout.row_ranges(item.size, sharded=whole)
+        row_ranges = self.context.layout.row_ranges(item.size, sharded=self._never_slices)
         if item.micro_batches is None:
-            return as_micro_batches(row_ranges, self._cutter.cut(item, whole=whole))
+            return as_micro_batches(row_ranges, self._cutter.cut(item, unsliced=self._never_slices))
         # It was collated ahead for the global view, which has ended since.
         windows = [each.window for own in row_ranges for each in own]
         return as_micro_batches(row_ranges, [rows_of(item.micro_batches[0], item.size, each) for each in windows])

@@ -20,7 +20,7 @@ class PassSeeds(NamedTuple):
 
 
 class StreamSeeder:
-    """Iterates one stream, in this process or in a worker, with its generators seeded."""
+    """The seeder of one stream's generators, in this process or in a worker."""
 
     def __init__(self, stream: Any) -> None:
         self.stream = stream

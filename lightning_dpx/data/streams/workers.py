@@ -1,16 +1,17 @@
 """What runs in a stream's loader workers, or in this process if it has none: seeding each sample, and collating."""
 
 from collections.abc import Callable, Iterator, Mapping
+from ctypes import c_bool, c_int, c_int64
 from enum import IntEnum
 from itertools import chain
+from multiprocessing.sharedctypes import RawArray, RawValue
 from typing import Any
 
-import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
 from lightning_dpx.data.fingerprint import content_checksum, sparse_checksum
 from lightning_dpx.data.generators import HeldGenerators
-from lightning_dpx.data.loader_copy import DatasetProxy
+from lightning_dpx.data.sample_seeds import Proxy
 from lightning_dpx.data.slicing import Layout, RowRange
 from lightning_dpx.data.streams.own_state import is_stateful
 from lightning_dpx.data.streams.reader import Item, Samples
@@ -19,46 +20,29 @@ from lightning_dpx.seeding import derive_seed, seed_host
 
 
 class Collation(IntEnum):
-    LATER = 0  # Hand the samples over as they are.
+    """The part of a batch that a worker collates."""
+
+    LATER = 0  # None: it hands the samples over as they are.
     SLICE = 1
-    WHOLE = 2
+    UNSLICED = 2
 
 
-class Orders:
-    """What a sliced loader tells its workers. It lies in shared memory, since workers can outlive a pass."""
-
-    _SEEDS = slice(0, 3)
-    _COLLATION, _COMPARES_ROWS, _TAKEN = range(3, 6)
+class Instructions:
+    """A sliced loader's instructions for its workers. They lie in shared memory, since workers can outlive a pass."""
 
     def __init__(self, workers: int) -> None:
-        self._slots = torch.zeros(self._TAKEN + max(1, workers), dtype=torch.int64, device="cpu")
-        if workers:
-            self._slots.share_memory_()
+        self.collation = RawValue(c_int)
+        self.compares_rows = RawValue(c_bool)
+        self.taken = RawArray(c_int64, max(1, workers))  # By worker: the items that it has given before in this pass.
+        self._seeds = RawArray(c_int64, len(PassSeeds._fields))
 
     def begin_pass(self, seeds: PassSeeds, taken: Mapping[int, int]) -> None:
-        self._slots[self._SEEDS] = torch.tensor([-1 if seed is None else seed for seed in seeds], device="cpu")
-        for worker in range(len(self._slots) - self._TAKEN):
-            self._slots[self._TAKEN + worker] = taken.get(worker, 0)
-
-    def instruct(self, collation: Collation, *, compares_rows: bool) -> None:
-        self._slots[self._COLLATION] = collation
-        self._slots[self._COMPARES_ROWS] = compares_rows
+        self._seeds[:] = [-1 if seed is None else seed for seed in seeds]
+        self.taken[:] = [taken.get(worker, 0) for worker in range(len(self.taken))]
 
     @property
     def seeds(self) -> PassSeeds:
-        items, *others = self._slots[self._SEEDS].tolist()
-        return PassSeeds(items, *(None if seed < 0 else seed for seed in others))
-
-    @property
-    def collation(self) -> Collation:
-        return Collation(int(self._slots[self._COLLATION]))
-
-    @property
-    def compares_rows(self) -> bool:
-        return bool(self._slots[self._COMPARES_ROWS])
-
-    def taken(self, worker: int) -> int:
-        return int(self._slots[self._TAKEN + worker])
+        return PassSeeds._make(None if seed < 0 else seed for seed in self._seeds)
 
 
 def _worker_id() -> int:
@@ -71,48 +55,44 @@ def _share_state(source: Any, target: object) -> None:
         vars(target).update(state_dict=source.state_dict, load_state_dict=source.load_state_dict)
 
 
-class SeededStream(DatasetProxy, IterableDataset):
-    """Seeds each sample by its place in its worker's stream."""
+class SeededStream(Proxy, IterableDataset):
+    """A stream that seeds each sample by its place in its worker's share."""
 
-    _orders: Orders
-    _seeder: StreamSeeder
-    _is_read_again: bool
-
-    def __init__(self, seeder: StreamSeeder, orders: Orders, *, is_read_again: bool) -> None:
-        """``is_read_again``: the loader resumes a dataset that has no state by reading it from the start."""
-        super().__init__(seeder.stream, _seeder=seeder, _orders=orders, _is_read_again=is_read_again)
+    def __init__(self, seeder: StreamSeeder, instructions: Instructions, *, is_read_again: bool) -> None:
+        """``is_read_again`` is for a loader that resumes a dataset without a state by reading it from the start."""
+        super().__init__(seeder.stream, _seeder=seeder, _instructions=instructions, _is_read_again=is_read_again)
         _share_state(seeder.stream, self)
 
     def __iter__(self) -> Iterator[Any]:
         worker = _worker_id()
-        seeds = self._orders.seeds
+        seeds = self._instructions.seeds
         items = self._seeder.items(seeds, derive_seed(seeds.items, worker), worker)
         _share_state(items.source, items)
-        if is_stateful(self._dataset) or is_stateful(items.source) or not self._is_read_again:
-            items.count = self._orders.taken(worker)
+        if is_stateful(self._wrapped) or is_stateful(items.source) or not self._is_read_again:
+            items.count = self._instructions.taken[worker]
         return items
 
 
 class Cutter:
-    """Stands in for the loader's ``collate_fn``: it collates this process's micro-batches, and no others."""
+    """The stand-in for a loader's ``collate_fn``, which collates this process's micro-batches and no others."""
 
-    def __init__(self, collate: Callable[[list[object]], object], layout: Layout, orders: Orders) -> None:
+    def __init__(self, collate: Callable[[list[object]], object], layout: Layout, instructions: Instructions) -> None:
         self._collate = collate
         self._held = HeldGenerators("collate_fn", collate)
         self._layout = layout
-        self._orders = orders
+        self._instructions = instructions
 
     def __call__(self, samples: list[object]) -> Item:
-        rows = tuple(map(sparse_checksum, samples)) if self._orders.compares_rows else ()
+        rows = tuple(map(sparse_checksum, samples)) if self._instructions.compares_rows.value else ()
         item = uncollated(samples)._replace(row_checksums=rows, worker=_worker_id())
-        collation = self._orders.collation
+        collation = self._instructions.collation.value
         if collation == Collation.LATER:
             return item
-        is_whole = collation == Collation.WHOLE
-        return item._replace(samples=None, micro_batches=self.cut(item, whole=is_whole), is_whole=is_whole)
+        is_unsliced = collation == Collation.UNSLICED
+        return item._replace(samples=None, micro_batches=self.cut(item, unsliced=is_unsliced), is_unsliced=is_unsliced)
 
-    def cut(self, item: Item, *, whole: bool) -> list[object]:
-        return self.collate(item, list(chain.from_iterable(self._layout.row_ranges(item.size, sharded=whole))))
+    def cut(self, item: Item, *, unsliced: bool) -> list[object]:
+        return self.collate(item, list(chain.from_iterable(self._layout.row_ranges(item.size, sharded=unsliced))))
 
     def collate(self, item: Item, row_ranges: list[RowRange]) -> list[object]:
         assert item.samples is not None
@@ -120,7 +100,7 @@ class Cutter:
         self._held.refresh()
         with self._held.borrowed():
             for row_range in row_ranges:
-                seed = derive_seed(self._orders.seeds.items, item.checksum, row_range.start)
+                seed = derive_seed(self._instructions.seeds.items, item.checksum, row_range.start)
                 seed_host(seed)
                 self._held.seed(seed)
                 micro_batches.append(self._collate(item.samples.items[row_range.window]))

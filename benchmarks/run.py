@@ -35,6 +35,7 @@ STUDIES: dict[str, Callable[[argparse.Namespace], None]] = {
     "scale": lambda given: scale.study(min(given.rounds, 5)),
     "tuner": lambda given: studies.tuner(given.ranks, min(given.rounds, 3)),
     "seeding": lambda given: studies.seeding(given.rounds),
+    "added-workers": lambda given: studies.added_workers(given.rounds),
     "dataset-size": lambda given: studies.dataset_size(given.accelerator, given.ranks, given.rounds),
     "watchdog": lambda given: studies.watchdog(given.ranks),
     "micro-batches": lambda given: studies.micro_batches(given.ranks),

@@ -4,6 +4,7 @@ import os
 import statistics
 import threading
 import time
+import timeit
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -20,9 +21,11 @@ from torch.utils.data import DataLoader, Dataset
 from workloads import WORKLOADS, Jpegs, Lookups, Transformer, Waiting, Workload, tokens, vectors
 
 from lightning_dpx import find_num_workers
+from lightning_dpx.data.changes import ChangeWatch
 from lightning_dpx.data.loader_copy import request_loader
 from lightning_dpx.data.sample_seeds import SampleRequest, SeededDataset
 from lightning_dpx.data.tuning import CANDIDATES
+from lightning_dpx.errors import Notes
 
 
 def timed(contender: Callable[[Race], None], *arguments: object) -> tuple[float, float]:
@@ -159,6 +162,20 @@ def seeding(rounds: int) -> None:
             seeded_times.append((time.process_time() - between) / rows * 1e6)
         plain, with_seeds = statistics.median(plain_times), statistics.median(seeded_times)
         print(f"| {name} | {rows} | {plain:.1f} us | {with_seeds:.1f} us | {with_seeds / plain:.2f} |", flush=True)
+
+
+def added_workers(rounds: int) -> None:
+    """The CPU time of one full check of a dataset for writes, which workers that the strategy adds need."""
+    print("\n| the dataset holds | a full check |\n|---|---|")
+    for name, data in (
+        ("an array of 150 MB", np.ones((50_000, 3, 32, 32), np.uint8).transpose(0, 2, 3, 1)),
+        ("a list of a million paths and labels", [(f"train/{number}.jpg", number % 1000) for number in range(10**6)]),
+    ):
+        watch = ChangeWatch(DataLoader(data), "train", Notes(speaks=False), first=1, last=None)
+        seconds = timeit.repeat(
+            partial(watch.has_changed, fully=True), timer=time.process_time, repeat=rounds, number=1
+        )
+        print(f"| {name} | {statistics.median(seconds):.2f} s |", flush=True)
 
 
 def dataset_size(accelerator: str, ranks: int, rounds: int) -> None:

@@ -131,7 +131,7 @@ def _stream_verdict(sliced: SlicedLoader, opted_out: bool) -> tuple[Verdict, str
     if not is_alone and _is_sharded_by_litdata(sliced):
         return "sharded", "LitData splits it by rank"
     if is_alone or stream_is == "whole":
-        return "sliced", "a whole stream"
+        return "sliced", "an unsharded stream"
     if stream_is == "sharded":
         return "sharded", 'stream_is="sharded"'
     if opted_out:

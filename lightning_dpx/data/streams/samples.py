@@ -152,7 +152,7 @@ class SampleStream(StreamLoader):
         if self._readers is _Readers.ALL_IF_ALIKE and (differ := self._first_items_differ(first)) is not None:
             self._readers = _Readers.RANK_0 if differ else _Readers.ALL
             if differ:
-                self.reason = "a whole stream that does not repeat itself, so rank 0 reads it for all"
+                self.reason = "an unsharded stream that does not repeat itself, so rank 0 reads it for all"
         self._instruct_workers()
 
     def read(self, start: Cursor) -> Iterator[GlobalBatch]:

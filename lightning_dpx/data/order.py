@@ -1,7 +1,7 @@
 """An epoch's global batches of indices, as a function of one seed."""
 
 from collections.abc import Callable, Iterable, Iterator
-from itertools import chain, count, islice
+from itertools import chain, islice
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -57,12 +57,8 @@ def _seeded_in_runs(sampler: Iterable[T], seed: int) -> Iterator[T]:
     """Iterate like ``Seeded``, with one seed for a run of items. A seed for each would cost more than they do."""
     seed_host(derive_seed(seed, "iter"))
     items = (item for item in sampler)  # Calls iter() once, now.
-    for number in count():
-        seed_host(derive_seed(seed, number))
-        drawn = list(islice(items, _DRAWS_PER_SEED))
-        yield from drawn
-        if len(drawn) < _DRAWS_PER_SEED:
-            return
+    for run in Seeded(chunks(items, _DRAWS_PER_SEED), seed):
+        yield from run
 
 
 def permutation(size: int, seed: int) -> torch.Tensor:

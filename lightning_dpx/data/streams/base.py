@@ -99,7 +99,7 @@ class StreamLoader(SlicedLoader):
             self.decide("sharded", "its first items differ between ranks")
             self._overlap = OverlapWatch(self.name, self.context.group, self.context.notes)
         else:
-            self.decide("sliced", "all ranks read the whole stream")
+            self.decide("sliced", "every rank reads all of it")
         if self.context.group.rank == 0:
             say(f"dpx: the {self.name} loader is {self.verdict} ({self.reason})")
         self.compare_with_checkpoint()

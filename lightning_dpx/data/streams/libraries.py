@@ -6,20 +6,9 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 
-def _is_from(thing: object, package: str) -> bool:
+def is_from(thing: object, package: str) -> bool:
+    """Whether an object's class, or one of its bases, belongs to this package."""
     return any(cls.__module__.partition(".")[0] == package for cls in type(thing).__mro__)
-
-
-def is_litdata(thing: object) -> bool:
-    return _is_from(thing, "litdata")
-
-
-def is_torchdata_loader(loader: object) -> bool:
-    return isinstance(loader, DataLoader) and _is_from(loader, "torchdata")
-
-
-def is_hugging_face(dataset: object) -> bool:
-    return _is_from(dataset, "datasets")
 
 
 def passes_batches_on(loader: DataLoader) -> bool:
@@ -36,7 +25,7 @@ def split_collate(collate: Any) -> tuple[Callable[[Any], Any], Callable[[Any], A
 
 def litdata_parts(dataset: object) -> list[Any]:
     """The ``StreamingDataset``s that a dataset is or combines."""
-    if not is_litdata(dataset):
+    if not is_from(dataset, "litdata"):
         return []
     if hasattr(dataset, "distributed_env"):
         return [dataset]

@@ -57,7 +57,7 @@ class _LoaderState(OwnState):
         self._loader.load_state_dict(pickle.loads(state))
 
     def forget(self) -> None:
-        if libraries.is_hugging_face(self._dataset):  # It would start every later epoch at the loaded place.
+        if libraries.is_from(self._dataset, "datasets"):  # Hugging Face would start each later epoch there too.
             self._dataset.load_state_dict(None)
             stop_workers(self._loader)
 
@@ -78,7 +78,7 @@ class _TorchdataState(_LoaderState):
     def _outlasts_pass(self) -> bool:
         """Whether the dataset takes a state from one pass into the next."""
         is_kept = self._loader.persistent_workers or not self._loader.num_workers
-        return is_kept and is_stateful(self._dataset) and not libraries.is_hugging_face(self._dataset)
+        return is_kept and is_stateful(self._dataset) and not libraries.is_from(self._dataset, "datasets")
 
     def take_for_undo(self) -> bytes | None:
         return self.take() if self._outlasts_pass else None
@@ -116,6 +116,6 @@ def own_state(loader: object) -> OwnState:
     parts = libraries.litdata_parts(getattr(loader, "dataset", None))
     if not is_stateful(loader):
         return _LitDataEpoch(parts) if parts else OwnState()
-    if libraries.is_torchdata_loader(loader):
+    if isinstance(loader, DataLoader) and libraries.is_from(loader, "torchdata"):
         return _TorchdataState(loader)
-    return _LitDataState(loader) if parts and libraries.is_litdata(loader) else _LoaderState(loader)
+    return _LitDataState(loader) if parts and libraries.is_from(loader, "litdata") else _LoaderState(loader)

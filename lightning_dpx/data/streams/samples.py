@@ -88,7 +88,7 @@ class SampleStream(StreamLoader):
     def _rerouted(self) -> Iterator[None]:
         """Give our dataset and collation to an iterator that is made in the block. The loader keeps its own."""
         loader = self._source
-        dataset = SeededStream(self._seeder, self._instructions, is_read_again=libraries.is_torchdata_loader(loader))
+        dataset = SeededStream(self._seeder, self._instructions, is_read_again=libraries.is_from(loader, "torchdata"))
         settings = worker_settings(loader, self.workers, self._wrap_collate(self._cutter))
         settings.update(dataset=dataset, pin_memory=self.pins_memory, drop_last=loader.drop_last and not self._regroups)
         if self.workers:

@@ -1,4 +1,4 @@
-"""Find the rows in a batch that was collated whole."""
+"""Find the rows in a batch that was collated unsliced."""
 
 import copy
 import dataclasses

@@ -123,7 +123,7 @@ class IndexedLoader(SlicedLoader):
     def read(self, start: Cursor) -> Iterator[GlobalBatch]:
         if self._sharded:
             return in_lockstep(self, self._global_batches(start._replace(samples=None)), start)
-        if self.collates_whole and self._takes_turns:
+        if self.collates_unsliced and self._takes_turns:
             return self._in_turns(start)
         return self._global_batches(start)
 
@@ -131,16 +131,16 @@ class IndexedLoader(SlicedLoader):
         def stop_sending(global_batch: GlobalBatch) -> None:
             self._pool.is_open = False
             self._say_that_all_load_all()
-            _load_whole(global_batch)
+            _load_unsliced(global_batch)
 
         for global_batch in in_turns(self, self._global_batches(start), stop_sending):
             if global_batch.form == "cut" and self._is_stale(global_batch.cursor.batches):
-                _load_whole(global_batch)
+                _load_unsliced(global_batch)
             yield global_batch
 
     def _say_that_all_load_all(self) -> None:
         self.context.notes.warn(
-            f"loaded whole {self.name}",
+            f"loaded by all {self.name}",
             f"A batch of the {self.name} loader cannot be pickled, or is too large to send, so every rank loads and "
             "collates all of it. The result is the same, but loading does not get faster with more devices.",
             IdleDevicesWarning,
@@ -213,19 +213,19 @@ class IndexedLoader(SlicedLoader):
             size = len(indices) if is_index_list(indices) else 1
             is_dealt = self.is_dealt or (self.may_deal and not self._sharded and not is_index_list(indices))
             form: Form = "sliced"
-            if self.collates_whole:
-                form = "cut" if takes_turns and is_index_list(indices) else "whole"
-            is_whole = self._sharded or is_dealt or form != "sliced"
-            if not is_index_list(indices) and (layout.micro_batch_size or (layout.devices > 1 and not is_whole)):
+            if self.collates_unsliced:
+                form = "cut" if takes_turns and is_index_list(indices) else "unsliced"
+            is_unsliced = self._sharded or is_dealt or form != "sliced"
+            if not is_index_list(indices) and (layout.micro_batch_size or (layout.devices > 1 and not is_unsliced)):
                 self._refuse_finished(indices)
             if not size:
                 raise self.refusal("its batch sampler yields an empty batch")
-            row_ranges = layout.row_ranges(size, sharded=is_whole)
+            row_ranges = layout.row_ranges(size, sharded=is_unsliced)
             if (is_dealt or form == "cut") and not layout.is_dealt_here(number):
                 row_ranges = []
             request = _PendingBatch(indices, seed, position, row_ranges, layout.micro_batch_size, is_dealt, form)
             requests.append(request)
-            is_pooled = form == "whole" and self._pools_samples and not (self._sharded or is_dealt)
+            is_pooled = form == "unsliced" and self._pools_samples and not (self._sharded or is_dealt)
             yield from _sample_requests(request, self._pool if is_pooled else None)
             position += size
 
@@ -239,7 +239,7 @@ class IndexedLoader(SlicedLoader):
                 micro_batches,
                 rows,
                 Cursor(lap, done, request.position + 1),
-                recut=partial(self._refuse_finished, request.indices) if request.form == "whole" else None,
+                recut=partial(self._refuse_finished, request.indices) if request.form == "unsliced" else None,
                 is_dealt=request.is_dealt,
                 form=request.form,
             )
@@ -295,11 +295,11 @@ def _sample_requests(request: _PendingBatch, pool: Pool | None = None) -> list[S
     return [SampleRequest(indices[window], seed, position + window.start, pool) for window in windows]
 
 
-def _load_whole(global_batch: GlobalBatch) -> None:
+def _load_unsliced(global_batch: GlobalBatch) -> None:
     assert global_batch.load is not None
-    whole = [RowRange(0, global_batch.size)]
-    global_batch.micro_batches = as_micro_batches([whole], global_batch.load(whole))
-    global_batch.form = "whole"
+    all_rows = [RowRange(0, global_batch.size)]
+    global_batch.micro_batches = as_micro_batches([all_rows], global_batch.load(all_rows))
+    global_batch.form = "unsliced"
 
 
 def _without_full_collections(batches: Iterator[object]) -> Iterator[object]:

@@ -13,6 +13,8 @@ from torch.utils.data import DataLoader, StackDataset, Subset, TensorDataset, de
 
 from lightning_dpx.data.sample_seeds import SeededCollate, SeededDataset
 from lightning_dpx.data.small_batches import collate_for_sending
+from lightning_dpx.errors import DPXError
+from lightning_dpx.machine import free_shared_memory
 
 
 def fetches_in_batches(dataset: Any) -> bool:
@@ -109,3 +111,14 @@ def stop_workers(loader: DataLoader | None) -> None:
     if loader is not None and getattr(loader, "_iterator", None) is not None:
         getattr(loader._iterator, "_shutdown_workers", lambda: None)()
         loader._iterator = None
+
+
+def explain_shared_memory(error: BaseException) -> None:
+    """Raise an error with the remedy in place of torch's, if a loader's workers have run out of shared memory."""
+    signs = ("out of shared memory", "unable to allocate shared memory", " file </torch_")  # A file in /dev/shm.
+    if isinstance(error, RuntimeError) and not isinstance(error, DPXError) and any(s in str(error) for s in signs):
+        raise DPXError(
+            "The loader's workers ran out of shared memory, through which they hand over their batches "
+            f"({free_shared_memory() / 2**20:.0f} MB of /dev/shm is free now). Give the machine more, as with "
+            """Docker's --shm-size, use fewer workers, or pass the strategy num_workers="auto", which stays within it."""
+        ) from error

@@ -1,4 +1,4 @@
-"""Let the ranks share the loading of a batch that each of them collates whole.
+"""Let the ranks share the loading of a batch that each of them collates.
 
 Each rank loads its own rows when the step asks for the batch, and sends them to all. So a collator sees every batch,
 and a dataset is read at the same moments, as on one device.

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 import torch
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import keystr, tree_leaves_with_path
 from torch.utils.data import DataLoader, SequentialSampler
 
 from lightning_dpx.data.fingerprint import content_checksum, sparse_checksum, thinned
@@ -121,9 +121,11 @@ def _few_batches(loader: DataLoader) -> list[Any]:
 
 def _values(batch: object) -> list[Any]:
     """Numbers to compare a batch by. Strings count only without arrays, since a folder may differ by node."""
-    arrays = [thinned(leaf) for leaf in tree_leaves(batch) if isinstance(leaf, torch.Tensor)]
+    by_path = sorted(tree_leaves_with_path(batch), key=lambda each: keystr(each[0]))  # A dict's order may differ.
+    leaves = [leaf for _, leaf in by_path]
+    arrays = [thinned(leaf) for leaf in leaves if isinstance(leaf, torch.Tensor)]
     found = [torch.tensor(each.tolist()) for each in arrays if each is not None]
-    return found or [torch.tensor(content_checksum(batch))]
+    return found or [torch.tensor(content_checksum(leaves))]
 
 
 def are_close(first: list[Any], second: list[Any]) -> bool:

@@ -16,8 +16,8 @@ from lightning_dpx.seeding import derive_seed
 from lightning_dpx.view_choice import AlwaysSlices, ViewSelector
 
 UserBatch: TypeAlias = Any  # Whatever the user's loader collates, or the user's step returns.
-# How a process has got a batch: collated by slice, collated whole, or collated whole by some rank and then cut.
-Form = Literal["sliced", "whole", "cut"]
+# How a process has got a batch: collated by slice, collated unsliced, or collated by some rank and then cut.
+Form = Literal["sliced", "unsliced", "cut"]
 
 
 class Cursor(NamedTuple):
@@ -48,7 +48,7 @@ class GlobalBatch:
     recut: Callable[[], list[list[MicroBatch]]] | None = None  # Collates again, at the micro-batch size now in force.
     micro_batch_size: int | None = None  # What `micro_batches` were cut at.
     bookmark: Bookmark | None = None  # Of a stream, just after this batch.
-    is_dealt: bool = False  # It runs whole on one device. In the other processes it has no micro-batches.
+    is_dealt: bool = False  # It runs unsliced on one device. In the other processes it has no micro-batches.
     form: Form = "sliced"
     cut_dims: Sequence[int | None] = ()  # Of a cut batch: along which dimension, for each of its tensors.
     collates_rows_alone: bool = False
@@ -164,7 +164,7 @@ class SlicedLoader(ABC):
         return self.may_deal and self.verdict == "sliced" and self.is_too_small_to_slice
 
     @property
-    def collates_whole(self) -> bool:
+    def collates_unsliced(self) -> bool:
         """Whether batches are collated unsliced, as the global view needs unless a rank's rows can do alone."""
         context = self.context
         has_own_rows = self.collates_rows_alone and context.group.size > 1

@@ -1,4 +1,4 @@
-"""For the global view, a collator must see the whole batch. Ranks with workers take turns at it.
+"""For the global view, a collator must see the unsliced batch. Ranks with workers take turns at it.
 
 In a round, each rank loads and collates one global batch. Then they send each other their rows of them.
 """
@@ -17,18 +17,18 @@ _UNSENDABLE = b"unsendable"
 
 
 def in_turns(
-    sliced: SlicedLoader, batches: Iterator[GlobalBatch], load_whole: Callable[[GlobalBatch], None]
+    sliced: SlicedLoader, batches: Iterator[GlobalBatch], load_unsliced: Callable[[GlobalBatch], None]
 ) -> Iterator[GlobalBatch]:
     """``batches`` have no micro-batches where it is another rank's turn."""
     context = sliced.context
     while waiting := list(islice(batches, context.group.size if context.view.is_global else 1)):
         if context.view.is_global and any(batch.form == "cut" for batch in waiting):
-            _share(sliced, waiting, load_whole)
+            _share(sliced, waiting, load_unsliced)
         while waiting:
             yield waiting.pop(0)
 
 
-def _share(sliced: SlicedLoader, batches: list[GlobalBatch], load_whole: Callable[[GlobalBatch], None]) -> None:
+def _share(sliced: SlicedLoader, batches: list[GlobalBatch], load_unsliced: Callable[[GlobalBatch], None]) -> None:
     context = sliced.context
     group = context.group
     messages = [b""] * group.size
@@ -36,7 +36,7 @@ def _share(sliced: SlicedLoader, batches: list[GlobalBatch], load_whole: Callabl
         messages = _messages(own, context.layout.slices(own.size))
     for batch, message in zip(batches, group.all_to_all(f"reading the {sliced.name} loader", messages)):
         if message == _UNSENDABLE:
-            load_whole(batch)
+            load_unsliced(batch)
         elif message:
             rows, batch.cut_dims = pickle.loads(message)
             if sliced.pins_memory:

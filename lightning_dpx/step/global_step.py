@@ -80,7 +80,7 @@ class GlobalStep(Step[GlobalReport]):
             rows = self._rows[loaded.size] = self._rows_of(loaded.size)
             if loaded.form == "cut":
                 batch = from_cut(batch, loaded.cut_dims, rows, self._loop_view)
-            elif loaded.form == "whole" or len(rows.sizes) == 1:
+            elif loaded.form == "unsliced" or len(rows.sizes) == 1:
                 batch = from_unsliced(batch, {loaded.size: rows}, self._loop_view)
             else:
                 batch = from_slice(batch, rows, self._loop_view)

@@ -33,7 +33,7 @@ from lightning_dpx.adapter.steps import Steps
 from lightning_dpx.call_seeds import HookSeeder, Seeds
 from lightning_dpx.checkpoint.entry import Entry
 from lightning_dpx.comm.rank import acting_as
-from lightning_dpx.data.shared_memory import lacks_shared_memory, shared_memory_error
+from lightning_dpx.data.loader_copy import explain_shared_memory
 from lightning_dpx.data.sliced_loader import Context
 from lightning_dpx.errors import ConfigurationError, say
 from lightning_dpx.parallel.base import Parallelism
@@ -137,8 +137,7 @@ class Assembly:
                 self.signals.stop_if_asked()
             except BaseException as error:
                 self._prepare_for_last_save(error)
-                if lacks_shared_memory(error):
-                    raise shared_memory_error() from error
+                explain_shared_memory(error)
                 raise
 
     def _prepare_for_last_save(self, error: BaseException) -> None:

@@ -71,7 +71,7 @@ def test_one_global_batch_in_and_one_result_out(view, devices, micro_batch_size)
     micro_batches = as_micro_batches(row_ranges, [ROWS[each.window] for own in row_ranges for each in own])
     loaded = GlobalBatch(micro_batches, 4, micro_batch_size=micro_batch_size)
     if view == "global":
-        loaded = GlobalBatch([[MicroBatch(ROWS, 0, 4)]], 4, form="whole")
+        loaded = GlobalBatch([[MicroBatch(ROWS, 0, 4)]], 4, form="unsliced")
     batch = Batch(loaded, "training_step", seed=0, hooks=BatchHooks(exist=True, use_outputs=True))
     context = StepContext(parallelism, Bare(), Metrics(), signals=lambda: 2)
     with Patches() as patches:

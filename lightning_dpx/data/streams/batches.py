@@ -40,7 +40,7 @@ class BatchStream(StreamLoader):
     def _refuse_to_split(self) -> None:
         context = self.context
         needs_slices = self.verdict == "sliced" and context.layout.devices > 1
-        if (needs_slices and not (self.is_dealt or self.collates_whole)) or context.options.micro_batch_size:
+        if (needs_slices and not (self.is_dealt or self.collates_unsliced)) or context.options.micro_batch_size:
             self._refuse()
 
     def _refuse(self) -> NoReturn:
@@ -54,9 +54,9 @@ class BatchStream(StreamLoader):
 
     def read(self, start: Cursor) -> Iterator[GlobalBatch]:
         items = self._items_from(start)
-        if self.collates_whole:
+        if self.collates_unsliced:
             for global_batch in self._unsharded(items, start, deals=False):
-                yield replace(global_batch, form="whole", recut=self._refuse)
+                yield replace(global_batch, form="unsliced", recut=self._refuse)
         elif self.is_dealt:
             yield from self._unsharded(items, start, deals=True)
         else:

@@ -132,12 +132,12 @@ class SampleStream(StreamLoader):
 
     def _instruct_workers(self) -> None:
         """Tell the workers what to collate: nothing while that is open, or while this process needs the samples."""
-        is_probing = self.collates_whole and self.context.view.is_probing
+        is_probing = self.collates_unsliced and self.context.view.is_probing
         is_open = self.verdict == "undecided" or self._readers is not _Readers.ALL or is_probing
         if is_open or self._regroups or self.context.options.micro_batch_size == "auto":
             collation = Collation.LATER
         else:
-            collation = Collation.UNSLICED if self._never_slices or self.collates_whole else Collation.SLICE
+            collation = Collation.UNSLICED if self._never_slices or self.collates_unsliced else Collation.SLICE
         self._instructions.collation.value = collation
         self._instructions.compares_rows.value = self._compares_rows or self._readers is _Readers.ALL_IF_ALIKE
 
@@ -214,7 +214,7 @@ class SampleStream(StreamLoader):
         is_unsliced = item.is_unsliced
         batches = item.micro_batches
         if batches is None:
-            is_unsliced = self._never_slices or self.collates_whole
+            is_unsliced = self._never_slices or self.collates_unsliced
             batches = self._cutter.cut(item, unsliced=is_unsliced)
         is_for_view = is_unsliced and not self._never_slices
         return GlobalBatch(
@@ -225,7 +225,7 @@ class SampleStream(StreamLoader):
             recut=partial(self._recut, item) if item.samples is not None or is_for_view else None,
             micro_batch_size=layout.micro_batch_size,
             bookmark=item.bookmark,
-            form="whole" if is_for_view else "sliced",
+            form="unsliced" if is_for_view else "sliced",
             load=None if item.samples is None or self._never_slices else partial(self._cutter.collate, item),
         )
 

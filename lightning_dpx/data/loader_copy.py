@@ -120,5 +120,6 @@ def explain_shared_memory(error: BaseException) -> None:
         raise DPXError(
             "The loader's workers ran out of shared memory, through which they hand over their batches "
             f"({free_shared_memory() / 2**20:.0f} MB of /dev/shm is free now). Give the machine more, as with "
-            """Docker's --shm-size, use fewer workers, or pass the strategy num_workers="auto", which stays within it."""
+            "Docker's --shm-size, use fewer workers, or pass the strategy "
+            'num_workers="auto", which stays within it.'
         ) from error

@@ -9,7 +9,7 @@ import math
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import lightning.pytorch
 import torch
@@ -18,20 +18,15 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset, random_split
 from torchmetrics.classification import MulticlassAccuracy
 
+from lightning_dpx.adapter import lightning_types
 from lightning_dpx.errors import ConfigurationError
-
-if TYPE_CHECKING:
-    from lightning.pytorch import LightningDataModule as _DataModule
-    from lightning.pytorch import LightningModule as _Module
-else:
-    _DataModule = _Module = object
 
 
 def _block(inputs: int, outputs: int, stride: int) -> nn.Module:
     return nn.Sequential(nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False), nn.BatchNorm2d(outputs), nn.GELU())
 
 
-class _Net(_Module):
+class _Net(lightning_types.LightningModule):
     def __init__(self, width: int = 32, lr: float = 0.1) -> None:
         super().__init__()
         if type(width) is not int or not 1 <= width <= 4096:
@@ -76,7 +71,7 @@ class _Net(_Module):
         return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
 
 
-class _Digits(_DataModule):
+class _Digits(lightning_types.LightningDataModule):
     def __init__(self, batch_size: int = 64) -> None:
         super().__init__()
         if find_spec("sklearn") is None:

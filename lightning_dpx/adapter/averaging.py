@@ -1,17 +1,11 @@
 """During validation a model may hold other weights than those that it trains, such as their moving average."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
 
 from lightning_dpx.adapter.hooks import BEFORE_VALIDATION, UserHooks
+from lightning_dpx.adapter.lightning_types import LightningModule, WeightAveraging
 from lightning_dpx.sync.module_state import digest
-
-if TYPE_CHECKING:
-    from lightning.pytorch import LightningModule
-    from lightning.pytorch.callbacks import WeightAveraging
 
 
 class ValidationWeights:

@@ -1,16 +1,10 @@
 """What Lightning's own callbacks need in order to resume, and do not save themselves."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 from lightning_dpx.adapter import versions
+from lightning_dpx.adapter.lightning_types import Trainer
 from lightning_dpx.adapter.namespace import callbacks_of, set_hyperparameter
 from lightning_dpx.checkpoint.entry import TENSORS_KEY
 from lightning_dpx.patching import Patches
-
-if TYPE_CHECKING:
-    from lightning.pytorch import Trainer
 
 
 def unsaved_state(trainer: Trainer) -> dict[str, object]:

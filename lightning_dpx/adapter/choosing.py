@@ -1,25 +1,20 @@
 """The selectors of a Trainer call, and the reasons for slices that can be seen before a step has run."""
 
-from __future__ import annotations
-
 import builtins
 import inspect
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import torch
 from torch import nn
 
 from lightning_dpx.adapter.hooks import batch_hooks_of, has_compiled_steps, hook_holders, is_users
+from lightning_dpx.adapter.lightning_types import Trainer
 from lightning_dpx.adapter.reading import Reading, own_names
 from lightning_dpx.checkpoint.entry import Entry
 from lightning_dpx.parallel.base import Parallelism
 from lightning_dpx.parallel.replicas import is_compiled
 from lightning_dpx.step.selector import Selector
-
-if TYPE_CHECKING:
-    from lightning.pytorch import Trainer
 
 # The beginnings of the names of torch's collectives that join what the ranks have.
 JOINING = ("all_reduce", "all_gather", "all_to_all", "gather", "reduce", "scatter", "send", "recv", "isend", "irecv")
@@ -42,7 +37,7 @@ class Selectors:
     active: Selector  # Of the stage under way.
 
     @classmethod
-    def of_call(cls, call: str, parallelism: Parallelism, saved: Entry) -> Selectors:
+    def of_call(cls, call: str, parallelism: Parallelism, saved: Entry) -> "Selectors":
         options = parallelism.options
 
         def selector(stage: str) -> Selector:

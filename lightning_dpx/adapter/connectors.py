@@ -1,9 +1,6 @@
 """Subclasses of the Trainer's connectors, and of the collection that ``self.log`` writes to."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -12,20 +9,18 @@ from typing_extensions import override
 
 from lightning_dpx.adapter.class_swap import SwappedIn
 from lightning_dpx.adapter.hooks import AROUND_TRAINING_STEP, UserHooks
+from lightning_dpx.adapter.lightning_types import (
+    Trainer,
+    _CheckpointConnector,
+    _DataConnector,
+    _LoggerConnector,
+    _ResultCollection,
+)
 from lightning_dpx.adapter.progress import Progress
 from lightning_dpx.adapter.results import Logs
 from lightning_dpx.adapter.resume import Resume
 from lightning_dpx.adapter.steps import Steps
 from lightning_dpx.data.sliced_loader import UserBatch
-
-if TYPE_CHECKING:
-    from lightning.pytorch import Trainer
-    from lightning.pytorch.trainer.connectors.checkpoint_connector import _CheckpointConnector
-    from lightning.pytorch.trainer.connectors.data_connector import _DataConnector
-    from lightning.pytorch.trainer.connectors.logger_connector import _LoggerConnector
-    from lightning.pytorch.trainer.connectors.logger_connector.result import _ResultCollection
-else:
-    _CheckpointConnector = _DataConnector = _LoggerConnector = _ResultCollection = object
 
 
 class DataConnector(SwappedIn, _DataConnector):

@@ -1,19 +1,18 @@
 """Deal out batches that are too small to slice: each device runs one of every round, and all learn the results."""
 
-from __future__ import annotations
-
 import time
 from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from lightning_dpx.adapter.hooks import UserHooks, as_in_hook, call_hooks
+from lightning_dpx.adapter.lightning_types import Trainer, _Progress
 from lightning_dpx.adapter.namespace import find
 from lightning_dpx.adapter.results import Logs
 from lightning_dpx.adapter.signals import Signals
@@ -28,10 +27,6 @@ from lightning_dpx.step.engine import different_batches_error
 from lightning_dpx.step.framework import Framework
 from lightning_dpx.sync.logs import Log, Reduced
 from lightning_dpx.sync.report import exchange_logs
-
-if TYPE_CHECKING:
-    from lightning.pytorch import Trainer
-    from lightning.pytorch.loops.progress import _Progress
 
 # Limits on what happens between two exchanges: a signal waits for the next one, and all results are held until then.
 _MOST_ROUNDS = 16

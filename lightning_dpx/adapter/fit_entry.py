@@ -1,15 +1,13 @@
 """Put a fit's position into a checkpoint, with all that the rest of the run needs."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from lightning_dpx.adapter import callbacks
 from lightning_dpx.adapter.choosing import Selectors
+from lightning_dpx.adapter.lightning_types import Trainer
 from lightning_dpx.adapter.loaders import Loaders
 from lightning_dpx.adapter.optimizers import Optimizers
 from lightning_dpx.adapter.progress import Progress
@@ -20,9 +18,6 @@ from lightning_dpx.checkpoint.entry import Entry, Tensors
 from lightning_dpx.checkpoint.pruning import pruned_names, pruning_state
 from lightning_dpx.comm.group import SAVING, Group
 from lightning_dpx.parallel.base import Parallelism
-
-if TYPE_CHECKING:
-    from lightning.pytorch import Trainer
 
 
 @dataclass(eq=False)

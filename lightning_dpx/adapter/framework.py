@@ -1,15 +1,14 @@
 """Lightning as the framework around a step: precision, transfer hooks and backward hooks."""
 
-from __future__ import annotations
-
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, cast
+from typing import cast
 
 import torch
 from torch import Tensor, nn
 
 from lightning_dpx.adapter.choosing import has_compiled_code
 from lightning_dpx.adapter.hooks import batch_hooks_of, is_users
+from lightning_dpx.adapter.lightning_types import LightningModule, Trainer
 from lightning_dpx.adapter.namespace import all_callbacks
 from lightning_dpx.adapter.optimizers import Optimizers
 from lightning_dpx.adapter.reading import Reading, is_projects
@@ -17,9 +16,6 @@ from lightning_dpx.data.sliced_loader import UserBatch
 from lightning_dpx.devices import as_current
 from lightning_dpx.step.framework import BackwardRequest
 from lightning_dpx.step.snapshot import STATEFUL, Snapshot
-
-if TYPE_CHECKING:
-    from lightning.pytorch import LightningModule, Trainer
 
 _STEP_CONTEXTS = {
     "training_step": "train_step_context",

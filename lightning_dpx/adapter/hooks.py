@@ -1,20 +1,16 @@
 """Which hooks the user has written, and how to call hooks as Lightning does."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FunctionType, MethodType
-from typing import TYPE_CHECKING, Any, TypeGuard
+from typing import Any, TypeGuard
 
+from lightning_dpx.adapter.lightning_types import LightningModule, Trainer
 from lightning_dpx.adapter.namespace import NAMESPACES, all_callbacks, callbacks_of, find
 from lightning_dpx.adapter.reading import uses_arguments
 from lightning_dpx.patching import Override
 from lightning_dpx.step.base import BatchHooks
-
-if TYPE_CHECKING:
-    from lightning.pytorch import LightningModule, Trainer
 
 # Hooks around a training step that can log or stop. A run that has none needs only the step's own exchange.
 AROUND_TRAINING_STEP = (

@@ -1,7 +1,5 @@
 """Lightning starts the processes. These launchers add seeds, supervision, sweeps and results from spawned ranks."""
 
-from __future__ import annotations
-
 import os
 import signal
 import subprocess
@@ -12,7 +10,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import torch
 from torch.multiprocessing.spawn import ProcessExitedException, ProcessRaisedException
@@ -20,6 +17,7 @@ from typing_extensions import override
 
 from lightning_dpx.adapter import tuner
 from lightning_dpx.adapter.hooks import call_callbacks
+from lightning_dpx.adapter.lightning_types import DDPStrategy, Trainer, _MultiProcessingLauncher
 from lightning_dpx.adapter.namespace import find
 from lightning_dpx.call_seeds import Call, History, Seeds, begin_call, end_call, save_generators
 from lightning_dpx.errors import RankFailedError
@@ -27,12 +25,7 @@ from lightning_dpx.machine import cpus_per_process, end_compute_threads, restore
 from lightning_dpx.plan import Plan
 from lightning_dpx.supervision import children, job, sweeps
 
-if TYPE_CHECKING:
-    from lightning.pytorch import Trainer
-    from lightning.pytorch.strategies import DDPStrategy
-    from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
-
-    RunHere = Callable[[Trainer, Callable[[], object]], object]
+RunHere = Callable[[Trainer, Callable[[], object]], object]
 
 _HASH_SEED = "PYTHONHASHSEED"
 

@@ -1,27 +1,20 @@
 """The sliced loaders of a run, which take the place of the user's inside Lightning's loops."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from torch.utils._pytree import tree_unflatten
 
 from lightning_dpx.adapter.choosing import Selectors
 from lightning_dpx.adapter.hooks import takes_iterator
+from lightning_dpx.adapter.lightning_types import CombinedLoader, Trainer, _EvaluationLoop, _FitLoop, _PredictionLoop
 from lightning_dpx.call_seeds import HookSeeder
 from lightning_dpx.data.routing import own_batch_size, slice_loader
 from lightning_dpx.data.sliced_loader import Context, SlicedLoader
 from lightning_dpx.errors import ConfigurationError
 from lightning_dpx.step.selector import Selector
 
-if TYPE_CHECKING:
-    from lightning.pytorch import Trainer
-    from lightning.pytorch.loops import _EvaluationLoop, _FitLoop, _PredictionLoop
-    from lightning.pytorch.utilities import CombinedLoader
-
-    LoadingLoop = _FitLoop | _EvaluationLoop | _PredictionLoop
+LoadingLoop = _FitLoop | _EvaluationLoop | _PredictionLoop
 
 STEP_OF_STAGE = {"train": "training_step", "val": "validation_step", "test": "test_step", "predict": "predict_step"}
 

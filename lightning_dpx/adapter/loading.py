@@ -1,19 +1,14 @@
 """Read a call's checkpoint before ``setup``, whose random split needs the checkpoint's seed."""
 
-from __future__ import annotations
-
 import pickle
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING
 
+from lightning_dpx.adapter.lightning_types import Trainer
 from lightning_dpx.adapter.namespace import find
 from lightning_dpx.checkpoint.entry import KEY, Checkpoint, Entry, read_entry
 from lightning_dpx.checkpoint.files import PathLike, damage_of, damaged
 from lightning_dpx.comm.group import Group
 from lightning_dpx.errors import ConfigurationError
-
-if TYPE_CHECKING:
-    from lightning.pytorch import Trainer
 
 
 class EarlyCheckpoint:

@@ -3,15 +3,11 @@
 The package is typed against the first, whose classes are those of the second under other names.
 """
 
-from __future__ import annotations
-
 import importlib
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from lightning_dpx.adapter.lightning_types import Callback, Trainer
 from lightning_dpx.errors import ConfigurationError
-
-if TYPE_CHECKING:
-    from lightning.pytorch import Callback, Trainer
 
 NAMESPACES = ("lightning.pytorch", "pytorch_lightning")
 

@@ -1,16 +1,15 @@
 """The optimizers of a run: sharded, fused and scaled as the options say, and the gradients that wait for them."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import StateDict
 
+from lightning_dpx.adapter.lightning_types import Trainer
 from lightning_dpx.adapter.loaders import Loaders
 from lightning_dpx.adapter.namespace import find
 from lightning_dpx.comm.group import Group
@@ -19,9 +18,6 @@ from lightning_dpx.optim.fusing import Fusing
 from lightning_dpx.optim.scaling import ScaledRates, factor_at, full_factor
 from lightning_dpx.optim.sharding import is_sharded, load_unsharded_state, parameters_of, shard, unsharded_state
 from lightning_dpx.parallel.base import Parallelism
-
-if TYPE_CHECKING:
-    from lightning.pytorch import Trainer
 
 T = TypeVar("T")
 

@@ -4,17 +4,15 @@ The user's module, callbacks and plugins keep their classes, whose names go into
 twice, so the order here decides nothing.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING
 
 import torch
 from torch.optim import Optimizer
 
 from lightning_dpx.adapter.averaging import ValidationWeights
 from lightning_dpx.adapter.hooks import UserHooks, as_in_hook, has_compiled_steps, has_transfer_hooks
+from lightning_dpx.adapter.lightning_types import LightningModule, Trainer
 from lightning_dpx.adapter.namespace import callbacks_of
 from lightning_dpx.adapter.optimizers import Optimizers
 from lightning_dpx.adapter.progress import Progress
@@ -24,9 +22,6 @@ from lightning_dpx.adapter.steps import Steps
 from lightning_dpx.comm.rank import Rank
 from lightning_dpx.patching import Patches
 from lightning_dpx.view.pending import Pending
-
-if TYPE_CHECKING:
-    from lightning.pytorch import LightningModule, Trainer
 
 
 def start_with(trainer: Trainer, start: Callable[..., object], patches: Patches) -> None:

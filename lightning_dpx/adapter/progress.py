@@ -1,14 +1,12 @@
 """Follow a fit's position, and the running values that belong to it."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
 
 from torch import Tensor
 
+from lightning_dpx.adapter.lightning_types import Trainer
 from lightning_dpx.adapter.loaders import Loaders
 from lightning_dpx.adapter.namespace import all_callbacks, callbacks_of
 from lightning_dpx.adapter.optimizers import Optimizers
@@ -20,9 +18,6 @@ from lightning_dpx.data.bookmark import Bookmark
 from lightning_dpx.data.sliced_loader import Cursor, GlobalBatch
 from lightning_dpx.sync.metrics import Metrics, Snapshot
 from lightning_dpx.sync.module_state import BufferSnapshot
-
-if TYPE_CHECKING:
-    from lightning.pytorch import Trainer
 
 
 @dataclass(frozen=True)

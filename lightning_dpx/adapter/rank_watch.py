@@ -1,27 +1,22 @@
 """Notice when the user's code asks for its rank, or talks to the other ranks itself."""
 
-from __future__ import annotations
-
 import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from types import FrameType
-from typing import TYPE_CHECKING
 
 import torch.distributed as dist
 from lightning_utilities.core.rank_zero import rank_zero_only
 
 from lightning_dpx.adapter.choosing import JOINING, Selectors, step_names_collectives
+from lightning_dpx.adapter.lightning_types import Trainer
 from lightning_dpx.adapter.reading import FRAMEWORKS
 from lightning_dpx.errors import ConfigurationError, NeedsSlicesError
 from lightning_dpx.parallel.base import Parallelism
 from lightning_dpx.patching import attributes_set
 from lightning_dpx.slices.check import CannotCheckError
 from lightning_dpx.step.base import Step
-
-if TYPE_CHECKING:
-    from lightning.pytorch import Trainer
 
 _QUESTIONS = ("get_rank", "get_world_size")
 _PROPERTIES = ("global_rank", "local_rank", "world_size", "_before_rank_is_read")

@@ -1,14 +1,13 @@
 """What lies under ``self.log``: calls are held back, reduced over slices, and then played to Lightning."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torchmetrics import Metric
 
+from lightning_dpx.adapter.lightning_types import Trainer, _EvaluationLoop, _ResultMetric
 from lightning_dpx.comm.rank import current_rank
 from lightning_dpx.devices import as_scalar, widest_float
 from lightning_dpx.errors import ConfigurationError
@@ -17,11 +16,6 @@ from lightning_dpx.step.base import Step
 from lightning_dpx.sync.logs import Log, LogKey, Reduced, as_logged
 from lightning_dpx.sync.metrics import Metrics, adds_up, last_forward_value, set_last_forward_value
 from lightning_dpx.sync.report import exchange_logs
-
-if TYPE_CHECKING:
-    from lightning.pytorch import Trainer
-    from lightning.pytorch.loops import _EvaluationLoop
-    from lightning.pytorch.trainer.connectors.logger_connector.result import _ResultMetric
 
 _REDUCTIONS = {"mean": "mean", "avg": "mean", "sum": "sum", "min": "min", "max": "max"}
 

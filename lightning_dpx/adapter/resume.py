@@ -4,18 +4,17 @@ Lightning's restart logic guesses the moment of a save from its counters, and of
 the counters are rewritten from the position, and whatever was still due at the save is done before the next batch.
 """
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 from lightning_dpx.adapter import callbacks, versions
 from lightning_dpx.adapter.hooks import overrides, takes_iterator
+from lightning_dpx.adapter.lightning_types import Trainer, _DataFetcher, _Stateful
 from lightning_dpx.adapter.loaders import Loaders
 from lightning_dpx.adapter.namespace import all_callbacks, callbacks_of
 from lightning_dpx.adapter.optimizers import Optimizers
@@ -31,11 +30,6 @@ from lightning_dpx.devices import as_scalar, widest_float
 from lightning_dpx.parallel.base import Parallelism
 from lightning_dpx.patching import Patches
 from lightning_dpx.sync.metrics import Metrics
-
-if TYPE_CHECKING:
-    from lightning.fabric.utilities.types import _Stateful
-    from lightning.pytorch import Trainer
-    from lightning.pytorch.loops.fetchers import _DataFetcher
 
 
 class SavedFit(NamedTuple):

@@ -1,15 +1,13 @@
 """Rank-zero saving, with one outcome on all ranks."""
 
-from __future__ import annotations
-
 import os
 import sys
 from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from lightning_dpx.adapter.fit_entry import FitEntry
 from lightning_dpx.adapter.hooks import overrides
+from lightning_dpx.adapter.lightning_types import Trainer
 from lightning_dpx.adapter.writers import after_successful_writes
 from lightning_dpx.call_seeds import Seeds
 from lightning_dpx.checkpoint.entry import TENSORS_KEY, Checkpoint, Entry
@@ -20,9 +18,6 @@ from lightning_dpx.errors import CheckpointError, say, warn
 from lightning_dpx.optim.sharding import is_sharded
 from lightning_dpx.patching import Patches
 from lightning_dpx.supervision.deadlines import if_longer_than
-
-if TYPE_CHECKING:
-    from lightning.pytorch import Trainer
 
 _PATIENCE = 20.0
 

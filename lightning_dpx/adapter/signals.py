@@ -1,12 +1,10 @@
 """Signal handlers only raise a flag. The ranks agree on it in their next exchange, and act between steps."""
 
-from __future__ import annotations
-
 import os
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from lightning_dpx.adapter.averaging import ValidationWeights
+from lightning_dpx.adapter.lightning_types import Trainer
 from lightning_dpx.adapter.namespace import callbacks_of, find
 from lightning_dpx.adapter.writers import wait_for_writes
 from lightning_dpx.comm.group import Group
@@ -14,9 +12,6 @@ from lightning_dpx.errors import say
 from lightning_dpx.patching import Patches
 from lightning_dpx.supervision.children import TERMINATED
 from lightning_dpx.sync.report import REQUEUE, STOP, TERMINATE
-
-if TYPE_CHECKING:
-    from lightning.pytorch import Trainer
 
 TERMINATION_FILE = "sigterm.ckpt"
 

@@ -1,12 +1,9 @@
 """Between Lightning's loops and the step engine: the batch under way, and what becomes of a step's result."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -15,6 +12,7 @@ from torch.utils._pytree import tree_leaves
 from lightning_dpx.adapter.choosing import Selectors
 from lightning_dpx.adapter.framework import LightningFramework
 from lightning_dpx.adapter.hooks import UserHooks, batch_hooks_of
+from lightning_dpx.adapter.lightning_types import Trainer
 from lightning_dpx.adapter.optimizers import Optimizers
 from lightning_dpx.adapter.rank_watch import RankWatch
 from lightning_dpx.adapter.results import Logs
@@ -33,9 +31,6 @@ from lightning_dpx.step.global_step import GlobalCache, GlobalStep
 from lightning_dpx.step.selector import Selector
 from lightning_dpx.step.snapshot import Snapshot
 from lightning_dpx.sync.metrics import Metrics
-
-if TYPE_CHECKING:
-    from lightning.pytorch import Trainer
 
 
 @dataclass(eq=False)

@@ -1,27 +1,18 @@
 """Lightning's strategies, as far as ours rely on their private parts."""
 
-from __future__ import annotations
-
 from abc import abstractmethod
 from collections.abc import Callable
 from datetime import timedelta
 from functools import partial
-from typing import TYPE_CHECKING
 
 from typing_extensions import override
 
 from lightning_dpx.adapter import tuner
 from lightning_dpx.adapter.launch import CallState, Launcher, ScriptLauncher, SpawnLauncher
+from lightning_dpx.adapter.lightning_types import CheckpointIO, DDPStrategy, ParallelStrategy, Trainer
 from lightning_dpx.adapter.versions import warn_if_torch_is_untested
 from lightning_dpx.adapter.writers import with_atomic_writer
 from lightning_dpx.parallel.processes import DDPSettings
-
-if TYPE_CHECKING:
-    from lightning.pytorch import Trainer
-    from lightning.pytorch.plugins import CheckpointIO
-    from lightning.pytorch.strategies import DDPStrategy, ParallelStrategy
-else:
-    DDPStrategy = ParallelStrategy = object  # The binding of a namespace supplies its own.
 
 # Below torch's 25: a large gradient then leaves, and its memory is free again, before the next one is made.
 _BUCKET_MEGABYTES = 10

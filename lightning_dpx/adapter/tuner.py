@@ -1,27 +1,27 @@
 """Lightning's Tuner on several ranks: one batch size, agreed by all."""
 
-from __future__ import annotations
-
 import importlib
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, cast
+from typing import cast
 
 import torch
 
 from lightning_dpx.adapter.class_swap import SwappedIn, swap_class
+from lightning_dpx.adapter.lightning_types import (
+    BatchSizeFinder,
+    LearningRateFinder,
+    LightningModule,
+    Trainer,
+    _LRFinder,
+)
 from lightning_dpx.adapter.namespace import all_callbacks, callbacks_of, find, set_hyperparameter
 from lightning_dpx.adapter.steps import Steps
 from lightning_dpx.comm.group import Group
 from lightning_dpx.errors import OutOfStepError, is_out_of_memory
 from lightning_dpx.patching import Patches, attributes_set
-
-if TYPE_CHECKING:
-    from lightning.pytorch import LightningModule, Trainer
-    from lightning.pytorch.callbacks import BatchSizeFinder, LearningRateFinder
-    from lightning.pytorch.tuner.lr_finder import _LRFinder
 
 _OUT_OF_MEMORY = "out of memory while trying a batch size"
 
@@ -96,7 +96,7 @@ class Findings:
     rates: _LRFinder | None
 
     @classmethod
-    def of(cls, trainer: Trainer) -> Findings:
+    def of(cls, trainer: Trainer) -> "Findings":
         finder = all_callbacks(trainer)[0]
         return cls(getattr(finder, "optimal_batch_size", None), getattr(finder, "optimal_lr", None))
 

@@ -3,21 +3,13 @@
 Each function about Lightning asks the object in hand, so the two namespaces may differ too.
 """
 
-from __future__ import annotations
-
 import dataclasses
 from functools import cache
-from typing import TYPE_CHECKING
 
 import torch
 
+from lightning_dpx.adapter.lightning_types import EarlyStopping, Trainer, _Loop, _ReadyCompletedTracker
 from lightning_dpx.errors import DPXWarning, warn
-
-if TYPE_CHECKING:
-    from lightning.pytorch import Trainer
-    from lightning.pytorch.callbacks import EarlyStopping
-    from lightning.pytorch.loops.loop import _Loop
-    from lightning.pytorch.loops.progress import _ReadyCompletedTracker
 
 _NEWEST_TORCH = (2, 14)
 

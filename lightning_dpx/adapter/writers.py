@@ -1,21 +1,14 @@
 """Lightning's ``CheckpointIO`` plugins: the default one, and waiting for an asynchronous one."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from typing_extensions import override
 
+from lightning_dpx.adapter.lightning_types import AsyncCheckpointIO, CheckpointIO, Strategy, TorchCheckpointIO
 from lightning_dpx.adapter.namespace import find
 from lightning_dpx.checkpoint.entry import Checkpoint
 from lightning_dpx.checkpoint.files import PathLike, save_atomically
-
-if TYPE_CHECKING:
-    from lightning.pytorch.plugins import AsyncCheckpointIO, CheckpointIO, TorchCheckpointIO
-    from lightning.pytorch.strategies import Strategy
-else:
-    TorchCheckpointIO = object  # The binding of a namespace supplies its own.
 
 
 class AtomicWrites(TorchCheckpointIO):

@@ -1,7 +1,5 @@
 """``dpx train``."""
 
-from __future__ import annotations
-
 import inspect
 import json
 import pickle
@@ -11,12 +9,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from filelock import FileLock, Timeout
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 
+from lightning_dpx.adapter.lightning_types import Trainer
 from lightning_dpx.adapter.namespace import find
 from lightning_dpx.checkpoint.entry import Checkpoint
 from lightning_dpx.checkpoint.finite import FiniteGuard
@@ -28,9 +27,6 @@ from lightning_dpx.cli.settings import check_machine, prepare
 from lightning_dpx.cli.starting import Start, choose_start
 from lightning_dpx.errors import ConfigurationError, DPXError, say
 from lightning_dpx.patching import Patches
-
-if TYPE_CHECKING:
-    from lightning.pytorch import Trainer
 
 
 def train(config: DictConfig) -> None:

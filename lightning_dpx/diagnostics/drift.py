@@ -1,23 +1,19 @@
 """Let runs train freely, and measure after each step how far their weights are from the one-device run's."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.utils.data import BatchSampler, IterableDataset
 
+from lightning_dpx.adapter.lightning_types import Trainer
 from lightning_dpx.diagnostics.observations import real_entries
 from lightning_dpx.diagnostics.progress import Progress
 from lightning_dpx.diagnostics.short_fit import STOCK_DDP, ShortFit
 from lightning_dpx.errors import ConfigurationError
-
-if TYPE_CHECKING:
-    from lightning.pytorch import Trainer
 
 _ENTRIES = 4096  # Of each parameter, evenly spread.
 

@@ -4,10 +4,11 @@ import importlib
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import torch
 
+from lightning_dpx.adapter.lightning_types import Trainer
 from lightning_dpx.adapter.namespace import find, namespace_of
 from lightning_dpx.comm.group import Group
 from lightning_dpx.errors import Notes
@@ -17,9 +18,6 @@ from lightning_dpx.plan import Plan
 from lightning_dpx.strategies.factory import make_strategy
 from lightning_dpx.strategies.planning import Topology
 from lightning_dpx.supervision import job
-
-if TYPE_CHECKING:
-    from lightning.pytorch import Trainer
 
 BARE_TRAINER = {
     "accelerator": "cpu",
@@ -80,7 +78,7 @@ def plan_run(
         tunes_workers = False
         world_size = processes
 
-        def run_here(self, trainer: "Trainer", call: Callable[[], object]) -> object:
+        def run_here(self, trainer: Trainer, call: Callable[[], object]) -> object:
             group = _MirrorGroup(processes)
 
             def parallelize(module: torch.nn.Module, notes: Notes) -> Parallelism:

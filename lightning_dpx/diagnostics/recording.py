@@ -1,12 +1,10 @@
 """Run a short epoch with its validation, and note all that the device count could change."""
 
-from __future__ import annotations
-
 import contextlib
 from collections import Counter
 from collections.abc import Mapping
 from functools import partial
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
 import torch
 from lightning_utilities.core.apply_func import apply_to_collection
@@ -15,17 +13,14 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 from torchmetrics import Metric
 
+from lightning_dpx.adapter.lightning_types import Trainer
 from lightning_dpx.data.fingerprint import index_checksum
 from lightning_dpx.data.sliced_loader import GlobalBatch
 from lightning_dpx.diagnostics.observations import Kind, Moment, Observation, Recording, Sketch
 from lightning_dpx.diagnostics.short_epoch import ShortEpoch
 from lightning_dpx.diagnostics.short_fit import STOCK, ShortFit
 from lightning_dpx.optim.sharding import parameters_of
-
-if TYPE_CHECKING:
-    from lightning.pytorch import Trainer
-
-    from lightning_dpx.strategies.base import SameRun
+from lightning_dpx.strategies.base import SameRun
 
 _LOGS_AND_VALIDATES = {"log_every_n_steps": 1, "val_check_interval": 1.0, "check_val_every_n_epoch": 1}
 
@@ -42,7 +37,7 @@ def record(fit: ShortFit, *, probes: bool = False) -> Recording:
     return first
 
 
-def _record_rank(kind: type[_Recorder], fit: ShortFit) -> Recording:
+def _record_rank(kind: type["_Recorder"], fit: ShortFit) -> Recording:
     recorder = kind(fit)
     recorder.recording.error = fit.run(recorder, on_metrics=recorder.take_logs, **_LOGS_AND_VALIDATES)
     return recorder.recording

@@ -3,18 +3,17 @@
 The loaders keep their lengths, so schedules are those of the real run. What they give is noted on the way.
 """
 
-from __future__ import annotations
-
 import math
 from collections import Counter, deque
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset, default_collate, default_convert
 
+from lightning_dpx.adapter.lightning_types import Trainer
 from lightning_dpx.data.fingerprint import content_checksum, row_checksums
 from lightning_dpx.data.loader_copy import fetches_in_batches
 from lightning_dpx.data.merging import count_rows
@@ -23,9 +22,6 @@ from lightning_dpx.data.sample_seeds import only_looks_up
 from lightning_dpx.data.sliced_loader import Cursor, GlobalBatch, SlicedLoader, length_of
 from lightning_dpx.diagnostics.observations import BatchChecksums, Pass, Recording
 from lightning_dpx.diagnostics.short_fit import ShortFit
-
-if TYPE_CHECKING:
-    from lightning.pytorch import Trainer
 
 FIRST_VALIDATION_BATCHES = 10
 STREAM_REACH = 100  # How many batches of a stream are read and dropped in search of its last.

@@ -1,12 +1,9 @@
 """The one place that builds the parts of a fit, validate, test or predict. It is passed to none of them."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING
 
 from lightning_dpx.adapter import callbacks, patches, tuner
 from lightning_dpx.adapter.averaging import ValidationWeights
@@ -17,6 +14,7 @@ from lightning_dpx.adapter.dealing import Dealer
 from lightning_dpx.adapter.fit_entry import FitEntry
 from lightning_dpx.adapter.framework import LightningFramework
 from lightning_dpx.adapter.hooks import UserHooks
+from lightning_dpx.adapter.lightning_types import LightningModule, Trainer
 from lightning_dpx.adapter.loaders import Loaders, give_back_loaders
 from lightning_dpx.adapter.lone_metrics import keep_lone_metrics_local
 from lightning_dpx.adapter.loops.evaluation import EvaluationLoop, ValidationInFit
@@ -43,9 +41,6 @@ from lightning_dpx.strategies.planning import Topology, make_plan
 from lightning_dpx.sync.lazy_layers import seed_lazy_layers
 from lightning_dpx.sync.metrics import Metrics, metric_holders
 from lightning_dpx.view.autograd import watching_autograd
-
-if TYPE_CHECKING:
-    from lightning.pytorch import LightningModule, Trainer
 
 
 @dataclass(eq=False)

@@ -1,11 +1,9 @@
 """What DP and DDP share, for either Lightning namespace: each of Lightning's calls goes to one of the parts."""
 
-from __future__ import annotations
-
 from abc import abstractmethod
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -14,6 +12,7 @@ from torch.optim.optimizer import StateDict
 from typing_extensions import override
 
 from lightning_dpx.adapter.launch import CallState
+from lightning_dpx.adapter.lightning_types import LightningModule, Trainer
 from lightning_dpx.adapter.loading import EarlyCheckpoint
 from lightning_dpx.adapter.patches import start_with
 from lightning_dpx.adapter.strategy_base import AdaptedStrategy
@@ -31,9 +30,6 @@ from lightning_dpx.step.framework import BackwardRequest
 from lightning_dpx.strategies.assembly import Assembly
 from lightning_dpx.strategies.planning import Topology
 from lightning_dpx.sync.gather import all_gather_even
-
-if TYPE_CHECKING:
-    from lightning.pytorch import LightningModule, Trainer
 
 T = TypeVar("T")
 

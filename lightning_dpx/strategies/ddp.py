@@ -1,20 +1,19 @@
 """dpx_ddp: one process a device."""
 
-from __future__ import annotations
-
 import inspect
 import os
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from datetime import timedelta
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 from typing_extensions import override
 
+from lightning_dpx.adapter.lightning_types import Trainer
 from lightning_dpx.adapter.lone_metrics import keep_lone_metrics_local
 from lightning_dpx.adapter.namespace import find, is_orderly_exit
 from lightning_dpx.adapter.strategy_base import AdaptedDDPStrategy
@@ -28,9 +27,6 @@ from lightning_dpx.strategies.base import SameRun, is_default_group
 from lightning_dpx.strategies.planning import Topology
 from lightning_dpx.supervision import children, job
 from lightning_dpx.sync.gather import is_replicated, reduce_among
-
-if TYPE_CHECKING:
-    from lightning.pytorch import Trainer
 
 NAMES = {"popen": "dpx_ddp", "spawn": "dpx_ddp_spawn", "fork": "dpx_ddp_notebook"}
 # Arguments of torch's DistributedDataParallel and Lightning's strategy that would make each rank's run its own.

@@ -1,9 +1,6 @@
 """dpx_dp: one process, with a thread and a replica for each device."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING
 
 import torch
 import torch.distributed as dist
@@ -11,6 +8,7 @@ from torch import Tensor, nn
 from typing_extensions import override
 
 from lightning_dpx.adapter.framework import fields_of_a_replica
+from lightning_dpx.adapter.lightning_types import Trainer
 from lightning_dpx.comm.group import SoloGroup
 from lightning_dpx.errors import ConfigurationError, Notes
 from lightning_dpx.machine import external_launch
@@ -19,9 +17,6 @@ from lightning_dpx.parallel.base import Parallelism
 from lightning_dpx.parallel.threads import ThreadParallelism
 from lightning_dpx.strategies.base import SameRun
 from lightning_dpx.strategies.planning import Topology
-
-if TYPE_CHECKING:
-    from lightning.pytorch import Trainer
 
 _LIGHTNINGS = ("accelerator", "parallel_devices", "cluster_environment", "checkpoint_io", "precision_plugin")
 

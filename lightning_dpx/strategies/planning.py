@@ -1,16 +1,14 @@
 """Put a run's decisions into its plan, with notes on what depends on the device count."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from torch import nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from lightning_dpx.adapter.hooks import has_compiled_steps
+from lightning_dpx.adapter.lightning_types import Trainer
 from lightning_dpx.adapter.loaders import STEP_OF_STAGE, Loaders
 from lightning_dpx.adapter.optimizers import Optimizers
 from lightning_dpx.call_seeds import Seeds
@@ -23,9 +21,6 @@ from lightning_dpx.slices.draws import note_about_draws
 from lightning_dpx.sync.batch_norm import batch_norm_layers
 from lightning_dpx.sync.module_state import stored_values
 from lightning_dpx.view_choice import ViewChoice
-
-if TYPE_CHECKING:
-    from lightning.pytorch import Trainer
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,24 +1,16 @@
 """The validation and test loops."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from typing_extensions import override
 
 from lightning_dpx.adapter.averaging import ValidationWeights
 from lightning_dpx.adapter.dealing import Dealer, DealtBatch, Outcome
+from lightning_dpx.adapter.lightning_types import _OUT_DICT, _EvaluationLoop
 from lightning_dpx.adapter.loops.base import Loop
 from lightning_dpx.adapter.progress import Progress
 from lightning_dpx.adapter.results import Logs
 from lightning_dpx.data.sliced_loader import GlobalBatch
-
-if TYPE_CHECKING:
-    from lightning.pytorch.loops import _EvaluationLoop
-    from lightning.pytorch.trainer.connectors.logger_connector.result import _OUT_DICT
-else:
-    _EvaluationLoop = object
 
 
 class EvaluationLoop(Loop, _EvaluationLoop):

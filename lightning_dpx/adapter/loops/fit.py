@@ -1,16 +1,22 @@
 """The loops of a fit: over epochs, over an epoch's batches, and around one optimizer step."""
 
-from __future__ import annotations
-
 from collections import OrderedDict
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, cast
+from typing import cast
 
 from torch.optim import Optimizer
 from typing_extensions import override
 
 from lightning_dpx.adapter import versions
 from lightning_dpx.adapter.class_swap import SwappedIn
+from lightning_dpx.adapter.lightning_types import (
+    Closure,
+    ClosureResult,
+    _AutomaticOptimization,
+    _DataFetcher,
+    _FitLoop,
+    _TrainingEpochLoop,
+)
 from lightning_dpx.adapter.loops.base import Loop
 from lightning_dpx.adapter.namespace import find
 from lightning_dpx.adapter.optimizers import Optimizers
@@ -20,13 +26,6 @@ from lightning_dpx.adapter.steps import Steps
 from lightning_dpx.call_seeds import HookSeeder
 from lightning_dpx.step.base import Step
 from lightning_dpx.step.framework import BackwardRequest
-
-if TYPE_CHECKING:
-    from lightning.pytorch.loops import _FitLoop, _TrainingEpochLoop
-    from lightning.pytorch.loops.fetchers import _DataFetcher
-    from lightning.pytorch.loops.optimization.automatic import Closure, ClosureResult, _AutomaticOptimization
-else:
-    _FitLoop = _TrainingEpochLoop = _AutomaticOptimization = object
 
 
 class FitLoop(Loop, _FitLoop):

@@ -1,15 +1,14 @@
 """The prediction loop: predictions come back unsliced and in order, and writers run once, on rank 0."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from typing_extensions import override
 
 from lightning_dpx.adapter.dealing import Dealer, DealtBatch, Outcome, index_for_hooks
 from lightning_dpx.adapter.hooks import takes_iterator
+from lightning_dpx.adapter.lightning_types import _PREDICT_OUTPUT, BasePredictionWriter, _PredictionLoop
 from lightning_dpx.adapter.loops.base import Loop
 from lightning_dpx.adapter.namespace import callbacks_of, find
 from lightning_dpx.data.merging import UnmergeableError, merge
@@ -17,13 +16,6 @@ from lightning_dpx.data.sliced_loader import GlobalBatch
 from lightning_dpx.patching import Patches
 from lightning_dpx.slices.step import SliceStep
 from lightning_dpx.step.base import Step
-
-if TYPE_CHECKING:
-    from lightning.pytorch.callbacks import BasePredictionWriter
-    from lightning.pytorch.loops import _PredictionLoop
-    from lightning.pytorch.utilities.types import _PREDICT_OUTPUT
-else:
-    _PredictionLoop = object
 
 
 class _Joined(NamedTuple):

@@ -60,6 +60,9 @@ def only_looks_up(dataset: object) -> bool:
 class SeededDataset(Proxy):
     """A map-style dataset that is indexed by requests, and seeds the global generators and its own for each sample."""
 
+    _fetch_all: Any
+    _has_drawn: bool
+
     def __init__(self, dataset: object, fetch_all: Callable[[Any], object] | None = None) -> None:
         """``fetch_all`` loads a request's samples in one call, which gets one seed."""
         super().__init__(dataset, _fetch_all=fetch_all, _held=HeldGenerators("dataset", dataset), _has_drawn=False)

@@ -6,13 +6,11 @@ that seed, nobody has seeded since.
 """
 
 import os
-from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
 
 import torch
 
-from lightning_dpx.seeding import derive_seed, draw_seed, host_states, seed_all, seed_like_lightning, set_host_states
+from lightning_dpx.seeding import derive_seed, draw_seed, seed_all, seed_like_lightning
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,13 +74,9 @@ def begin_call(option: int | None, own: History) -> Call:
         base = draw_seed()
 
     first = history.first_torch_seed.setdefault(base, _users_torch_seed)
-    is_new = _users_torch_seed not in (base, first)
-    return Call(
-        base=base,
-        number=min(history.calls, _process.calls),
-        number_in_process=_process.calls,
-        manual_seed=_users_torch_seed if is_new else None,
-    )
+    manual_seed = None if _users_torch_seed in (base, first) else _users_torch_seed
+    number = min(history.calls, _process.calls)
+    return Call(base=base, number=number, number_in_process=_process.calls, manual_seed=manual_seed)
 
 
 def end_call(seeds: Seeds, own: History) -> None:
@@ -90,11 +84,6 @@ def end_call(seeds: Seeds, own: History) -> None:
         history.calls += 1
         history.latest = seeds
     seed_like_lightning(seeds.after)
-
-
-def save_generators() -> Callable[[], None]:
-    """Return a function that puts the host's global generators back as they are, for a call that should not count."""
-    return partial(set_host_states, host_states())
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from importlib.abc import MetaPathFinder
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
-from lightning_dpx.patching import Override
+from lightning_dpx.patching import Override, attributes_set
 
 
 class _Watcher(MetaPathFinder):
@@ -19,11 +19,8 @@ class _Watcher(MetaPathFinder):
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         if name != self._name or self._is_searching:
             return None
-        self._is_searching = True
-        try:
+        with attributes_set(self, {"_is_searching": True}):
             spec = importlib.util.find_spec(name)
-        finally:
-            self._is_searching = False
         if spec is not None and spec.loader is not None:
             vars(spec.loader)["exec_module"] = Override(spec.loader, "exec_module", self._execute)
         return spec

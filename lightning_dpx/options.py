@@ -86,7 +86,16 @@ class Options:
         is_number = isinstance(self.stall_timeout, Real) and not isinstance(self.stall_timeout, bool)
         self._require("stall_timeout", is_number and 0 < self.stall_timeout < math.inf, "a number of seconds above 0")
         self._require("stall_timeout", self.stall_timeout <= 10**9, "at most 10**9 seconds")
-        self._check_scaling()
+        if self.lr_scaling != "none" and self.base_batch_size is None:
+            raise ConfigurationError(
+                f'lr_scaling="{self.lr_scaling}" needs base_batch_size, the batch that your learning rate was tuned '
+                "for. Pass base_batch_size=..., or leave lr_scaling out to keep the rate."
+            )
+        if self.lr_scaling == "none" and self.lr_warmup_steps:
+            raise ConfigurationError(
+                f"lr_warmup_steps={self.lr_warmup_steps} ramps up to a scaled rate, and no rate is scaled. Pass "
+                'lr_scaling="linear" or "sqrt" with base_batch_size, or warm up in your own scheduler.'
+            )
         for name, value in self.for_slices().items() if self.view == "global" else ():
             raise ConfigurationError(
                 f'view="global" shows the step the global batch at once, and {name}={value!r} rules that out. Leave '
@@ -111,18 +120,6 @@ class Options:
                 return
         is_listed = any(isinstance(value, type(each)) and value == each for each in constants)
         self._require(name, is_listed, " or ".join(wanted))
-
-    def _check_scaling(self) -> None:
-        if self.lr_scaling != "none" and self.base_batch_size is None:
-            raise ConfigurationError(
-                f'lr_scaling="{self.lr_scaling}" needs base_batch_size, the batch that your learning rate was tuned '
-                "for. Pass base_batch_size=..., or leave lr_scaling out to keep the rate."
-            )
-        if self.lr_scaling == "none" and self.lr_warmup_steps:
-            raise ConfigurationError(
-                f"lr_warmup_steps={self.lr_warmup_steps} ramps up to a scaled rate, and no rate is scaled. Pass "
-                'lr_scaling="linear" or "sqrt" with base_batch_size, or warm up in your own scheduler.'
-            )
 
     def for_slices(self) -> dict[str, object]:
         """The options that are set, and that rule out the global view."""

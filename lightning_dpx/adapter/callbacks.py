@@ -1,6 +1,5 @@
 """What Lightning's own callbacks need in order to resume, and do not save themselves."""
 
-from lightning_dpx.adapter import versions
 from lightning_dpx.adapter.lightning_types import Trainer
 from lightning_dpx.adapter.namespace import callbacks_of, set_hyperparameter
 from lightning_dpx.checkpoint.entry import TENSORS_KEY
@@ -63,7 +62,3 @@ def will_step_without_backward(trainer: Trainer) -> bool:
         averaging._model_contains_batch_norm and trainer.current_epoch >= averaging.swa_end
         for averaging in callbacks_of(trainer, "StochasticWeightAveraging")
     )
-
-
-def has_stopped_early(trainer: Trainer) -> bool:
-    return any(versions.has_stopped(stopping) for stopping in callbacks_of(trainer, "EarlyStopping"))

@@ -9,6 +9,8 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import SupportsIndex
 
+from lightning_dpx.patching import attributes_set
+
 
 class SwappedIn:
     """Base of the classes that take the place of Lightning's."""
@@ -24,11 +26,8 @@ class SwappedIn:
         assert isinstance(reduced, tuple)
         _, _, state, *items = reduced
         ours = self.attribute_names()
-        return _blank, (lightnings,), {name: value for name, value in state.items() if name not in ours}, *items
-
-
-def _blank(cls: type[object]) -> object:
-    return cls.__new__(cls)
+        theirs = {name: value for name, value in state.items() if name not in ours}
+        return lightnings.__new__, (lightnings,), theirs, *items
 
 
 def swap_class(target: object, ours: type[SwappedIn], parts: Mapping[str, object], undo: ExitStack) -> None:
@@ -37,11 +36,5 @@ def swap_class(target: object, ours: type[SwappedIn], parts: Mapping[str, object
     own = {name: getattr(ours, name) if hasattr(ours, name) else parts[name] for name in ours.attribute_names()}
     assert not own.keys() & {*vars(target), *dir(original)}, "A part would hide an attribute of Lightning's."
     target.__class__ = type(original.__name__, (ours, original), {})
-    vars(target).update(own)
-
-    def remove() -> None:
-        target.__class__ = original
-        for name in own:
-            del vars(target)[name]
-
-    undo.callback(remove)
+    undo.callback(setattr, target, "__class__", original)
+    undo.enter_context(attributes_set(target, own))

@@ -8,7 +8,7 @@ from torchmetrics import Metric
 from typing_extensions import override
 
 from lightning_dpx.adapter.class_swap import SwappedIn
-from lightning_dpx.adapter.hooks import AROUND_TRAINING_STEP, UserHooks
+from lightning_dpx.adapter.hooks import AROUND_TRAINING_STEP
 from lightning_dpx.adapter.lightning_types import (
     Trainer,
     _CheckpointConnector,
@@ -17,7 +17,6 @@ from lightning_dpx.adapter.lightning_types import (
     _ResultCollection,
 )
 from lightning_dpx.adapter.progress import Progress
-from lightning_dpx.adapter.results import Logs
 from lightning_dpx.adapter.resume import Resume
 from lightning_dpx.adapter.steps import Steps
 from lightning_dpx.data.sliced_loader import UserBatch
@@ -47,12 +46,12 @@ class CheckpointConnector(SwappedIn, _CheckpointConnector):
 class HeldResults(SwappedIn, _ResultCollection):
     """Sends ``self.log`` calls to ``Logs``, which reduces them before Lightning gets them."""
 
-    logs: Logs
+    steps: Steps
 
     @override
     @torch.compiler.disable
     def log(self, fx: str, name: str, value: Tensor | Metric, **settings: object) -> None:
-        self.logs.hold(self.training, fx, name, value, settings)
+        self.steps.logs.hold(self.training, fx, name, value, settings)
 
 
 class LoggerConnector(SwappedIn, _LoggerConnector):
@@ -60,7 +59,6 @@ class LoggerConnector(SwappedIn, _LoggerConnector):
 
     steps: Steps
     progress: Progress
-    hooks: UserHooks
 
     @override
     def on_batch_start(self, batch: UserBatch, dataloader_idx: int | None = None) -> None:
@@ -73,7 +71,7 @@ class LoggerConnector(SwappedIn, _LoggerConnector):
         current = self.steps.current
         if self.trainer.training:
             self.progress.end_change()
-            if self.hooks.any_of(*AROUND_TRAINING_STEP):
+            if self.steps.hooks.any_of(*AROUND_TRAINING_STEP):
                 self.steps.agree("the end of a training batch")
         elif current is not None and current.batch.hooks.exist:
             self.steps.agree(f"the end of a {'test' if self.trainer.testing else 'validation'} batch")

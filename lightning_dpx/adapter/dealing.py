@@ -2,8 +2,7 @@
 
 import time
 from collections import OrderedDict
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
@@ -11,20 +10,16 @@ import numpy as np
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from lightning_dpx.adapter.hooks import UserHooks, as_in_hook, call_hooks
+from lightning_dpx.adapter.hooks import as_in_hook, call_hooks
 from lightning_dpx.adapter.lightning_types import Trainer, _Progress
 from lightning_dpx.adapter.namespace import find
-from lightning_dpx.adapter.results import Logs
-from lightning_dpx.adapter.signals import Signals
 from lightning_dpx.adapter.steps import Steps
 from lightning_dpx.comm.group import SoloGroup
 from lightning_dpx.comm.rank import Forward, Rank, acting_as
 from lightning_dpx.data.sliced_loader import GlobalBatch
-from lightning_dpx.parallel.base import Parallelism
 from lightning_dpx.seeding import Place, derive_seed, seed_all, seed_device, seed_host
 from lightning_dpx.slices.draws import warning_of_draws
 from lightning_dpx.step.engine import different_batches_error
-from lightning_dpx.step.framework import Framework
 from lightning_dpx.sync.logs import Log, Reduced
 from lightning_dpx.sync.report import exchange_logs
 
@@ -91,18 +86,13 @@ class Dealer:
     """Runs dealt batches in the place of a loop's step. The transfer, hooks and step run only where the batch is."""
 
     _trainer: Trainer
-    _parallelism: Parallelism
-    _framework: Framework
     _steps: Steps
-    _logs: Logs
-    _signals: Signals
-    _hooks: UserHooks
 
     def __post_init__(self) -> None:
-        self._round: list[DealtBatch] = []  # A batch for each device, not yet run.
+        self._parallelism = self._steps.parallelism
         self._waiting: list[DealtBatch] = []  # All batches since the last exchange.
         self._outcomes: list[Outcome] = []  # Of this process's among them.
-        self._rounds_between_exchanges = 1
+        self._rounds_between_exchanges = 1  # A round is a batch for each device.
         self._round_seconds = 0.0
         self._has_looked_for_draws = False
 
@@ -112,11 +102,10 @@ class Dealer:
         seed = derive_seed(self._steps.seed, *place)
         batch = DealtBatch(loaded, batch_idx, dataloader_idx, index_for_hooks(loop, dataloader_idx), seed)
         self._waiting.append(batch)
-        self._round.append(batch)
         devices = self._parallelism.layout.devices
         if len(self._waiting) == devices * self._rounds_between_exchanges:
             self.finish(loop)
-        elif len(self._round) == devices:
+        elif len(self._waiting) % devices == 0:
             self._run_round(loop)
 
     def finish(self, loop: DealingLoop) -> None:
@@ -126,7 +115,7 @@ class Dealer:
         self._run_round(loop)
         batches = self._waiting
         checksum = hash(tuple(batch.loaded.checksum for batch in batches))
-        report = (self._signals.flags(), checksum, self._rounds_until_exchange(), self._outcomes)
+        report = (self._steps.signals.flags(), checksum, self._rounds_until_exchange(), self._outcomes)
         self._waiting = []
         self._outcomes = []
         reports = self._parallelism.group.exchange(f"sharing dealt {loop.stage_name} batches", report)
@@ -134,16 +123,16 @@ class Dealer:
 
         self._rounds_between_exchanges = min(rounds)
         if len(set(checksums)) > 1:
-            raise different_batches_error(self._framework.step)
+            raise different_batches_error(self._steps.framework.step)
         for raised in flags:
-            self._signals.obey(raised)
+            self._steps.signals.obey(raised)
         by_index = {outcome.batch_idx: outcome for some in outcomes for outcome in some}
         seed_all(derive_seed(batches[-1].seed, "after"), self._parallelism.home.device)
         for batch in batches:
             for stage in ("ready", "started", "processed", "completed"):
                 getattr(loop.batch_progress, f"increment_{stage}")()
             loop.record_dealt(batch, by_index[batch.batch_idx])
-        self._signals.stop_if_asked()
+        self._steps.signals.stop_if_asked()
 
     def _rounds_until_exchange(self) -> int:
         """How many rounds to run before the next exchange, at which the ranks wait for the slowest."""
@@ -156,13 +145,12 @@ class Dealer:
         return max(1, int(min(limits)))
 
     def _run_round(self, loop: DealingLoop) -> None:
-        own = [batch for batch in self._round if batch.loaded.micro_batches]
-        self._round = []
+        own = [batch for batch in self._waiting if batch.loaded.micro_batches]  # Those that have run have none left.
         if not own:
             return
         self._steps.has_started |= not self._trainer.sanity_checking
         began = time.monotonic()
-        if self._hooks.any_of(f"on_{loop.stage_name}_batch_start"):
+        if self._steps.hooks.any_of(f"on_{loop.stage_name}_batch_start"):
             for batch in own:  # The hook may set up its batch's step, and the next batch's would overwrite that.
                 self._run_side_by_side(loop, [batch])
         else:
@@ -170,7 +158,7 @@ class Dealer:
         self._round_seconds = time.monotonic() - began
 
         for batch in own:
-            self._logs.rows_seen[False] += batch.loaded.size
+            self._steps.logs.rows_seen[False] += batch.loaded.size
             logs = exchange_logs(self._alone(self._parallelism.home, batch), "", batch.loaded.size, batch.logs).logs()
             self._outcomes.append(Outcome(batch.batch_idx, logs, loop.share_dealt(batch)))
             batch.loaded.micro_batches = []
@@ -188,7 +176,9 @@ class Dealer:
         parallelism.before_step()
         for rank, batch in zip(parallelism.ranks, batches):
             self._start_batch(loop, rank, batch)
-        with self._around_steps(f"{loop.stage_name}_step", has_threads=len(batches) > 1, seed=batches[0].seed):
+        seed_host(derive_seed(batches[0].seed, 0))  # Threads share the host's generators.
+        with ExitStack() as undo:
+            self._set_for_steps(f"{loop.stage_name}_step", undo, has_threads=len(batches) > 1)
             parallelism.run(lambda index: self._step(loop, index, batches))
         for index, rank in enumerate(parallelism.ranks[1:], 1):
             rank.forward = Forward(range(batches[index].loaded.size if index < len(batches) else 0))
@@ -200,26 +190,22 @@ class Dealer:
         seed_all(derive_seed(batch.seed, "transfer", 0), rank.device)
         with acting_as(self._alone(rank, batch)):
             collated = batch.loaded.micro_batches[0][0].batch
-            batch.on_device = self._framework.transfer(rank.module, collated, rank.device, batch.dataloader_idx)
+            batch.on_device = self._steps.framework.transfer(rank.module, collated, rank.device, batch.dataloader_idx)
         if loop.stage_name != "predict":
             self._trainer._logger_connector.on_batch_start(batch.on_device, batch.index_for_hooks)
         arguments = loop._build_kwargs(batch.on_device, batch.batch_idx, batch.index_for_hooks)
         with acting_as(self._alone(self._parallelism.home, batch)):
             call_hooks(self._trainer, f"on_{loop.stage_name}_batch_start", *arguments.values())
 
-    @contextmanager
-    def _around_steps(self, hook: str, *, has_threads: bool, seed: int) -> Iterator[None]:
-        """Set what threads share: the host's generators and the default dtype."""
+    def _set_for_steps(self, hook: str, undo: ExitStack, *, has_threads: bool) -> None:
+        """Set what threads share: the hook's name and the default dtype."""
         device = self._parallelism.home.device
-        seed_host(derive_seed(seed, 0))
-        with ExitStack() as stack:
-            stack.enter_context(as_in_hook(self._trainer.lightning_module, hook))
-            if has_threads:
-                stack.enter_context(self._framework.default_dtype())
-            if has_threads and device.type == "cpu" and not self._has_looked_for_draws:
-                self._has_looked_for_draws = True
-                stack.enter_context(warning_of_draws(self._parallelism, hook, device))
-            yield
+        undo.enter_context(as_in_hook(self._trainer.lightning_module, hook))
+        if has_threads:
+            undo.enter_context(self._steps.framework.default_dtype())
+        if has_threads and device.type == "cpu" and not self._has_looked_for_draws:
+            self._has_looked_for_draws = True
+            undo.enter_context(warning_of_draws(self._parallelism, hook, device))
 
     def _step(self, loop: DealingLoop, index: int, batches: list[DealtBatch]) -> None:
         if index >= len(batches):
@@ -229,14 +215,14 @@ class Dealer:
         for_hooks = loop._build_kwargs(batch.on_device, batch.batch_idx, batch.index_for_hooks)
         arguments = loop._build_step_args_from_hook_kwargs(for_hooks, hook)
         with acting_as(self._alone(rank, batch)):
-            batch.output = self._framework.call_step(rank.module, hook, *arguments)
+            batch.output = self._steps.framework.call_step(rank.module, hook, *arguments)
 
     def _end_batch(self, loop: DealingLoop, batch: DealtBatch) -> None:
         home = self._parallelism.home
         hook = f"on_{loop.stage_name}_batch_end"
         seed_all(derive_seed(batch.seed, "after"), home.device)
         seen = (batch.output, batch.on_device)
-        if self._hooks.any_of(hook) and len(self._parallelism.ranks) > 1:
+        if self._steps.hooks.any_of(hook) and len(self._parallelism.ranks) > 1:
             seen = find(self._trainer, "utilities.move_data_to_device")(seen, home.device)
         output, data = seen
         arguments = loop._build_kwargs(data, batch.batch_idx, batch.index_for_hooks)

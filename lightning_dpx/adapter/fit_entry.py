@@ -8,10 +8,8 @@ from torch import Tensor
 from lightning_dpx.adapter import callbacks
 from lightning_dpx.adapter.choosing import Selectors
 from lightning_dpx.adapter.lightning_types import Trainer
-from lightning_dpx.adapter.loaders import Loaders
-from lightning_dpx.adapter.optimizers import Optimizers
 from lightning_dpx.adapter.progress import Progress
-from lightning_dpx.adapter.results import RunningValue, is_scalar
+from lightning_dpx.adapter.results import RunningValue
 from lightning_dpx.adapter.resume import Resume
 from lightning_dpx.call_seeds import Seeds
 from lightning_dpx.checkpoint.entry import Entry, Tensors
@@ -26,16 +24,14 @@ class FitEntry:
 
     _trainer: Trainer
     _parallelism: Parallelism
-    _progress: Progress
+    progress: Progress
     _resume: Resume
-    _loaders: Loaders
-    optimizers: Optimizers
     _seeds: Seeds
     _selectors: Selectors
 
     def gather(self, group: Group) -> tuple[Entry, Tensors]:
         """Collect the entry and its tensors. All ranks call this, and only rank 0's result is complete."""
-        progress = self._progress
+        progress = self.progress
         seeds = self._seeds
         module = self._parallelism.module
         pruning = pruning_state(module, pruned_names(module) - progress.pruned_at_start)
@@ -55,7 +51,7 @@ class FitEntry:
         all_states = [theirs for theirs, _ in by_rank]
         names = sorted(set().union(*all_states))
         by_loader = [list(column) for column in zip(*(bookmarks for _, bookmarks in by_rank))]
-        unused = self.optimizers.unused_gradients()
+        unused = progress.optimizers.unused_gradients()
         tensors: Tensors = {
             "metrics": {name: [each[name] for each in all_states if name in each] for name in names},
             "gradients": unused,
@@ -65,9 +61,10 @@ class FitEntry:
             "callbacks": callbacks.unsaved_state(self._trainer),
         }
 
-        loaders = self._loaders.training
+        loaders = progress.loaders.training
         lacks_streams = group.broken and any(each.verdict == "sharded" and each.has_own_state for each in loaders)
-        scalars = {name: float(value) for name, value in values.callback_metrics.items() if is_scalar(value)}
+        logged = values.callback_metrics.items()
+        scalars = {name: float(value) for name, value in logged if isinstance(value, Tensor) and value.numel() == 1}
         choices = {"training": self._selectors.training.choice, "evaluation": self._selectors.evaluation.choice}
         entry = Entry(
             seed=seeds.base,
@@ -78,7 +75,7 @@ class FitEntry:
             switches=progress.switches,
             devices=self._parallelism.layout.devices,
             loaders=[sliced.record() for sliced in loaders],
-            optimizer_steps=list(self.optimizers.steps),
+            optimizer_steps=list(progress.optimizers.steps),
             epoch_logs=[_plain(running) for running in values.logs],
             callback_metrics=scalars,
             has_metrics=not lacks_metrics,
@@ -90,12 +87,12 @@ class FitEntry:
         """This rank's place in each stream. Ranks that slice one stream share a place, which rank 0 saves."""
         return [
             bookmark.to_dict() if bookmark and (sliced.verdict == "sharded" or group.rank == 0) else None
-            for sliced, bookmark in zip(self._loaders.training, self._progress.bookmarks)
+            for sliced, bookmark in zip(self.progress.loaders.training, self.progress.bookmarks)
         ]
 
     def _used_gradients(self) -> dict[str, Tensor]:
         """Gradients that an optimizer has stepped with, where nothing may clear them before the next step."""
-        is_manual = not self._parallelism.module.automatic_optimization and not self._progress.has_failed
+        is_manual = not self._parallelism.module.automatic_optimization and not self.progress.has_failed
         if not (is_manual or callbacks.will_step_without_backward(self._trainer)):
             return {}
         parameters = self._parallelism.module.named_parameters()

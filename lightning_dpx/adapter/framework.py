@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from lightning_dpx.adapter.choosing import has_compiled_code
 from lightning_dpx.adapter.hooks import batch_hooks_of, is_users
 from lightning_dpx.adapter.lightning_types import LightningModule, Trainer
+from lightning_dpx.adapter.loaders import STEP_OF_STAGE
 from lightning_dpx.adapter.namespace import all_callbacks
 from lightning_dpx.adapter.optimizers import Optimizers
 from lightning_dpx.adapter.reading import Reading, is_projects
@@ -17,12 +18,7 @@ from lightning_dpx.devices import as_current
 from lightning_dpx.step.framework import BackwardRequest
 from lightning_dpx.step.snapshot import STATEFUL, Snapshot
 
-_STEP_CONTEXTS = {
-    "training_step": "train_step_context",
-    "validation_step": "val_step_context",
-    "test_step": "test_step_context",
-    "predict_step": "predict_step_context",
-}
+_STEP_CONTEXTS = {step: f"{stage}_step_context" for stage, step in STEP_OF_STAGE.items()}
 
 
 def fields_of_a_replica(device: torch.device) -> dict[str, object]:

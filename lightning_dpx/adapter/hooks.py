@@ -1,15 +1,15 @@
 """Which hooks the user has written, and how to call hooks as Lightning does."""
 
 import inspect
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from types import FunctionType, MethodType
 from typing import Any, TypeGuard
 
 from lightning_dpx.adapter.lightning_types import LightningModule, Trainer
 from lightning_dpx.adapter.namespace import NAMESPACES, all_callbacks, callbacks_of, find
 from lightning_dpx.adapter.reading import uses_arguments
-from lightning_dpx.patching import Override
+from lightning_dpx.patching import Override, attributes_set
 from lightning_dpx.step.base import BatchHooks
 
 # Hooks around a training step that can log or stop. A run that has none needs only the step's own exchange.
@@ -37,7 +37,7 @@ class UserHooks:
 
     def __init__(self) -> None:
         self._names: set[str] = set()
-        self._around: dict[str, BatchHooks] = {}
+        self.around: dict[str, BatchHooks] = {}  # By the name of the step.
 
     def scan(self, trainer: Trainer) -> None:
         """Call once all callbacks are known."""
@@ -53,10 +53,7 @@ class UserHooks:
                 is_end = name.endswith("_end")  # Then the outputs come before the batch.
                 use_outputs |= is_end and uses_arguments(getattr(holder, name), [first])
                 use_batch |= uses_arguments(getattr(holder, name), [first + is_end])
-            self._around[step] = BatchHooks(bool(hooks), use_batch, use_outputs)
-
-    def around(self, step: str) -> BatchHooks:
-        return self._around[step]
+            self.around[step] = BatchHooks(bool(hooks), use_batch, use_outputs)
 
     def any_of(self, *names: str) -> bool:
         return not self._names.isdisjoint(names)
@@ -117,13 +114,9 @@ def call_hooks(trainer: Trainer, name: str, *args: object) -> None:
     find(trainer, "trainer.call._call_lightning_module_hook")(trainer, name, *args)
 
 
-@contextmanager
-def as_in_hook(module: LightningModule, name: str) -> Iterator[None]:
+def as_in_hook(module: LightningModule, name: str) -> AbstractContextManager[None]:
     """``self.log`` goes by the hook that it is called from."""
-    outer = module._current_fx_name
-    module._current_fx_name = name
-    yield
-    module._current_fx_name = outer
+    return attributes_set(module, {"_current_fx_name": name})
 
 
 def has_compiled_steps(module: object) -> bool:

@@ -5,11 +5,12 @@ import signal
 import subprocess
 import tempfile
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
+from typing import Any, cast
 
 import torch
 from torch.multiprocessing.spawn import ProcessExitedException, ProcessRaisedException
@@ -19,10 +20,11 @@ from lightning_dpx.adapter import tuner
 from lightning_dpx.adapter.hooks import call_callbacks
 from lightning_dpx.adapter.lightning_types import DDPStrategy, Trainer, _MultiProcessingLauncher
 from lightning_dpx.adapter.namespace import find
-from lightning_dpx.call_seeds import Call, History, Seeds, begin_call, end_call, save_generators
+from lightning_dpx.call_seeds import Call, History, Seeds, begin_call, end_call
 from lightning_dpx.errors import RankFailedError
 from lightning_dpx.machine import cpus_per_process, end_compute_threads, restore_environment
 from lightning_dpx.plan import Plan
+from lightning_dpx.seeding import host_states, set_host_states
 from lightning_dpx.supervision import children, job, sweeps
 
 RunHere = Callable[[Trainer, Callable[[], object]], object]
@@ -55,7 +57,7 @@ class Launcher:
         calls = self._calls
         calls.call = begin_call(calls.seed_option, calls.history)
         calls.seeds = calls.call.seeds()
-        restore_generators = save_generators()
+        generators = host_states()
         is_tuning = False
         try:
             return self._launch(trainer, partial(function, *args, **kwargs))
@@ -64,7 +66,7 @@ class Launcher:
             raise
         finally:
             if is_tuning:  # As under stock Lightning, the Tuner leaves no trace in later draws.
-                restore_generators()
+                set_host_states(generators)
             else:
                 end_call(calls.seeds, calls.history)
 
@@ -93,29 +95,25 @@ class ScriptLauncher(Launcher):
 
     is_interactive_compatible = False
 
-    def __init__(self, calls: CallState, run_here: RunHere, strategy: DDPStrategy) -> None:
-        super().__init__(calls, run_here)
-        self._strategy = strategy
-
     @override
     def _launch(self, trainer: Trainer, call: partial[object]) -> object:
-        strategy = self._strategy
+        strategy = cast(DDPStrategy, trainer.strategy)
         environment = strategy.cluster_environment
         assert environment is not None
         environment.validate_settings(num_devices=strategy.num_processes, num_nodes=strategy.num_nodes)
         if children.is_child():
             children.die_with_parent()
         elif strategy.num_processes > 1 and not environment.creates_processes_externally:
-            self._start_children(environment.main_address, environment.main_port, environment.node_rank())
+            self._start_children(strategy, environment.main_address, environment.main_port, environment.node_rank())
         _share_cores(strategy.num_processes)
         return super()._launch(trainer, call)
 
-    def _start_children(self, address: str, port: int, node: int) -> None:
-        processes = self._strategy.num_processes
+    def _start_children(self, strategy: DDPStrategy, address: str, port: int, node: int) -> None:
+        processes = strategy.num_processes
         command, folder = sweeps.command_for_rank()
         sweeps.before_starting_ranks()
         os.environ.update(MASTER_ADDR=address, MASTER_PORT=str(port))
-        os.environ.update(NODE_RANK=str(node), LOCAL_RANK="0", WORLD_SIZE=str(processes * self._strategy.num_nodes))
+        os.environ.update(NODE_RANK=str(node), LOCAL_RANK="0", WORLD_SIZE=str(processes * strategy.num_nodes))
         _share_cores(processes)
         started = {}
         for local_rank in range(1, processes):
@@ -133,26 +131,24 @@ def _cause(folder: Path) -> str:
 class SpawnLauncher(Launcher):
     """The launcher that spawns or forks the ranks. Results come back in a file, as Lightning's queue is too small."""
 
-    def __init__(
-        self, calls: CallState, run_here: RunHere, strategy: DDPStrategy, namespace: str, start_method: str
-    ) -> None:
+    def __init__(self, calls: CallState, run_here: RunHere, strategy: DDPStrategy, namespace: str) -> None:
         super().__init__(calls, run_here)
-        self.is_interactive_compatible = start_method == "fork"
+        self.is_interactive_compatible = strategy._start_method == "fork"
         self._strategy = strategy
         lightnings = find(namespace, "strategies.launchers._MultiProcessingLauncher")
-        self._lightnings: _MultiProcessingLauncher = lightnings(strategy, start_method)
+        self._lightnings: _MultiProcessingLauncher = lightnings(strategy, strategy._start_method)
 
     @override
     def _launch(self, trainer: Trainer, call: partial[object]) -> object:
         trainer.precision_plugin.convert_module(trainer.lightning_module)  # So that weights come back unrounded.
-        with tempfile.TemporaryDirectory(prefix="dpx-") as name, self._around_ranks():
+        with tempfile.TemporaryDirectory(prefix="dpx-") as name, ExitStack() as undo:
+            self._prepare_parent(undo)
             folder = Path(name)
-            # In plain containers, where Lightning's launcher looks for the module.
-            arguments = (trainer, call.func, call.args, call.keywords, folder)
+            arguments = (trainer, folder, call.func, *call.args)  # Lightning's launcher looks for the module in these.
             if self.is_interactive_compatible:
                 end_compute_threads()
             try:
-                self._lightnings.launch(self._in_rank, *arguments, trainer=trainer)
+                self._lightnings.launch(self._in_rank, *arguments, trainer=trainer, **call.keywords)
             except ProcessExitedException as error:
                 raise self._explain(error, folder) from None
             except ProcessRaisedException as error:
@@ -175,37 +171,24 @@ class SpawnLauncher(Launcher):
         rank = self._strategy.node_rank * self._strategy.num_processes + error.error_index
         return RankFailedError(children.describe_exit(rank, error.exit_code))
 
-    @contextmanager
-    def _around_ranks(self) -> Iterator[None]:
+    def _prepare_parent(self, undo: ExitStack) -> None:
         names = ("MASTER_PORT", "OMP_NUM_THREADS", _HASH_SEED, children.PARENT_VARIABLE)
-        environment = {name: os.environ.get(name) for name in names}
+        undo.callback(restore_environment, {name: os.environ.get(name) for name in names})
         os.environ[children.PARENT_VARIABLE] = str(os.getpid())
         os.environ[_HASH_SEED] = _hash_seed()
         os.environ.setdefault("OMP_NUM_THREADS", str(cpus_per_process(self._strategy.num_processes)))
-        handler = None
         if threading.current_thread() is threading.main_thread():
             handler = signal.signal(signal.SIGTERM, lambda signum, _: self._lightnings.kill(signum))
-        try:
-            yield
-        finally:
-            restore_environment(environment)
             if handler is not None:
-                signal.signal(signal.SIGTERM, handler)
+                undo.callback(signal.signal, signal.SIGTERM, handler)
 
-    def _in_rank(
-        self,
-        trainer: Trainer,
-        function: Callable[..., object],
-        args: tuple[object, ...],
-        kwargs: dict[str, object],
-        folder: Path,
-    ) -> None:
+    def _in_rank(self, trainer: Trainer, folder: Path, run: Callable[..., object], *args: Any, **kwargs: Any) -> None:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)  # A forked rank has its parent's handler.
         torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
         children.die_with_parent()
         children.cause_file = folder / "cause"
         try:
-            result = self._run_here(trainer, partial(function, *args, **kwargs))
+            result = self._run_here(trainer, partial(run, *args, **kwargs))
         except find(trainer, "utilities.exceptions._TunerExitException"):
             result = tuner.Findings.of(trainer)
         except Exception as error:  # Lightning calls these hooks only in the parent, which has no trained state.

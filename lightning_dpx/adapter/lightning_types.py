@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from lightning.pytorch.loops.optimization.automatic import Closure, ClosureResult, _AutomaticOptimization
     from lightning.pytorch.loops.progress import _Progress, _ReadyCompletedTracker
     from lightning.pytorch.plugins import AsyncCheckpointIO, CheckpointIO, TorchCheckpointIO
-    from lightning.pytorch.strategies import DDPStrategy, ParallelStrategy, Strategy
+    from lightning.pytorch.strategies import DDPStrategy, ParallelStrategy
     from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
     from lightning.pytorch.trainer.connectors.checkpoint_connector import _CheckpointConnector
     from lightning.pytorch.trainer.connectors.data_connector import _DataConnector

@@ -36,10 +36,6 @@ class Loaders:
     def training(self) -> list[SlicedLoader]:
         return self.by_stage.get("train", [])
 
-    @property
-    def global_batch_size(self) -> int | None:
-        return self.training[0].global_batch_size if self.training else None
-
     def set_up(self, loop: LoadingLoop, stage: str, setup_data: Callable[[], None]) -> None:
         """Run a loop's own ``setup_data``, which calls ``slice`` for each loader if it loads any."""
         trainer = self._trainer

@@ -5,40 +5,27 @@ from collections.abc import Callable, Mapping
 
 from lightning_dpx.adapter.lightning_types import Trainer
 from lightning_dpx.adapter.namespace import find
-from lightning_dpx.checkpoint.entry import KEY, Checkpoint, Entry, read_entry
+from lightning_dpx.checkpoint.entry import Checkpoint
 from lightning_dpx.checkpoint.files import PathLike, damage_of, damaged
 from lightning_dpx.comm.group import Group
 from lightning_dpx.errors import ConfigurationError
 
 
-class EarlyCheckpoint:
-    """A call's checkpoint, read before ``setup`` and kept until Lightning asks for it."""
-
-    def __init__(self) -> None:
-        self._checkpoint: Checkpoint | None = None
-
-    def read(
-        self, trainer: Trainer, group: Group, path: PathLike | None, options: Mapping[str, object]
-    ) -> Entry | None:
-        """Load it with ``load_checkpoint``'s ``options``, and return our entry. All ranks call this, also for None."""
-        own_damage = damage_of(path) if path and group.rank == 0 else None
-        if damage := group.broadcast("checking a checkpoint", own_damage):
-            raise damaged(str(path), damage)
-        self._checkpoint = None
-        checkpoint = _load(trainer, path, options) if path else None
-        steps = group.exchange("loading a checkpoint", checkpoint and checkpoint.get("global_step"))
-        if len(set(steps)) > 1:
-            raise ConfigurationError(
-                f"The ranks were given different checkpoints: by rank, they hold the steps {steps}. Pass the same "
-                "ckpt_path everywhere, on a file system that all nodes can read."
-            )
-        self._checkpoint = checkpoint
-        return read_entry(checkpoint) if checkpoint and KEY in checkpoint else None
-
-    def hand_over(self) -> Checkpoint | None:
-        checkpoint = self._checkpoint
-        self._checkpoint = None
-        return checkpoint
+def load_early(
+    trainer: Trainer, group: Group, path: PathLike | None, options: Mapping[str, object]
+) -> Checkpoint | None:
+    """Load a call's checkpoint with ``load_checkpoint``'s ``options``. All ranks call this, also for None."""
+    own_damage = damage_of(path) if path and group.rank == 0 else None
+    if damage := group.broadcast("checking a checkpoint", own_damage):
+        raise damaged(str(path), damage)
+    checkpoint = _load(trainer, path, options) if path else None
+    steps = group.exchange("loading a checkpoint", checkpoint and checkpoint.get("global_step"))
+    if len(set(steps)) > 1:
+        raise ConfigurationError(
+            f"The ranks were given different checkpoints: by rank, they hold the steps {steps}. Pass the same "
+            "ckpt_path everywhere, on a file system that all nodes can read."
+        )
+    return checkpoint
 
 
 def _load(trainer: Trainer, path: PathLike, options: Mapping[str, object]) -> Checkpoint | None:

@@ -1,7 +1,7 @@
 """The optimizers of a run: sharded, fused and scaled as the options say, and the gradients that wait for them."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -15,7 +15,7 @@ from lightning_dpx.adapter.namespace import find
 from lightning_dpx.comm.group import Group
 from lightning_dpx.comm.processes import ProcessGroup
 from lightning_dpx.optim.fusing import Fusing
-from lightning_dpx.optim.scaling import ScaledRates, factor_at, full_factor
+from lightning_dpx.optim.scaling import ScaledRates, full_factor
 from lightning_dpx.optim.sharding import is_sharded, load_unsharded_state, parameters_of, shard, unsharded_state
 from lightning_dpx.parallel.base import Parallelism
 
@@ -70,19 +70,20 @@ class Optimizers:
 
     def full_factor(self) -> float:
         """The factor for the rates, once any warm-up is over."""
-        return full_factor(self._options, self._loaders.global_batch_size, self._trainer.accumulate_grad_batches)
+        global_batch = self._loaders.training[0].global_batch_size if self._loaders.training else None
+        return full_factor(self._options, global_batch, self._trainer.accumulate_grad_batches)
 
-    @contextmanager
-    def scaled(self, optimizers: list[Optimizer]) -> Iterator[None]:
-        """Show the rates of the next update, as a monitor should log them."""
+    def with_scaled_rates(self, read: Callable[..., T], *args: object) -> T:
+        """Call ``read`` with the rates of the next update in place, as a monitor should log them."""
         with ExitStack() as stack:
-            for optimizer in optimizers:
+            for optimizer in self._trainer.optimizers:
                 stack.enter_context(self._rates_of(optimizer))
-            yield
+            return read(*args)
 
     def _rates_of(self, optimizer: Optimizer) -> ScaledRates:
         step = self.steps[self._index(optimizer)]
-        return ScaledRates(optimizer, factor_at(step, self.full_factor(), self._options.lr_warmup_steps))
+        factor, warmup = self.full_factor(), self._options.lr_warmup_steps
+        return ScaledRates(optimizer, 1 + (factor - 1) * step / warmup if step < warmup else factor)
 
     def _index(self, optimizer: Optimizer) -> int:
         known = self._trainer.optimizers

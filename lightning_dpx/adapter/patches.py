@@ -11,15 +11,12 @@ import torch
 from torch.optim import Optimizer
 
 from lightning_dpx.adapter.averaging import ValidationWeights
-from lightning_dpx.adapter.hooks import UserHooks, as_in_hook, has_compiled_steps, has_transfer_hooks
+from lightning_dpx.adapter.hooks import as_in_hook, has_compiled_steps, has_transfer_hooks
 from lightning_dpx.adapter.lightning_types import LightningModule, Trainer
 from lightning_dpx.adapter.namespace import callbacks_of
-from lightning_dpx.adapter.optimizers import Optimizers
 from lightning_dpx.adapter.progress import Progress
 from lightning_dpx.adapter.saving import Saver
-from lightning_dpx.adapter.signals import Signals
 from lightning_dpx.adapter.steps import Steps
-from lightning_dpx.comm.rank import Rank
 from lightning_dpx.patching import Patches
 from lightning_dpx.view.pending import Pending
 
@@ -29,7 +26,9 @@ def start_with(trainer: Trainer, start: Callable[..., object], patches: Patches)
     patches.wrap(trainer, "_run", start)
 
 
-def for_every_call(trainer: Trainer, signals: Signals, home: Rank, steps: Steps, patches: Patches) -> None:
+def for_every_call(trainer: Trainer, steps: Steps, patches: Patches) -> None:
+    home = steps.parallelism.home
+
     def for_one_rank(count: Callable[[object], int], batch: object) -> float:
         """The monitor multiplies by the world size."""
         return count(batch) / home.group.size if home.has_global_view else count(batch)
@@ -40,8 +39,8 @@ def for_every_call(trainer: Trainer, signals: Signals, home: Rank, steps: Steps,
                 patches.wrap(monitor, name, for_one_rank)
     # Lightning's own handlers run collectives, wherever the signal happens to interrupt. They stay registered a little
     # longer than a subclass would last.
-    patches.replace(trainer._signal_connector, "_sigterm_notifier_fn", signals.on_sigterm)
-    patches.replace(trainer._signal_connector, "_slurm_sigusr_handler_fn", signals.on_requeue_signal)
+    patches.replace(trainer._signal_connector, "_sigterm_notifier_fn", steps.signals.on_sigterm)
+    patches.replace(trainer._signal_connector, "_slurm_sigusr_handler_fn", steps.signals.on_requeue_signal)
     module = trainer.lightning_module
     if home.group.size > 1:
         patches.wrap(module, "_LightningModule__to_tensor", _as_logged)
@@ -60,15 +59,7 @@ def _as_logged(lightnings: Callable[..., object], value: object, name: str) -> o
 
 
 def for_fit(
-    trainer: Trainer,
-    patches: Patches,
-    *,
-    steps: Steps,
-    progress: Progress,
-    optimizers: Optimizers,
-    saver: Saver,
-    hooks: UserHooks,
-    validation_weights: ValidationWeights,
+    trainer: Trainer, steps: Steps, progress: Progress, saver: Saver, weights: ValidationWeights, patches: Patches
 ) -> None:
     module = trainer.lightning_module
 
@@ -80,7 +71,7 @@ def for_fit(
     def before_update(hooks_and_clipping: Callable[..., None], model: LightningModule, optimizer: Optimizer) -> None:
         hooks_and_clipping(model, optimizer)
         progress.begin_change()
-        optimizers.before_update(optimizer)
+        steps.optimizers.before_update(optimizer)
 
     def save_after_the_module(save: Callable[..., None], *args: object) -> None:
         """Lightning would save before the module's own hook, which may update a moving average."""
@@ -89,7 +80,7 @@ def for_fit(
             with as_in_hook(module, "on_train_batch_end"):
                 save(*args)
 
-        steps.after_batch_hooks(later)
+        steps.after_hooks.append(later)
 
     def link_unless_diverged(link: Callable[..., None], *args: object) -> None:
         if saver.guard.bad_keys:
@@ -97,14 +88,10 @@ def for_fit(
         else:
             link(*args)
 
-    def with_scaled_rates(read: Callable[..., object], *args: object) -> object:
-        with optimizers.scaled(trainer.optimizers):
-            return read(*args)
-
     def with_trained_weights(save: Callable[..., None], *args: object, **kwargs: object) -> None:
         if steps.current is not None:
             steps.current.gather_live_tensors("a checkpoint")
-        with validation_weights.trained():
+        with weights.trained():
             save(*args, **kwargs)
 
     patches.after(module, "on_train_epoch_end", after_epoch_hooks)
@@ -112,11 +99,11 @@ def for_fit(
     patches.wrap(trainer, "save_checkpoint", with_trained_weights)
     saver.save_again_after_validation(patches)
     for callback in trainer.checkpoint_callbacks:
-        if hooks.around("training_step").exist:
+        if steps.hooks.around["training_step"].exist:
             patches.wrap(callback, "on_train_batch_end", save_after_the_module)
         if getattr(callback, "save_last", None) == "link":
             patches.wrap(callback, "_link_checkpoint", link_unless_diverged)
     for monitor in callbacks_of(trainer, "LearningRateMonitor"):
-        patches.wrap(monitor, "_extract_stats", with_scaled_rates)
+        patches.wrap(monitor, "_extract_stats", steps.optimizers.with_scaled_rates)
     for averaging in callbacks_of(trainer, "WeightAveraging"):
-        patches.after(averaging, "_swap_models", partial(validation_weights.note_swap, averaging))
+        patches.after(averaging, "_swap_models", partial(weights.note_swap, averaging))

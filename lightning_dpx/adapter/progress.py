@@ -45,10 +45,10 @@ class Progress:
     """A fit's position, kept up to date by its loops, and the way back to a resumable one after a failure."""
 
     _trainer: Trainer
-    _loaders: Loaders
-    _logs: Logs
-    _metrics: Metrics
-    _optimizers: Optimizers
+    loaders: Loaders
+    logs: Logs
+    metrics: Metrics
+    optimizers: Optimizers
 
     def __post_init__(self) -> None:
         self._loop = self._trainer.fit_loop.epoch_loop
@@ -79,7 +79,7 @@ class Progress:
 
     def enter_epoch(self) -> None:
         self._frozen = None
-        self._logs.rows_seen[True] = 0
+        self.logs.rows_seen[True] = 0
         self.note_switches()
 
     def _start_of_epoch(self) -> Position:
@@ -88,13 +88,13 @@ class Progress:
         return Position(epoch=self._trainer.current_epoch, total_batches=batches, logged_steps=steps)
 
     def start_at_first_batch(self) -> None:
-        cursors = (Cursor(),) * len(self._loaders.training)
+        cursors = (Cursor(),) * len(self.loaders.training)
         loaded_in = int(self._trainer.fit_loop._last_train_dl_reload_epoch)
         self.position = replace(self._start_of_epoch(), cursors=cursors, loaded_in_epoch=loaded_in, started=True)
         self._mark_between_passes()
 
     def _mark_between_passes(self) -> None:
-        self.bookmarks = [sliced.between_passes() for sliced in self._loaders.training]
+        self.bookmarks = [sliced.between_passes() for sliced in self.loaders.training]
 
     def exhaust(self) -> None:
         """Note that the epoch has no more batches."""
@@ -124,7 +124,7 @@ class Progress:
     # Batches
 
     def before_batch(self) -> None:
-        if self._optimizers.has_pending_gradients:
+        if self.optimizers.has_pending_gradients:
             return
         self._restart = _Restart(self.position, self.bookmarks)
         if self._saves_on_failure:
@@ -132,7 +132,7 @@ class Progress:
             self._restart.buffers = BufferSnapshot(self._trainer.lightning_module)
 
     def stepped(self, *, is_last: bool) -> None:
-        fetched = self.fetched or [sliced.last_batch for sliced in self._loaders.training]  # Or by the step.
+        fetched = self.fetched or [sliced.last_batch for sliced in self.loaders.training]  # Or by the step.
         self.fetched = ()
         cursors = (old if batch is None else batch.cursor for old, batch in zip(self.position.cursors, fetched))
         self.position = replace(
@@ -145,7 +145,7 @@ class Progress:
         self.bookmarks = [old if batch is None else batch.bookmark for old, batch in zip(self.bookmarks, fetched)]
         if is_last:
             self.exhaust()
-        if not self._optimizers.has_pending_gradients:
+        if not self.optimizers.has_pending_gradients:
             self._restart = None
 
     def reach(self, phase: Phase) -> None:
@@ -167,14 +167,14 @@ class Progress:
         trainer = self._trainer
         logging = trainer._logger_connector
         is_ending = self.position.phase == "ending"
-        spent = self._logs.metrics_to_be_reset(training=False)
+        spent = self.logs.metrics_to_be_reset(training=False)
         if is_ending:
-            spent |= self._logs.metrics_to_be_reset(training=True)
+            spent |= self.logs.metrics_to_be_reset(training=True)
         has_new_step_values = self.position.phase == "stepped" and trainer.training
         updates = has_new_step_values and logging._first_loop_iter is not None
         callback_metrics = trainer.callback_metrics if updates else logging._callback_metrics
-        logs = [] if is_ending else self._logs.running()
-        return RunningValues(logs, dict(callback_metrics), self._metrics.snapshot(), spent)
+        logs = [] if is_ending else self.logs.running()
+        return RunningValues(logs, dict(callback_metrics), self.metrics.snapshot(), spent)
 
     # Failures
 
@@ -198,11 +198,11 @@ class Progress:
         self.is_half_done |= not has_trained_weights
         if (restart := self._restart) is None:
             gradients_are_safe = self._trainer.validating and has_all_ranks
-            self.is_half_done |= self._optimizers.has_pending_gradients and not gradients_are_safe
+            self.is_half_done |= self.optimizers.has_pending_gradients and not gradients_are_safe
             return
         self.position = restart.position
         self.bookmarks = restart.bookmarks
         self._frozen = restart.values
-        self._optimizers.forget_backward()
+        self.optimizers.forget_backward()
         if restart.buffers is not None:
             restart.buffers.restore()

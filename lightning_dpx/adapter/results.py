@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
-from lightning_dpx.adapter.lightning_types import Trainer, _EvaluationLoop, _ResultMetric
+from lightning_dpx.adapter.lightning_types import Trainer, _ResultMetric
 from lightning_dpx.comm.rank import current_rank
 from lightning_dpx.devices import as_scalar, widest_float
 from lightning_dpx.errors import ConfigurationError
@@ -28,17 +28,6 @@ class RunningValue(NamedTuple):
     weight: Tensor | None
 
 
-def evaluation_loop(trainer: Trainer) -> _EvaluationLoop:
-    """The evaluation loop that the Trainer's call uses."""
-    if trainer.state.fn == "fit":
-        return trainer.fit_loop.epoch_loop.val_loop
-    return trainer.test_loop if trainer.state.fn == "test" else trainer.validate_loop
-
-
-def is_scalar(value: object) -> bool:
-    return isinstance(value, Tensor) and value.numel() == 1
-
-
 class Logs:
     """Holds ``self.log`` calls back until the ranks have reduced them.
 
@@ -46,14 +35,17 @@ class Logs:
     """
 
     def __init__(self, trainer: Trainer, parallelism: Parallelism, metrics: Metrics) -> None:
-        self.results = {True: trainer.fit_loop.epoch_loop._results, False: evaluation_loop(trainer)._results}
+        epoch_loop = trainer.fit_loop.epoch_loop
+        outside_fit = trainer.test_loop if trainer.state.fn == "test" else trainer.validate_loop
+        evaluation_loop = epoch_loop.val_loop if trainer.state.fn == "fit" else outside_fit
+        self.results = {True: epoch_loop._results, False: evaluation_loop._results}
         self.rows_seen = {True: 0, False: 0}  # In the current training epoch, and in the current evaluation.
         self.step: Step | None = None  # The one under way, whose rows weigh what hooks log.
         self._trainer = trainer
         self._parallelism = parallelism
         self._metrics = metrics
         self._lightnings_log: dict[bool, Callable[..., None]] = {key: own.log for key, own in self.results.items()}
-        self._held: list[Log] = []  # Logged by hooks since the ranks last met.
+        self.held: list[Log] = []  # Logged by hooks since the ranks last met.
         self._slots: dict[LogKey, str] = {}  # Where Lightning keeps each value.
         self._logged_metrics: dict[str, Metric] = {}
 
@@ -80,7 +72,7 @@ class Logs:
             settings["add_dataloader_idx"],
             settings["metric_attribute"] if isinstance(value, Metric) else None,
         )
-        number: Tensor | None = None
+        number = None if isinstance(value, Metric) else value
         state = None
         if isinstance(value, Metric):
             assert key.metric is not None
@@ -89,8 +81,6 @@ class Logs:
             if key.on_step:
                 number = last_forward_value(value)
                 state = None if self._parallelism.home.has_global_view else self._metrics.batch_state(value)
-        else:
-            number = value
         size = settings["batch_size"]
         if hasattr(size, "item"):
             size = size.item()
@@ -100,17 +90,14 @@ class Logs:
         if rank is not None and rank.forward.logs is not None:
             rank.forward.logs.append(held)
             return
-        self._held.append(held)
+        self.held.append(held)
         if self._parallelism.group.size == 1:
             self.flush("", 0)
 
-    def forget_held(self) -> None:
-        self._held = []
-
     def flush(self, where: str, flags: int) -> int:
         """Reduce what hooks have logged, weighted by the samples that each rank has behind it. Returns all flags."""
-        held = self._held
-        self._held = []
+        held = self.held
+        self.held = []
         if self.step is None:
             rows = self.rows_seen[self._trainer.training]
         elif not (rows := self.step.rows):

@@ -15,11 +15,8 @@ import torch
 from lightning_dpx.adapter import callbacks, versions
 from lightning_dpx.adapter.hooks import overrides, takes_iterator
 from lightning_dpx.adapter.lightning_types import Trainer, _DataFetcher, _Stateful
-from lightning_dpx.adapter.loaders import Loaders
 from lightning_dpx.adapter.namespace import all_callbacks, callbacks_of
-from lightning_dpx.adapter.optimizers import Optimizers
 from lightning_dpx.adapter.progress import Progress
-from lightning_dpx.adapter.results import Logs
 from lightning_dpx.checkpoint.entry import KEY, TENSORS_KEY, Checkpoint, Entry, Tensors, read_entry
 from lightning_dpx.checkpoint.pruning import prune_again
 from lightning_dpx.checkpoint.switches import set_switches
@@ -29,7 +26,6 @@ from lightning_dpx.data.sliced_loader import Cursor
 from lightning_dpx.devices import as_scalar, widest_float
 from lightning_dpx.parallel.base import Parallelism
 from lightning_dpx.patching import Patches
-from lightning_dpx.sync.metrics import Metrics
 
 
 class SavedFit(NamedTuple):
@@ -46,10 +42,6 @@ class Resume:
     _trainer: Trainer
     _parallelism: Parallelism
     _progress: Progress
-    _loaders: Loaders
-    _logs: Logs
-    _metrics: Metrics
-    _optimizers: Optimizers
     saved: SavedFit | None = None  # Until its epoch has been entered.
 
     def __post_init__(self) -> None:
@@ -94,7 +86,8 @@ class Resume:
         position = self._progress.position
         self._rewrite_counters(entry)
         # Other reasons to stop, such as a time limit or a preemption, do not outlast the job.
-        if entry.should_stop is not False and callbacks.has_stopped_early(self._trainer):
+        has_stopped_early = any(map(versions.has_stopped, callbacks_of(self._trainer, "EarlyStopping")))
+        if entry.should_stop is not False and has_stopped_early:
             self._trainer.should_stop = True
             self._notes.add("stopped early", "EarlyStopping has ended this run. Leave that callback out to train on.")
 
@@ -109,10 +102,10 @@ class Resume:
 
         bookmarks = saved.tensors.get("bookmarks") or [[]] * len(entry.loaders)
         within_pass = bool(position.batches) and not position.exhausted
-        for sliced, record, by_rank in zip(self._loaders.training, entry.loaders, bookmarks):
+        for sliced, record, by_rank in zip(self._progress.loaders.training, entry.loaders, bookmarks):
             own = [None if values is None else Bookmark.from_dict(values) for values in by_rank]
             sliced.resume(SavedPlace(record, own, entry.devices, within_pass))
-        for sliced in self._loaders.training:
+        for sliced in self._progress.loaders.training:
             sliced.replay(range(position.loaded_in_epoch, position.epoch + position.exhausted))
 
     def _rewrite_counters(self, entry: Entry) -> None:
@@ -125,7 +118,8 @@ class Resume:
         loop.batch_progress.reset_on_run()
         loop.val_loop.batch_progress.reset()
         loop._batches_that_stepped = position.logged_steps
-        self._optimizers.steps = list(entry.optimizer_steps) or [trainer.global_step] * len(self._optimizers.steps)
+        optimizers = self._progress.optimizers
+        optimizers.steps = list(entry.optimizer_steps) or [trainer.global_step] * len(optimizers.steps)
         device = self._parallelism.home.device
         for name, value in entry.callback_metrics.items():
             trainer._logger_connector._callback_metrics[name] = as_scalar(value, widest_float(device), device)
@@ -173,8 +167,8 @@ class Resume:
             parameter = self._parallelism.module.get_parameter(name)
             parameter.grad = gradient.to(parameter)
         if unused:
-            self._optimizers.note_backward()
-        self._metrics.resume(saved.tensors.get("metrics", {}), self._parallelism.group, self._notes)
+            self._progress.optimizers.note_backward()
+        self._progress.metrics.resume(saved.tensors.get("metrics", {}), self._parallelism.group, self._notes)
         if not saved.entry.has_metrics:
             self._notes.warn(
                 "lost metrics",
@@ -187,9 +181,9 @@ class Resume:
         position = self._progress.position
         versions.set_count(self._epoch_loop.batch_progress.current, position.batches)
         self._epoch_loop.batch_progress.is_last_batch = position.exhausted
-        self._logs.resume(entry.epoch_logs)
+        self._progress.logs.resume(entry.epoch_logs)
         self._trainer._logger_connector._first_loop_iter = False  # Or the next self.log would reset the epoch's values.
-        self._progress.bookmarks = [sliced.saved_bookmark() for sliced in self._loaders.training]
+        self._progress.bookmarks = [sliced.saved_bookmark() for sliced in self._progress.loaders.training]
         if position.exhausted:
             return
 
@@ -205,7 +199,7 @@ class Resume:
 
     def _seek(self, entry: Entry) -> None:
         position = self._progress.position
-        loaders = self._loaders.training
+        loaders = self._progress.loaders.training
         cursors = list(position.cursors)
         if len(cursors) != len(loaders):
             cursors = [self._cursor_after(position.batches, sliced.length) for sliced in loaders]

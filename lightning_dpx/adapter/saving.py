@@ -3,7 +3,7 @@
 import os
 import sys
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from lightning_dpx.adapter.fit_entry import FitEntry
 from lightning_dpx.adapter.hooks import overrides
@@ -30,11 +30,9 @@ class Saver:
     _group: Group
     _seeds: Seeds
     _fit: FitEntry | None  # Of the strategy's latest fit, which may be this call.
-
-    def __post_init__(self) -> None:
-        self.guard = FiniteGuard({})
-        self._last_written: str | None = None  # On rank 0.
-        self._to_save_again: dict[str, object] | None = None  # Paths and storage options, while a validation ends.
+    guard: FiniteGuard = field(default_factory=lambda: FiniteGuard({}))
+    _last_written: str | None = None  # On rank 0.
+    _to_save_again: dict[str, object] | None = None  # Paths and storage options, while a validation ends.
 
     def guard_weights(self) -> None:
         """Call before training, to tell infinities by design from divergence."""

@@ -13,8 +13,6 @@ from lightning_dpx.patching import Patches
 from lightning_dpx.supervision.children import TERMINATED
 from lightning_dpx.sync.report import REQUEUE, STOP, TERMINATE
 
-TERMINATION_FILE = "sigterm.ckpt"
-
 
 @dataclass(eq=False)
 class Signals:
@@ -68,7 +66,7 @@ class Signals:
         trainer._signal_connector.received_sigterm = True
         if trainer.state.fn == "fit":
             folder = getattr(trainer.checkpoint_callback, "dirpath", None) or trainer.default_root_dir
-            path = os.path.join(folder, TERMINATION_FILE)
+            path = os.path.join(folder, "sigterm.ckpt")
             trainer.save_checkpoint(path, weights_only=False)
             for callback in callbacks_of(trainer, "ModelCheckpoint"):  # So that ckpt_path="last" finds this place too.
                 if callback.save_last is True:

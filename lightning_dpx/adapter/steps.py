@@ -1,7 +1,7 @@
 """Between Lightning's loops and the step engine: the batch under way, and what becomes of a step's result."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -20,7 +20,7 @@ from lightning_dpx.adapter.signals import Signals
 from lightning_dpx.data.sliced_loader import GlobalBatch, MicroBatch, UserBatch
 from lightning_dpx.devices import as_scalar
 from lightning_dpx.parallel.base import Parallelism
-from lightning_dpx.patching import Patches
+from lightning_dpx.patching import Patches, attributes_set
 from lightning_dpx.seeding import Place, derive_seed
 from lightning_dpx.slices.shares import Weigher
 from lightning_dpx.slices.step import SliceHistory, SliceStep
@@ -38,13 +38,13 @@ class Steps:
     """Makes a step of each batch, and answers Lightning's calls of the strategy while that step lasts."""
 
     _trainer: Trainer
-    _parallelism: Parallelism
-    _framework: LightningFramework
+    parallelism: Parallelism
+    framework: LightningFramework
     _metrics: Metrics
-    _logs: Logs
-    _optimizers: Optimizers
-    _signals: Signals
-    _hooks: UserHooks
+    logs: Logs
+    optimizers: Optimizers
+    signals: Signals
+    hooks: UserHooks
     selectors: Selectors
     seed: int
 
@@ -52,21 +52,21 @@ class Steps:
         self.current: Step | None = None
         self.last_loss: Tensor | float = 0.0  # Of the latest global batch.
         self.has_started = False  # The first batch has arrived, so waiting can be a stall.
-        self.rank_watch = RankWatch(self._trainer, self._parallelism, self.selectors, lambda: self.current)
+        self.rank_watch = RankWatch(self._trainer, self.parallelism, self.selectors, lambda: self.current)
         self.context = StepContext(
-            self._parallelism, self._framework, self._metrics, self._signals.flags, self.rank_watch.needs_all_ranks
+            self.parallelism, self.framework, self._metrics, self.signals.flags, self.rank_watch.needs_all_ranks
         )
-        self._engine = StepEngine(self.context, self._logs.apply)
+        self._engine = StepEngine(self.context, self.logs.apply)
         self._global_cache = GlobalCache()
-        self._slice_history = SliceHistory(Weigher(self._parallelism.notes))
+        self._slice_history = SliceHistory(Weigher(self.parallelism.notes))
         self._syncs_gradients = True
         self._request: BackwardRequest | None = None  # Of the closure under way, in automatic optimization.
-        self._after_hooks: list[Callable[[], None]] = []
+        self.after_hooks: list[Callable[[], None]] = []  # Actions that are put off until the batch is released.
 
     def enter(self, selector: Selector) -> None:
         """Set the model and its metrics up for a stage's view. Call it on all ranks."""
         self.selectors.active = selector
-        parallelism = self._parallelism
+        parallelism = self.parallelism
         metrics = self._metrics
         if metrics.are_replicated is not selector.is_global:
             parallelism.show(is_global=selector.is_global)
@@ -90,7 +90,7 @@ class Steps:
 
         Without ``fetched``, the step takes ``dataloader_iter`` and fetches for itself.
         """
-        hooks = BatchHooks() if fetched is None else self._hooks.around(hook)
+        hooks = BatchHooks() if fetched is None else self.hooks.around[hook]
         fetched = GlobalBatch([[MicroBatch(None, 0, 1)]], 1) if fetched is None else fetched
         batch = Batch(fetched, hook, derive_seed(self.seed, *place), dataloader_idx, hooks)
         selector = self.selectors.training if hook == "training_step" else self.selectors.evaluation
@@ -106,15 +106,12 @@ class Steps:
             step = GlobalStep(self.context, batch, selector, self._global_cache)
         else:
             step = SliceStep(self.context, batch, selector.choice.reason, self._slice_history)
-        self.current = self._logs.step = step
+        self.current = self.logs.step = step
         try:
-            if step.skips_hooks_somewhere:
-                with self._hooks_through(step):
-                    loop(step)
-            else:
+            with self._hooks_through(step) if step.skips_hooks_somewhere else nullcontext():
                 loop(step)
         finally:
-            self._after_hooks.clear()
+            self.after_hooks.clear()
             self.release()
 
     def _hooks_through(self, step: Step) -> Patches:
@@ -129,37 +126,28 @@ class Steps:
             return hook(batch, *args, **kwargs)
         return self.current.transfer(lambda own: hook(own, *args, **kwargs), batch)
 
-    def after_batch_hooks(self, action: Callable[[], None]) -> None:
-        """Put ``action`` off until the batch is released."""
-        self._after_hooks.append(action)
-
     def release(self) -> None:
         """End the batch under way, if there is one."""
         if self.current is not None:
             self.current.release()
-            self.current = self._logs.step = None
-        while self._after_hooks:
-            self._after_hooks.pop(0)()
-
-    def abandon(self) -> None:
-        """Forget a step that has failed, and the gradients that have accumulated before it."""
-        self.forget_failed_step()
-        self._optimizers.forget_backward()
+            self.current = self.logs.step = None
+        while self.after_hooks:
+            self.after_hooks.pop(0)()
 
     def forget_failed_step(self) -> None:
         """Drop its logs and its gradients, in order to go on."""
-        self._parallelism.gradients.discard()
-        self._logs.forget_held()
-        self._framework.leave_step()
+        self.parallelism.gradients.discard()
+        self.logs.held.clear()
+        self.framework.leave_step()
 
     def agree(self, where: str) -> None:
         """Meet the other ranks between steps, to reduce what hooks have logged and to share flags."""
-        self._signals.obey(self._logs.flush(where, self._signals.flags()))
+        self.signals.obey(self.logs.flush(where, self.signals.flags()))
 
     def agree_on_epoch(self, where: str) -> None:
         self._engine.nonfinite.catch_up(waits=True)
         self.agree(where)
-        self._logs.compute_epoch_metrics()
+        self.logs.compute_epoch_metrics()
 
     # The user's step
 
@@ -169,8 +157,8 @@ class Steps:
         assert step is not None
         request = self._request
         result = self._engine.run(step, args, request)
-        self._signals.obey(result.signals)
-        self._logs.rows_seen[self._trainer.training] += step.rows
+        self.signals.obey(result.signals)
+        self.logs.rows_seen[self._trainer.training] += step.rows
         if request is None:
             return step.output
         if (loss := self._after_backward(result.loss, request)) is None:
@@ -185,40 +173,29 @@ class Steps:
     def _after_backward(self, number: Tensor | float | None, request: BackwardRequest) -> Tensor | None:
         """Call the backward's hooks, and return the loss of the global batch as a tensor."""
         if number is None:
-            self._framework.after_backward(None, request)
+            self.framework.after_backward(None, request)
             return None
         self.last_loss = number
         is_double = self._trainer.lightning_module.dtype == torch.float64
         dtype = torch.float64 if is_double else torch.float32
-        loss = as_scalar(number, dtype, self._parallelism.home.device)
+        loss = as_scalar(number, dtype, self.parallelism.home.device)
         if request.wanted:
-            self._optimizers.note_backward()
-            self._framework.after_backward(loss, request)
+            self.optimizers.note_backward()
+            self.framework.after_backward(loss, request)
         return loss
 
     def _completed(self, request: BackwardRequest) -> BackwardRequest:
         selector = self.selectors.training
         may_fail = selector.expects_out_of_memory or selector.is_probing
-        sync = self._syncs_gradients or self._hooks.any_of("on_after_backward")  # That hook may read `.grad`.
+        sync = self._syncs_gradients or self.hooks.any_of("on_after_backward")  # That hook may read `.grad`.
         return replace(request, sync=sync, may_fail=may_fail)
 
-    @contextmanager
-    def with_backward(self, request: BackwardRequest) -> Iterator[None]:
+    def with_backward(self, request: BackwardRequest) -> AbstractContextManager[None]:
         """A training step in here runs its backward too."""
-        self._request = self._completed(request)
-        try:
-            yield
-        finally:
-            self._request = None
+        return attributes_set(self, {"_request": self._completed(request)})
 
-    @contextmanager
-    def without_gradient_sync(self) -> Iterator[None]:
-        outer = self._syncs_gradients
-        self._syncs_gradients = False
-        try:
-            yield
-        finally:
-            self._syncs_gradients = outer
+    def without_gradient_sync(self) -> AbstractContextManager[None]:
+        return attributes_set(self, {"_syncs_gradients": False})
 
 
 class _LoopBatch:
@@ -233,7 +210,7 @@ class _LoopBatch:
         self._counts = [(vars(counter), dict(vars(counter))) for counter in counters] if selector.is_global else []
 
     def snapshot(self) -> Snapshot:
-        return self._steps.context.framework.snapshot(self._batch.hook)
+        return self._steps.framework.snapshot(self._batch.hook)
 
     def forget(self) -> None:
         for live, saved in self._counts:

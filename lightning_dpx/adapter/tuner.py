@@ -62,9 +62,8 @@ def _search(group: Group, steps: Steps, search: Callable[..., None], trainer: Tr
         attributes_set(group, {"runs_ahead": False}),  # No GPU may enter a collective that another rank will lack.
     ):
         # Each rank makes up its own name for the temporary checkpoint, and rank 0 writes it.
-        patches.wrap(
-            trainer._checkpoint_connector, "restore", lambda load, path: load(trainer.strategy.broadcast(path))
-        )
+        connector = trainer._checkpoint_connector
+        patches.wrap(connector, "restore", lambda load, path: load(trainer.strategy.broadcast(path)))
         patches.wrap(trainer._active_loop, "run", partial(_try_batch_size, group, steps))
         search(trainer, module)
 
@@ -84,7 +83,8 @@ def _try_batch_size(group: Group, steps: Steps, run_loop: Callable[[], object]) 
             group.barrier(_OUT_OF_MEMORY)
     else:
         return result
-    steps.abandon()
+    steps.forget_failed_step()
+    steps.optimizers.forget_backward()  # Of the gradients that have accumulated before it.
     raise torch.OutOfMemoryError("CUDA or the CPU is out of memory on at least one rank.")  # Lightning's words for it.
 
 

@@ -5,8 +5,7 @@ from typing import Any
 
 from typing_extensions import override
 
-from lightning_dpx.adapter.lightning_types import AsyncCheckpointIO, CheckpointIO, Strategy, TorchCheckpointIO
-from lightning_dpx.adapter.namespace import find
+from lightning_dpx.adapter.lightning_types import AsyncCheckpointIO, CheckpointIO, TorchCheckpointIO
 from lightning_dpx.checkpoint.entry import Checkpoint
 from lightning_dpx.checkpoint.files import PathLike, save_atomically
 
@@ -19,17 +18,6 @@ class AtomicWrites(TorchCheckpointIO):
         if storage_options is not None:
             raise TypeError("storage_options needs a CheckpointIO plugin of your own, which knows what they mean.")
         save_atomically(checkpoint, path)
-
-
-def with_atomic_writer(strategy: Strategy, namespace: str, atomic: type[CheckpointIO]) -> CheckpointIO:
-    """The strategy's plugin, with ``atomic`` wherever Lightning's own writer would be."""
-    holder: Any = strategy
-    while hasattr(holder._checkpoint_io, "_checkpoint_io"):  # A wrapper, such as AsyncCheckpointIO.
-        holder = holder._checkpoint_io
-    if holder._checkpoint_io is None or type(holder._checkpoint_io) is find(namespace, "plugins.TorchCheckpointIO"):
-        holder._checkpoint_io = atomic()
-    assert strategy._checkpoint_io is not None
-    return strategy._checkpoint_io
 
 
 def _asynchronous(io: Any) -> AsyncCheckpointIO | None:

@@ -25,10 +25,6 @@ def full_factor(options: Options, global_batch: int | None, accumulate: int) -> 
     return ratio if options.lr_scaling == "linear" else math.sqrt(ratio)
 
 
-def factor_at(step: int, factor: float, warmup_steps: int) -> float:
-    return 1 + (factor - 1) * step / warmup_steps if step < warmup_steps else factor
-
-
 class ScaledRates:
     """Multiplies an optimizer's rates by a factor between ``apply`` and ``undo``.
 

@@ -69,10 +69,10 @@ class Assembly:
             keep_lone_metrics_local()
 
         self.seeder = HookSeeder(seeds, parallelism.home.device)
-        self.hooks = hooks = UserHooks()
+        hooks = UserHooks()
         self.validation_weights = ValidationWeights(module, hooks)
-        self.signals = signals = Signals(trainer, group, self.validation_weights)
-        self.logs = logs = Logs(trainer, parallelism, metrics)
+        signals = Signals(trainer, group, self.validation_weights)
+        logs = Logs(trainer, parallelism, metrics)
         context = Context(
             options=parallelism.options,
             layout=parallelism.layout,
@@ -85,17 +85,15 @@ class Assembly:
         )
         self.loaders = loaders = Loaders(trainer, context, self.seeder, selectors)
         self.optimizers = optimizers = Optimizers(trainer, parallelism, loaders)
-        self.framework = LightningFramework(trainer, optimizers)
+        framework = LightningFramework(trainer, optimizers)
         self.steps = Steps(
-            trainer, parallelism, self.framework, metrics, logs, optimizers, signals, hooks, selectors, seeds.call
+            trainer, parallelism, framework, metrics, logs, optimizers, signals, hooks, selectors, seeds.call
         )
-        self.dealer = Dealer(trainer, parallelism, self.framework, self.steps, logs, signals, hooks)
+        self.dealer = Dealer(trainer, self.steps)
         self.progress = Progress(trainer, loaders, logs, metrics, optimizers)
-        self.resume = Resume(trainer, parallelism, self.progress, loaders, logs, metrics, optimizers)
+        self.resume = Resume(trainer, parallelism, self.progress)
         if self.trains:
-            self.latest_fit = FitEntry(
-                trainer, parallelism, self.progress, self.resume, loaders, optimizers, seeds, selectors
-            )
+            self.latest_fit = FitEntry(trainer, parallelism, self.progress, self.resume, seeds, selectors)
         self.saver = Saver(trainer, group, seeds, self.latest_fit)
 
     def _swap_classes(self) -> None:
@@ -115,7 +113,7 @@ class Assembly:
         swap(epoch_loop, EpochLoop)
         swap(epoch_loop.automatic_optimization, AutomaticOptimization)
         swap_connectors(trainer, swap)
-        for results in self.logs.results.values():
+        for results in self.steps.logs.results.values():
             swap(results, HeldResults)
 
     @contextmanager
@@ -129,7 +127,7 @@ class Assembly:
                 yield
                 assert self._trainer.state.fn is not None
                 self.steps.agree(f"the end of {self._trainer.state.fn.value}")
-                self.signals.stop_if_asked()
+                self.steps.signals.stop_if_asked()
             except BaseException as error:
                 self._prepare_for_last_save(error)
                 explain_shared_memory(error)
@@ -167,35 +165,23 @@ class Assembly:
             self._patches.enter_context(
                 watching_autograd(lambda: None if steps.current is None else steps.current.view)
             )
-        self.hooks.scan(trainer)
+        steps.hooks.scan(trainer)
         seed_lazy_layers(module, self._seeds.call, parallelism.home.device, self._patches)
         parallelism.set_up(self._patches, training=self.trains, manual_optimization=is_manual)
         self.metrics.install(metric_holders(module, all_callbacks(trainer)), parallelism.group, self._patches)
         steps.enter(self.selectors.active)
-        patches.for_every_call(trainer, self.signals, parallelism.home, steps, self._patches)
+        patches.for_every_call(trainer, steps, self._patches)
         if not self.trains:
             return
 
         self.saver.guard_weights()
-        self.framework.start_scaler(parallelism.home.device)
+        steps.framework.start_scaler(parallelism.home.device)
         self.progress.set_up()
         callbacks.restore_unsaved_state(trainer, self._patches)
-        patches.for_fit(
-            trainer,
-            self._patches,
-            steps=self.steps,
-            progress=self.progress,
-            optimizers=self.optimizers,
-            saver=self.saver,
-            hooks=self.hooks,
-            validation_weights=self.validation_weights,
-        )
+        patches.for_fit(trainer, steps, self.progress, self.saver, self.validation_weights, self._patches)
 
     def plan(self) -> Plan:
-        views = self.selectors.training.choice, self.selectors.evaluation.choice
-        return make_plan(
-            self._trainer, self._topology, self.parallelism, self.loaders, self.optimizers, self._seeds, views
-        )
+        return make_plan(self._trainer, self._topology, self.steps, self.loaders, self._seeds)
 
     def announce(self) -> None:
         """Print the plan, once a call."""

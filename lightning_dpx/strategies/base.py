@@ -13,10 +13,10 @@ from typing_extensions import override
 
 from lightning_dpx.adapter.launch import CallState
 from lightning_dpx.adapter.lightning_types import LightningModule, Trainer
-from lightning_dpx.adapter.loading import EarlyCheckpoint
+from lightning_dpx.adapter.loading import load_early
 from lightning_dpx.adapter.patches import start_with
 from lightning_dpx.adapter.strategy_base import AdaptedStrategy
-from lightning_dpx.checkpoint.entry import TENSORS_KEY, Checkpoint, Entry
+from lightning_dpx.checkpoint.entry import KEY, TENSORS_KEY, Checkpoint, Entry, read_entry
 from lightning_dpx.checkpoint.files import PathLike
 from lightning_dpx.checkpoint.pruning import pruned_names, with_plain_keys
 from lightning_dpx.comm.group import Group, SoloGroup
@@ -52,7 +52,7 @@ class SameRun(AdaptedStrategy):
         super().__init__(*args, **kwargs)
         self.calls = CallState(self.options.seed)
         self._processes: Group = SoloGroup()
-        self._early_checkpoint = EarlyCheckpoint()
+        self._early: Checkpoint | None = None  # Read before `setup`, and kept until Lightning asks for it.
 
     @abstractmethod
     def check_arguments(self, kwargs: Mapping[str, object]) -> None:
@@ -116,7 +116,8 @@ class SameRun(AdaptedStrategy):
         self._processes = group
 
         def start(run: Callable[..., T], model: LightningModule, ckpt_path: PathLike | None = None, **how: object) -> T:
-            saved = self._early_checkpoint.read(trainer, group, ckpt_path, how) or Entry(None)
+            self._early = load_early(trainer, group, ckpt_path, how)
+            saved = read_entry(self._early) if self._early and KEY in self._early else Entry(None)
             assert self.calls.call is not None
             # Only a fit that goes on from a checkpoint takes the call's seed from it.
             seeds = self.calls.call.seeds(saved.seed, saved.call_seed if trainer.state.fn == "fit" else None)
@@ -130,7 +131,7 @@ class SameRun(AdaptedStrategy):
 
         with Patches() as patches:
             start_with(trainer, start, patches)
-            patches.callback(self._early_checkpoint.hand_over)  # Let go of one that a failure has left unused.
+            patches.callback(setattr, self, "_early", None)  # Let go of one that a failure has left unused.
             return call()
 
     @override
@@ -228,7 +229,8 @@ class SameRun(AdaptedStrategy):
 
     @override
     def load_checkpoint(self, *args: Any, **kwargs: Any) -> Checkpoint:
-        return self._early_checkpoint.hand_over() or super().load_checkpoint(*args, **kwargs)
+        early, self._early = self._early, None
+        return early or super().load_checkpoint(*args, **kwargs)
 
     @override
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
@@ -249,7 +251,7 @@ class SameRun(AdaptedStrategy):
     def optimizer_state(self, optimizer: Optimizer) -> StateDict:
         if self._assembly is None or self._assembly.latest_fit is None:
             return super().optimizer_state(optimizer)
-        return self._assembly.latest_fit.optimizers.state(optimizer, self.group)
+        return self._assembly.latest_fit.progress.optimizers.state(optimizer, self.group)
 
     @override
     def save_checkpoint(self, checkpoint: Checkpoint, filepath: PathLike, storage_options: object = None) -> None:

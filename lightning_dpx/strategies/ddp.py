@@ -67,7 +67,11 @@ class DistributedRun(SameRun, AdaptedDDPStrategy):
     def run_here(self, trainer: Trainer, call: Callable[[], object]) -> object:
         assert self.accelerator is not None and self.cluster_environment is not None
         self.set_world_ranks()
-        self._check_world_size()
+        if self.world_size != self.num_nodes * self.num_processes:
+            raise ConfigurationError(
+                f"The launcher started {self.world_size} tasks, and the Trainer has devices={self.num_processes} on "
+                f"num_nodes={self.num_nodes}. Start one task for each device."
+            )
         self.accelerator.setup_device(self.root_device)
         name = NAMES.get(self.start_method, "dpx_ddp_spawn")
         topology = Topology(strategy=name, accelerator=self.root_device.type, nodes=self.num_nodes)
@@ -94,13 +98,6 @@ class DistributedRun(SameRun, AdaptedDDPStrategy):
 
         with job.supervised(group, self.options.stall_timeout, step, is_orderly_exit):
             return self.run_with_parts(trainer, call, group, topology, parallelize)
-
-    def _check_world_size(self) -> None:
-        if self.world_size != self.num_nodes * self.num_processes:
-            raise ConfigurationError(
-                f"The launcher started {self.world_size} tasks, and the Trainer has devices={self.num_processes} on "
-                f"num_nodes={self.num_nodes}. Start one task for each device."
-            )
 
     @override
     def teardown(self) -> None:

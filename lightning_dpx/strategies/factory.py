@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import Any
 
-from lightning_dpx.adapter.apple import allow_on_mps
+from lightning_dpx.adapter.strategy_base import allow_on_mps
 from lightning_dpx.errors import ConfigurationError
 from lightning_dpx.strategies.base import SameRun
 from lightning_dpx.strategies.ddp import NAMES

@@ -1,8 +1,12 @@
 """Put a run's decisions into its plan, with notes on what depends on the device count."""
 
+import copy
+import inspect
 import math
 from dataclasses import dataclass
+from typing import Any
 
+import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
@@ -10,11 +14,10 @@ from torch.optim import Optimizer
 from lightning_dpx.adapter.hooks import has_compiled_steps
 from lightning_dpx.adapter.lightning_types import Trainer
 from lightning_dpx.adapter.loaders import STEP_OF_STAGE, Loaders
-from lightning_dpx.adapter.optimizers import Optimizers
+from lightning_dpx.adapter.steps import Steps
 from lightning_dpx.call_seeds import Seeds
 from lightning_dpx.data.routing import describe
-from lightning_dpx.optim.memory import state_bytes
-from lightning_dpx.optim.sharding import is_sharded
+from lightning_dpx.optim.sharding import is_sharded, parameters_of
 from lightning_dpx.parallel.base import Parallelism
 from lightning_dpx.plan import Plan
 from lightning_dpx.slices.draws import note_about_draws
@@ -76,27 +79,39 @@ def _gradient_bytes(parallelism: Parallelism) -> int:
     return sum(parameter.nbytes for parameter in trained)
 
 
-def _optimizer_bytes(optimizers: list[Optimizer], shards: int) -> int | None:
-    sizes = [state_bytes(optimizer) for optimizer in optimizers]
-    return None if None in sizes else sum(filter(None, sizes)) // shards
+def _state_bytes(optimizer: Optimizer) -> int | None:
+    """The bytes of the unsharded state, from one step on a small parameter. None for an optimizer that refuses that."""
+    inner: Any = getattr(optimizer, "optim", optimizer)
+    if not type(inner).__module__.startswith("torch.optim."):
+        return None
+    accepted = inspect.signature(type(inner)).parameters.keys() - {"params", "fused", "capturable", "foreach"}
+    if any(map(is_lazy, parameters_of(optimizer))):
+        return None
+    total = 0.0
+    for group in optimizer.param_groups:
+        probe = nn.Parameter(torch.ones(32, 32, device="cpu"))
+        probe.grad = torch.ones_like(probe)
+        try:
+            tried = type(inner)([probe], **copy.deepcopy({key: group[key] for key in accepted & group.keys()}))
+            tried.step()
+        except (TypeError, ValueError, RuntimeError):
+            return None
+        held = sum(value.numel() for value in tried.state[probe].values() if getattr(value, "ndim", 0))
+        trained = sum(parameter.nbytes for parameter in group["params"] if parameter.requires_grad)
+        total += held / probe.numel() * trained
+    return round(total)
 
 
-def make_plan(
-    trainer: Trainer,
-    topology: Topology,
-    parallelism: Parallelism,
-    loaders: Loaders,
-    optimizers: Optimizers,
-    seeds: Seeds,
-    views: tuple[ViewChoice, ViewChoice],
-) -> Plan:
+def make_plan(trainer: Trainer, topology: Topology, steps: Steps, loaders: Loaders, seeds: Seeds) -> Plan:
     """The plan of a call, from what its parts have decided so far."""
+    parallelism = steps.parallelism
+    optimizers = steps.optimizers
     module = parallelism.module
     options = parallelism.options
     devices = parallelism.layout.devices
     described = tuple(describe(sliced) for stage in STEP_OF_STAGE for sliced in loaders.by_stage.get(stage, ()))
 
-    training, evaluation = views
+    training, evaluation = steps.selectors.training.choice, steps.selectors.evaluation.choice
     choice = training if loaders.training else evaluation
     factor = 1.0
     layers = gradient_bytes = 0
@@ -112,7 +127,8 @@ def make_plan(
         if math.isfinite(trainer.num_training_batches):
             steps_per_epoch = math.ceil(trainer.num_training_batches / trainer.accumulate_grad_batches)
         sharded = parallelism.group.size > 1 and (options.shard_optimizer or any(map(is_sharded, trainer.optimizers)))
-        optimizer_bytes = _optimizer_bytes(trainer.optimizers, devices if sharded else 1)
+        sizes = [_state_bytes(optimizer) for optimizer in trainer.optimizers]
+        optimizer_bytes = None if None in sizes else sum(filter(None, sizes)) // (devices if sharded else 1)
 
     tensors = [*module.parameters(), *module.buffers()]
     return Plan(

@@ -249,7 +249,7 @@ def test_torchdata_marks_a_finished_pass():
 NOT_PINNED = """
     _asdict _replace _make _fields _exit _current_frames _target_ _orig _mask _batch_ _batch_start _batch_end _loss
     _accuracy _as _batched _draws _is_read_again _datasets _iterator_finished _batches_that_stepped
-    _end _epoch_end _batch _getframe _dpx_whole_at _contextlib _function
+    _end _epoch_end _step_context _batch _getframe _dpx_whole_at _contextlib _function
 """
 
 

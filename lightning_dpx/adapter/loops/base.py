@@ -2,15 +2,11 @@
 
 from lightning_dpx.adapter.class_swap import SwappedIn
 from lightning_dpx.adapter.loaders import Loaders
-from lightning_dpx.adapter.signals import Signals
 from lightning_dpx.adapter.steps import Steps
-from lightning_dpx.parallel.base import Parallelism
 
 
 class Loop(SwappedIn):
     """A loop over sliced loaders, which runs steps and stops between them on a signal."""
 
-    parallelism: Parallelism
     loaders: Loaders
     steps: Steps
-    signals: Signals

@@ -9,14 +9,12 @@ from lightning_dpx.adapter.dealing import Dealer, DealtBatch, Outcome
 from lightning_dpx.adapter.lightning_types import _OUT_DICT, _EvaluationLoop
 from lightning_dpx.adapter.loops.base import Loop
 from lightning_dpx.adapter.progress import Progress
-from lightning_dpx.adapter.results import Logs
 from lightning_dpx.data.sliced_loader import GlobalBatch
 
 
 class EvaluationLoop(Loop, _EvaluationLoop):
     """The loop of validation or test, whose batches run as our steps or are dealt."""
 
-    logs: Logs
     dealer: Dealer
 
     @property
@@ -24,19 +22,15 @@ class EvaluationLoop(Loop, _EvaluationLoop):
         """The stage, as the names of its hooks spell it."""
         return "test" if self._stage == "test" else "validation"
 
-    def step_of_run(self) -> int:
-        """The optimizer step that an evaluation's seeds depend on."""
-        return 0
-
     @override
     def setup_data(self) -> None:
         self.loaders.set_up(self, "test" if self._stage == "test" else "val", super().setup_data)
 
     @override
     def on_run_start(self) -> None:
-        self.logs.rows_seen[False] = 0
+        self.steps.logs.rows_seen[False] = 0
         self.steps.enter(self.steps.selectors.evaluation)
-        self.parallelism.before_evaluation()
+        self.steps.parallelism.before_evaluation()
         super().on_run_start()
         self.steps.agree(f"the start of {self.stage_name}")
 
@@ -46,9 +40,10 @@ class EvaluationLoop(Loop, _EvaluationLoop):
     ) -> None:
         lightnings = super()._evaluation_step
         hook = f"{self.stage_name}_step"
-        place = (self.stage_name, self.step_of_run(), dataloader_idx, batch_idx)
+        step_of_fit = self.trainer.global_step if self.trainer.state.fn == "fit" else 0  # The seeds depend on it.
+        place = (self.stage_name, step_of_fit, dataloader_idx, batch_idx)
         if dataloader_iter is not None:
-            own = (self.stage_name, self.step_of_run(), self.batch_progress.current.ready)
+            own = (self.stage_name, step_of_fit, self.batch_progress.current.ready)
             self.steps.run(hook, None, own, lambda _: lightnings(batch, batch_idx, dataloader_idx, dataloader_iter))
         elif isinstance(batch, GlobalBatch) and batch.is_dealt:
             self.dealer.add(self, batch, place, batch_idx, dataloader_idx)
@@ -62,7 +57,7 @@ class EvaluationLoop(Loop, _EvaluationLoop):
                 dataloader_idx=dataloader_idx,
                 counters=(self.batch_progress.total, self.batch_progress.current),
             )
-        self.signals.stop_if_asked()
+        self.steps.signals.stop_if_asked()
 
     @override
     def _store_dataloader_outputs(self) -> None:
@@ -82,7 +77,7 @@ class EvaluationLoop(Loop, _EvaluationLoop):
         """Play a dealt batch's logs to Lightning, as the end of its own step would."""
         logging = self.trainer._logger_connector
         logging.on_batch_start(None, batch.index_for_hooks)
-        self.logs.apply(outcome.logs)
+        self.steps.logs.apply(outcome.logs)
         logging.on_batch_end()
         if not self.trainer.sanity_checking:
             self._has_run = True
@@ -95,10 +90,6 @@ class ValidationInFit(EvaluationLoop):
 
     progress: Progress
     validation_weights: ValidationWeights
-
-    @override
-    def step_of_run(self) -> int:
-        return self.trainer.global_step
 
     @override
     def on_run_start(self) -> None:

@@ -19,7 +19,6 @@ from lightning_dpx.adapter.lightning_types import (
 )
 from lightning_dpx.adapter.loops.base import Loop
 from lightning_dpx.adapter.namespace import find
-from lightning_dpx.adapter.optimizers import Optimizers
 from lightning_dpx.adapter.progress import Progress
 from lightning_dpx.adapter.resume import Resume
 from lightning_dpx.adapter.steps import Steps
@@ -75,7 +74,7 @@ class FitLoop(Loop, _FitLoop):
         with self.progress.changing(), self.resume.starting_epoch():
             super().on_advance_start()
         self.steps.agree("the start of an epoch")
-        self.parallelism.before_epoch()
+        self.steps.parallelism.before_epoch()
 
     @override
     def on_advance_end(self) -> None:
@@ -84,8 +83,8 @@ class FitLoop(Loop, _FitLoop):
         with self.progress.ending_epoch():
             self.seeder.seed("epoch end", self.trainer.current_epoch)
             super().on_advance_end()
-            self.parallelism.after_epoch()
-        self.signals.stop_if_asked()
+            self.steps.parallelism.after_epoch()
+        self.steps.signals.stop_if_asked()
 
     @override
     def on_run_end(self) -> None:
@@ -99,7 +98,6 @@ class EpochLoop(Loop, _TrainingEpochLoop):
 
     progress: Progress
     resume: Resume
-    optimizers: Optimizers
     has_validated: bool = False  # For the batch that a resume goes on from.
 
     @override
@@ -174,9 +172,9 @@ class EpochLoop(Loop, _TrainingEpochLoop):
         super().on_advance_end(data_fetcher)
         self.progress.reach("settled")
         self.progress.end_change()
-        is_accumulating = self.optimizers.has_pending_gradients and self.trainer.lightning_module.automatic_optimization
-        if not is_accumulating:
-            self.signals.stop_if_asked()
+        is_automatic = self.trainer.lightning_module.automatic_optimization
+        if not (is_automatic and self.steps.optimizers.has_pending_gradients):  # Not while gradients accumulate.
+            self.steps.signals.stop_if_asked()
 
 
 @dataclass

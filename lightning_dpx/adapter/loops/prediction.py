@@ -45,9 +45,9 @@ class PredictionLoop(Loop, _PredictionLoop):
         self.batch_writers = [writer.on_predict_batch_end for writer in writers if writer.interval.on_batch]
         self.has_epoch_writer = any(writer.interval.on_epoch for writer in writers)
         with Patches() as patches:
-            for writer in [] if takes_iterator(self.parallelism.module, "predict_step") else writers:
+            for writer in [] if takes_iterator(self.steps.parallelism.module, "predict_step") else writers:
                 patches.mute(writer, "on_predict_batch_end")
-                if self.parallelism.group.rank != 0:
+                if self.steps.parallelism.group.rank != 0:
                     patches.mute(writer, "on_predict_epoch_end")
             return super().run()
 
@@ -83,7 +83,7 @@ class PredictionLoop(Loop, _PredictionLoop):
         else:
             self.dealer.finish(self)
             self.steps.run("predict_step", batch, place, run_batch, dataloader_idx=dataloader_idx)
-        self.signals.stop_if_asked()
+        self.steps.signals.stop_if_asked()
 
     @override
     def on_run_end(self) -> _PREDICT_OUTPUT | None:
@@ -93,7 +93,7 @@ class PredictionLoop(Loop, _PredictionLoop):
     # Sliced batches
 
     def _gather(self, step: SliceStep) -> _Joined:
-        group = self.parallelism.group
+        group = self.steps.parallelism.group
         own = [
             (micro_batch.rows, self._on_host(output), micro_batch.batch if self.batch_writers else None)
             for micro_batch, output in zip(step.real_micro_batches(), step.outputs)
@@ -113,7 +113,7 @@ class PredictionLoop(Loop, _PredictionLoop):
         try:
             return merge(parts, rows)
         except UnmergeableError as error:
-            self.parallelism.notes.warn(
+            self.steps.parallelism.notes.warn(
                 f"joining {what}",
                 f"A batch's {what} come as a list with one item for each slice, because {error}. To get them batched "
                 "as on one device, use tensors whose other dimensions are fixed, or lists with one item a sample.",
@@ -142,8 +142,8 @@ class PredictionLoop(Loop, _PredictionLoop):
             self._predictions[dataloader_idx].append(joined.outputs)
         if self.has_epoch_writer:
             self.epoch_batch_indices[dataloader_idx].append(joined.indices)
-        if self.batch_writers and self.parallelism.group.rank == 0:
+        if self.batch_writers and self.steps.parallelism.group.rank == 0:
             self.current_batch_indices = joined.indices
             arguments = self._build_kwargs(joined.inputs, batch_idx, index_for_hooks(self, dataloader_idx))
             for write in self.batch_writers:
-                write(self.trainer, self.parallelism.module, joined.outputs, *arguments.values())
+                write(self.trainer, self.steps.parallelism.module, joined.outputs, *arguments.values())

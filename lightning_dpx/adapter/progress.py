@@ -174,7 +174,7 @@ class Progress:
         updates = has_new_step_values and logging._first_loop_iter is not None
         callback_metrics = trainer.callback_metrics if updates else logging._callback_metrics
         logs = [] if is_ending else self.logs.running()
-        return RunningValues(logs, dict(callback_metrics), self.metrics.snapshot(), spent)
+        return RunningValues(logs, dict(callback_metrics), Snapshot(self.metrics), spent)
 
     # Failures
 

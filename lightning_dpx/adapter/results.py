@@ -14,7 +14,7 @@ from lightning_dpx.errors import ConfigurationError
 from lightning_dpx.parallel.base import Parallelism
 from lightning_dpx.step.base import Step
 from lightning_dpx.sync.logs import Log, LogKey, Reduced, as_logged
-from lightning_dpx.sync.metrics import Metrics, adds_up, last_forward_value, set_last_forward_value
+from lightning_dpx.sync.metrics import Metrics, last_forward_value, set_last_forward_value
 from lightning_dpx.sync.report import exchange_logs
 
 _REDUCTIONS = {"mean": "mean", "avg": "mean", "sum": "sum", "min": "min", "max": "max"}
@@ -85,7 +85,7 @@ class Logs:
         if hasattr(size, "item"):
             size = size.item()
         is_double = number is not None and number.dtype == torch.float64
-        held = Log(key, number, size, is_double, state, isinstance(value, Metric) and adds_up(value, state))
+        held = Log(key, number, size, is_double, state)
 
         if rank is not None and rank.forward.logs is not None:
             rank.forward.logs.append(held)

@@ -23,7 +23,7 @@ from lightning_dpx.parallel.base import Parallelism
 from lightning_dpx.patching import Patches, attributes_set
 from lightning_dpx.seeding import Place, derive_seed
 from lightning_dpx.slices.shares import Weigher
-from lightning_dpx.slices.step import SliceHistory, SliceStep
+from lightning_dpx.slices.step import SliceStep
 from lightning_dpx.step.base import Batch, BatchHooks, Step, StepContext
 from lightning_dpx.step.engine import StepEngine
 from lightning_dpx.step.framework import BackwardRequest
@@ -58,7 +58,8 @@ class Steps:
         )
         self._engine = StepEngine(self.context, self.logs.apply)
         self._global_cache = GlobalCache()
-        self._slice_history = SliceHistory(Weigher(self.parallelism.notes))
+        self._weigher = Weigher(self.parallelism.notes)
+        self._hooks_on_slices: set[str] = set()
         self._syncs_gradients = True
         self._request: BackwardRequest | None = None  # Of the closure under way, in automatic optimization.
         self.after_hooks: list[Callable[[], None]] = []  # Actions that are put off until the batch is released.
@@ -70,7 +71,7 @@ class Steps:
         metrics = self._metrics
         if metrics.are_replicated is not selector.is_global:
             parallelism.show(is_global=selector.is_global)
-            metrics.watch_copies([rank.module for rank in parallelism.ranks[1:]])
+            metrics.watch([rank.module for rank in parallelism.ranks[1:]])
             metrics.regroup(parallelism.group, parallelism.notes, alike=selector.is_global)
             self._global_cache.parameters = list(parallelism.module.parameters())
 
@@ -105,7 +106,7 @@ class Steps:
         if selector.is_global:
             step = GlobalStep(self.context, batch, selector, self._global_cache)
         else:
-            step = SliceStep(self.context, batch, selector.choice.reason, self._slice_history)
+            step = SliceStep(self.context, batch, selector.choice.reason, self._weigher, self._hooks_on_slices)
         self.current = self.logs.step = step
         try:
             with self._hooks_through(step) if step.skips_hooks_somewhere else nullcontext():

@@ -94,10 +94,7 @@ class Butterfly:
             with patient_socket_threads():
                 self._teams.append(_Team(dist.ProcessGroupGloo(own_store, place, members, timeout)))
             stride *= members
-
-    @property
-    def is_one_trip(self) -> bool:
-        return len(self._teams) == 1
+        self.is_one_trip = len(self._teams) == 1
 
     def start(self, vector: Vector, maxima: int, sums: int, wait: Wait) -> Callable[[], tuple[Vector, Vector]]:
         """Begin to reduce ``vector``, which holds that many maxima, then the sums, and then anything.

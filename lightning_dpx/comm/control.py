@@ -8,7 +8,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
-from functools import partial
+from functools import cache, partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -51,6 +51,7 @@ class ControlGroup(Group):
         self.size = dist.get_world_size()
         self.exchanges = 0
         self._waiters = 0
+        self._polls_until = 0.0
         self._world = weakref.ref(dist.group.WORLD)
         self._frames = Frames(Butterfly(store, self.rank, self.size, timeout), self.rank, self.size)
         _left_open.append(self._frames)
@@ -136,8 +137,8 @@ class ControlGroup(Group):
                 columns = tuple(self.exchange(tag, layout.lacks(packed)))
             for own in columns:
                 layout.extend(own)
-            self._frames.width = max(self._frames.width, layout.width)
             sums, maxima = layout.pack(packed)
+            self._frames.width = max(self._frames.width, len(sums), len(maxima))
             answer = self._meet(tag, Frame(sums=sums, maxima=maxima))
         total = layout.unpack(answer.sums, answer.maxima)
         total.extras = [extra for own in extras for extra in own]
@@ -155,13 +156,11 @@ class ControlGroup(Group):
     def _open(self, tag: str, frame: Frame, finish: Callable[[Answer], T]) -> Callable[[], T]:
         """Send a frame now. Its exchange ends when the result is asked for, or else before the next one begins."""
         receive = self._post(tag, frame)
-        results: list[T] = []
 
+        @cache
         def result() -> T:
-            if not results:
-                self._finish_open = None
-                results.append(finish(receive()))
-            return results[0]
+            self._finish_open = None
+            return finish(receive())
 
         self._finish_open = result
         return result
@@ -209,7 +208,10 @@ class ControlGroup(Group):
                 patient_until = time.monotonic() + _GPU_PATIENCE
         event.synchronize()
 
-    def wait(self, work: dist.Work | torch.futures.Future[torch.Tensor], tag: str) -> None:
+    def wait(self, work: Any, tag: str) -> None:
+        """Wait for a collective. Between two layers a CPU polls at first, since an idle core is slow to resume."""
+        while time.monotonic() < self._polls_until and not work.is_completed():
+            time.sleep(0)
         with self.waiting(tag):
             work.wait()
 
@@ -220,22 +222,15 @@ class ControlGroup(Group):
         try:
             yield
         except RuntimeError as error:
-            if is_connection_error(error):
-                raise self._lost(tag) from error
-            raise
+            if not is_connection_error(error):
+                raise
+            self.broken = True
+            hint = f" If that rank never made this call: {remedy_for([tag])}" if tag == SAVING else ""
+            raise PeerLostError(f"Rank {self.rank} lost another rank (in: {tag}).{hint}") from error
         finally:
             self._waiters -= 1
 
-    def _lost(self, tag: str) -> PeerLostError:
-        self.broken = True
-        hint = f" If that rank never made this call: {remedy_for([tag])}" if tag == SAVING else ""
-        return PeerLostError(f"Rank {self.rank} lost another rank (in: {tag}).{hint}")
-
-    # For supervision, whose thread may call the first two
-
-    def waits_for_others(self) -> bool | None:
-        """Whether this rank waits for others. None if it may be in a collective that is not ours."""
-        return True if self._waiters else None
+    # For supervision, whose thread may call the first
 
     def is_gone(self, rank: int) -> bool:
         """Whether a rank's connection is closed, in which case gloo refuses to expect a message from it."""

@@ -79,23 +79,14 @@ class Frames:
         return answer
 
     def _pack(self, frame: Frame) -> Vector:
-        message = frame.message
+        doing, message, sums, maxima, has_extras, is_early, failed_rank = frame
         said = fingerprint(message) if len(message) <= _INLINE_BYTES else self._rank
-        header = (
-            frame.doing,
-            -frame.doing,
-            said,
-            -said,
-            len(message),
-            frame.has_extras,
-            frame.is_early,
-            frame.failed_rank,
-        )
+        header = doing, -doing, said, -said, len(message), has_extras, is_early, failed_rank
         sums_start = _HEADER + self.width
         message_start = sums_start + self.width
         vector = np.zeros(message_start + self._inline_numbers)
-        struct.pack_into(f"{_HEADER + len(frame.maxima)}d", vector.data, 0, *header, *frame.maxima)
-        struct.pack_into(f"{len(frame.sums)}d", vector.data, 8 * sums_start, *frame.sums)
+        struct.pack_into(f"{_HEADER + len(maxima)}d", vector.data, 0, *header, *maxima)
+        struct.pack_into(f"{len(sums)}d", vector.data, 8 * sums_start, *sums)
         if 0 < len(message) <= 8 * self._inline_numbers:
             vector[message_start:].view(np.uint8)[: len(message)] = np.frombuffer(message, np.uint8)
         return vector

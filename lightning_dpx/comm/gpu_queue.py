@@ -5,7 +5,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -13,11 +13,6 @@ import torch.distributed as dist
 _DRAIN_SECONDS = 2.0
 _REPORT_SECONDS = 1.0  # NCCL's watchdog reports a success at its next round, ten times a second.
 _SUCCESS = 0  # Of c10d's WorkResult.
-
-
-class _Queued(NamedTuple):
-    reached: torch.cuda.Event  # The GPU has done all that comes before.
-    work: dist.Work
 
 
 def _has_succeeded(work: Any) -> bool | None:
@@ -38,26 +33,26 @@ class GPUQueue:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._queued: deque[_Queued] = deque()
+        self._queued: deque[tuple[dist.Work, torch.cuda.Event]] = deque()
         self._before_update: dist.Work | None = None
 
     def add(self, start: Callable[[], dist.Work]) -> dist.Work:
-        while self._queued and _has_ended(self._queued[0].work):
+        while self._queued and _has_ended(self._queued[0][0]):
             self._queued.popleft()
-        reached = torch.cuda.Event()
+        reached = torch.cuda.Event()  # The GPU has done all that comes before.
         reached.record(torch.cuda.current_stream(self._device))
         work = start()
-        self._queued.append(_Queued(reached, work))
+        self._queued.append((work, reached))
         return work
 
     def note_update(self) -> None:
         """Call before an optimizer step is queued. It is sound if the last collective before it succeeds."""
-        self._before_update = self._queued[-1].work if self._queued else None
+        self._before_update = self._queued[-1][0] if self._queued else None
 
     def waits_for_others(self) -> bool | None:
         """Whether the GPU stands in a collective, or has yet to reach it. None if none is left. For any thread."""
-        queued = next((queued for queued in list(self._queued) if not _has_ended(queued.work)), None)
-        return None if queued is None else bool(queued.reached.query())
+        reached = next((reached for work, reached in list(self._queued) if not _has_ended(work)), None)
+        return None if reached is None else bool(reached.query())
 
     def has_unsound_update(self) -> bool:
         """Whether an optimizer step was queued behind a collective that is not known to have succeeded."""

@@ -4,12 +4,13 @@ import math
 import operator
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 Vector = NDArray[np.float64]
+Column = tuple[Hashable, int, int]  # A key, and how many sums and maxima it has.
 EXACT = 2**52  # A float64 holds any integer below this, such as a hash.
 
 
@@ -21,24 +22,20 @@ class Entry:
     sums: Sequence[float]
     maxima: Sequence[float]  # Never NaN. A minimum travels as the maximum of the negated value.
 
-    def merged(self, other: "Entry") -> "Entry":
-        sums = list(map(operator.add, self.sums, other.sums))
-        return Entry(self.count + other.count, sums, list(map(max, self.maxima, other.maxima)))
-
 
 class PackedSums:
     """Sums and maxima by key. A key has as many on every rank, and ranks need not have the same keys."""
 
     def __init__(self) -> None:
         self.entries: dict[Hashable, Entry] = {}
-        self.extras: list[object] = []  # What does not add up. These are gathered, so their cost grows with the ranks.
+        self.extras: list[tuple[Hashable, Any]] = []  # What does not add up, by key. Every rank gets each of these.
 
-    def add(self, key: Hashable, sums: Sequence[float] = (), maxima: Sequence[float] = ()) -> None:
-        self._merge(key, Entry(1, sums, maxima))
-
-    def _merge(self, key: Hashable, entry: Entry) -> None:
-        known = self.entries.get(key)
-        self.entries[key] = entry if known is None else known.merged(entry)
+    def add(self, key: Hashable, sums: Sequence[float] = (), maxima: Sequence[float] = (), count: int = 1) -> None:
+        if (known := self.entries.get(key)) is not None:
+            count += known.count
+            sums = list(map(operator.add, known.sums, sums))
+            maxima = list(map(max, known.maxima, maxima))
+        self.entries[key] = Entry(count, sums, maxima)
 
     @classmethod
     def of_all(cls, of_ranks: Iterable["PackedSums"]) -> "PackedSums":
@@ -46,16 +43,8 @@ class PackedSums:
         for packed in of_ranks:
             total.extras += packed.extras
             for key, entry in packed.entries.items():
-                total._merge(key, entry)
+                total.add(key, entry.sums, entry.maxima, entry.count)
         return total
-
-
-class Column(NamedTuple):
-    """A key, and the room that it needs."""
-
-    key: Hashable
-    sums: int
-    maxima: int
 
 
 class VectorLayout:
@@ -69,15 +58,9 @@ class VectorLayout:
     def __len__(self) -> int:
         return len(self._places)
 
-    @property
-    def width(self) -> int:
-        return max(self._sums, self._maxima)
-
     def lacks(self, packed: PackedSums) -> list[Column]:
-        if packed.entries.keys() <= self._places.keys():
-            return []
         new = ((key, entry) for key, entry in packed.entries.items() if key not in self._places)
-        return [Column(key, len(entry.sums), len(entry.maxima)) for key, entry in new]
+        return [(key, len(entry.sums), len(entry.maxima)) for key, entry in new]
 
     def extend(self, columns: Iterable[Column]) -> None:
         for key, sums, maxima in columns:
@@ -102,9 +85,7 @@ class VectorLayout:
         all_sums = sums[: self._sums].tolist()
         all_maxima = maxima[: self._maxima].tolist()
         packed = PackedSums()
-        packed.entries = {
-            key: Entry(int(all_sums[of_count]), all_sums[of_sums], all_maxima[of_maxima])
-            for key, (of_count, of_sums, of_maxima) in self._places.items()
-            if all_sums[of_count]
-        }
+        for key, (of_count, of_sums, of_maxima) in self._places.items():
+            if count := int(all_sums[of_count]):
+                packed.entries[key] = Entry(count, all_sums[of_sums], all_maxima[of_maxima])
         return packed

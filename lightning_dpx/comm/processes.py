@@ -1,8 +1,7 @@
 """The group of a DDP job: its tensors' collectives, on top of the host's exchanges."""
 
-import contextlib
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from functools import partial
 from typing import Any
@@ -39,8 +38,7 @@ class ProcessGroup(ControlGroup):
         self.runs_ahead = device.type == "cuda" and self._has_gpu_backend
         self.gpu = GPUQueue(device) if self.runs_ahead else None
         self.was_aborted = False
-        self._before_collective: Callable[[], None] | None = None
-        self._polls_until = 0.0
+        self.before_collective: Callable[[], None] = lambda: None  # On a GPU. Gradient sums that it starts come first.
 
     def _carrier(self, tensor: Tensor) -> Any:
         """The torch group for a tensor. Under gloo, gradients have one to themselves, and may leave at any moment."""
@@ -52,28 +50,11 @@ class ProcessGroup(ControlGroup):
 
     def _start_tagged(self, tag: str, collective: Callable[..., Any], tensor: Tensor) -> dist.Work:
         if self.runs_ahead and tensor.is_cuda and not self.agrees_before_collectives:
-            if self._before_collective is not None:
-                self._before_collective()
+            self.before_collective()
             self._unchecked.append(tag)
         else:
             self.barrier(tag)
         return self._start(collective, tensor, self._carrier(tensor))
-
-    @contextlib.contextmanager
-    def before_each_collective(self, action: Callable[[], None]) -> Iterator[None]:
-        """Call ``action`` before each GPU collective in a block. Sums of gradients that it starts come first."""
-        self._before_collective = action
-        try:
-            yield
-        finally:
-            self._before_collective = None
-
-    @override
-    def wait(self, work: Any, tag: str) -> None:
-        """Wait for a collective. Between two layers a CPU polls at first, since an idle core is slow to resume."""
-        while time.monotonic() < self._polls_until and not work.is_completed():
-            time.sleep(0)
-        super().wait(work, tag)
 
     @override
     def all_gather(self, tag: str, tensor: Tensor) -> Tensor:
@@ -89,7 +70,8 @@ class ProcessGroup(ControlGroup):
         stacked = tensor.new_empty(self.size, *tensor.shape)
         gather = partial(dist.all_gather, list(_as_bytes(stacked).unbind()), _as_bytes(tensor))
         if self._carrier(tensor) is self._own:  # Without a copy for each rank. gloo lacks this form for a GPU.
-            gather = partial(_all_gather_single, _as_bytes(stacked).view(-1), _as_bytes(tensor).view(-1))
+            single = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)  # torch 2.13 has renamed it.
+            gather = partial(single, _as_bytes(stacked).view(-1), _as_bytes(tensor).view(-1))
         self.wait(self._start_tagged(tag, gather, tensor), tag)
         return stacked
 
@@ -139,17 +121,20 @@ class ProcessGroup(ControlGroup):
         dense = []
         for tensor in tensors:
             if tensor.layout == torch.strided and not tensor.is_quantized:
-                dense.append(_as_bytes(_without_repeats(tensor)))
+                # Undo `expand`, whose result cannot be written to.
+                unexpanded = tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]
+                dense.append(_as_bytes(unexpanded))
             else:
                 tensor.copy_(self.broadcast("copying a sparse or quantized tensor", tensor.cpu()).to(tensor.device))
         for on_cpu in (True, False):
             if own := [tensor for tensor in dense if tensor.is_cpu == on_cpu]:
                 dist._broadcast_coalesced(self._carrier(own[0]), own, _BROADCAST_BYTES, 0)
 
-    @override
     def waits_for_others(self) -> bool | None:
-        gpu_waits = None if self.gpu is None else self.gpu.waits_for_others()
-        return super().waits_for_others() if gpu_waits is None else gpu_waits
+        """Whether this rank waits for others. None if it may be in a collective that is not ours. For any thread."""
+        if self.gpu is not None and (gpu_waits := self.gpu.waits_for_others()) is not None:
+            return gpu_waits
+        return True if self._waiters else None
 
     def free_gpu(self) -> None:
         """Abort the collectives that a failure has left waiting, which would block any read from the GPU."""
@@ -164,13 +149,3 @@ class ProcessGroup(ControlGroup):
 def _as_bytes(tensor: Tensor) -> Tensor:
     """The same memory, with each element's bytes as a last dimension. gloo and NCCL lack some types, such as int16."""
     return tensor.detach().unsqueeze(-1).view(torch.uint8)
-
-
-def _without_repeats(tensor: Tensor) -> Tensor:
-    """Undo ``expand``, whose result cannot be written to."""
-    return tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]
-
-
-def _all_gather_single(*args: Tensor, **kwargs: Any) -> Any:
-    """torch 2.13 has renamed it."""
-    return getattr(dist, "all_gather_single", dist.all_gather_into_tensor)(*args, **kwargs)

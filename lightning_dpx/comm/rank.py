@@ -1,8 +1,7 @@
 """One device's place in a run. A DDP process is one rank, and a DP process has one for each thread."""
 
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,6 +9,7 @@ import torch
 from torch import nn
 
 from lightning_dpx.comm.group import Group
+from lightning_dpx.patching import attributes_set
 
 _local = threading.local()
 
@@ -49,12 +49,6 @@ def current_rank() -> Rank | None:
     return rank
 
 
-@contextmanager
-def acting_as(rank: Rank) -> Iterator[None]:
+def acting_as(rank: Rank) -> AbstractContextManager[None]:
     """Make ``rank`` this thread's current one for the length of a block."""
-    previous = current_rank()
-    _local.rank = rank
-    try:
-        yield
-    finally:
-        _local.rank = previous
+    return attributes_set(_local, {"rank": rank})

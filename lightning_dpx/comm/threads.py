@@ -1,6 +1,7 @@
 """The group of a DP run: one thread a device."""
 
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
@@ -18,37 +19,19 @@ class _AbortedError(Exception):
     """Another thread has raised. Its error is the one that counts."""
 
 
-class _Board:
-    """Where threads leave values for each other. Leaving one never blocks, so an exchange can overlap a backward."""
-
-    def __init__(self, size: int, timeout: float) -> None:
-        self.size = size
-        self.timeout = timeout
-        self.changed = threading.Condition()
-        self.rounds: list[dict[int, tuple[str, Any]]] = []
-        self.aborted = False
-
-    def abort(self) -> None:
-        with self.changed:
-            self.aborted = True
-            self.changed.notify_all()
-
-
 class ThreadGroup(Group):
-    """One thread's end of the exchanges among a process's threads."""
+    """One thread's end of the exchanges. Leaving a value never blocks, so an exchange can overlap a backward."""
 
-    def __init__(self, board: _Board, rank: int, device: torch.device) -> None:
-        self.runs_ahead = device.type == "cuda"
+    def __init__(self, board: "ReplicaThreads", rank: int) -> None:
+        self.runs_ahead = board.devices[rank].type == "cuda"
         self._board = board
         self.rank = rank
-        self.size = board.size
+        self.size = len(board.devices)
         self.round = 0
 
     def start(self, tag: str, value: T) -> Callable[[], list[T]]:
         board = self._board
         with board.changed:
-            if self.round == len(board.rounds):
-                board.rounds.append({})
             entries = board.rounds[self.round]
             entries[self.rank] = (tag, value)
             self.round += 1
@@ -72,14 +55,17 @@ class ReplicaThreads:
     """Runs a function once for each device: the first in the calling thread, the others in threads that last."""
 
     def __init__(self, devices: Sequence[torch.device], timeout: float) -> None:
-        self._devices = devices
-        self._board = _Board(len(devices), timeout)
-        self.groups = [ThreadGroup(self._board, rank, device) for rank, device in enumerate(devices)]
+        self.devices = devices
+        self.timeout = timeout
+        self.changed = threading.Condition()
+        self.rounds: dict[int, dict[int, tuple[str, Any]]] = defaultdict(dict)  # Each exchange's values, by rank.
+        self.aborted = False
+        self.groups = [ThreadGroup(self, rank) for rank in range(len(devices))]
         self._threads = [ThreadPoolExecutor(1, f"dpx-replica-{rank}") for rank in range(1, len(devices))]
 
     def run(self, work: Callable[[int], T]) -> list[T]:
-        self._board.rounds = []
-        self._board.aborted = False
+        self.rounds.clear()
+        self.aborted = False
         for group in self.groups:
             group.round = 0
         grad = torch.is_grad_enabled()
@@ -97,7 +83,7 @@ class ReplicaThreads:
         return results + [future.result() for future in futures]
 
     def _guarded(self, work: Callable[[int], T], rank: int, grad: bool, inference: bool) -> T:
-        device = self._devices[rank]
+        device = self.devices[rank]
         if device.type == "cuda":
             torch.cuda.set_device(device)
         try:
@@ -105,7 +91,9 @@ class ReplicaThreads:
                 return work(rank)
         except BaseException as error:
             add_note(error, f"Raised in replica {rank}, on {device}.")
-            self._board.abort()
+            with self.changed:
+                self.aborted = True
+                self.changed.notify_all()
             raise
 
     def close(self) -> None:

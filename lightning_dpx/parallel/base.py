@@ -1,6 +1,7 @@
 """The interface of every kind of parallelism, and its simplest case: one device on its own."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import TypeVar
 
 import torch
@@ -19,21 +20,25 @@ from lightning_dpx.sync.batch_norm import install_batch_norm, make_sync_batch_no
 T = TypeVar("T")
 
 
+@dataclass(eq=False)
 class Parallelism:
     """The ranks that this process drives, and what keeps their copies of the model together."""
 
-    def __init__(self, module: nn.Module, options: Options, device: torch.device, group: Group, notes: Notes) -> None:
-        self.module = module
-        self.options = options
-        self.group = group  # Of the job's processes.
-        self.notes = notes
-        micro = options.micro_batch_size
-        self.layout = Layout(group.size, (group.rank,), micro if isinstance(micro, int) else None)
-        self.home = Rank(group, device, module, micro_batched=micro is not None)  # Where hooks between steps run.
+    module: nn.Module
+    options: Options
+    device: torch.device  # Of the first rank.
+    group: Group  # Of the job's processes.
+    notes: Notes
+
+    def __post_init__(self) -> None:
+        micro = self.options.micro_batch_size
+        self.layout = Layout(self.group.size, (self.group.rank,), micro if isinstance(micro, int) else None)
+        # Where hooks between steps run.
+        self.home = Rank(self.group, self.device, self.module, micro_batched=micro is not None)
         self.ranks = [self.home]
         self.devices: Sequence[torch.device] = ()  # All of the run's, where this process drives several.
         self.local_processes = 1
-        self.gradients: Gradients = LocalGradients(lambda: parameter_copies(module, ()))
+        self.gradients: Gradients = LocalGradients(lambda: parameter_copies(self.module, ()))
         self.share_a_generator = False  # Some of this process's ranks do: threads on the CPU, or on one card.
 
     @property

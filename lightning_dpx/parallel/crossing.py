@@ -4,7 +4,8 @@ To a replica, its own device stands for the first. A tensor that is elsewhere, s
 """
 
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Iterator, MutableMapping
+from collections.abc import Iterator, MutableMapping
+from functools import partialmethod
 from typing import Any
 
 import torch
@@ -21,7 +22,7 @@ class Crossing:
 
     def __init__(self, first: torch.device, device: torch.device) -> None:
         self._first = first
-        self._device = device
+        self.device = device
         # So that a growing list's items cross once. Each step keeps those that it has used.
         self._copies: dict[tuple[int, int], tuple[Tensor, Tensor]] = {}
         self._earlier_copies: dict[tuple[int, int], tuple[Tensor, Tensor]] = {}
@@ -31,19 +32,19 @@ class Crossing:
         self._copies = {}
 
     def device_for(self, tensor: Tensor) -> torch.device:
-        return self._device if tensor.device == self._first else tensor.device
+        return self.device if tensor.device == self._first else tensor.device
 
     def back(self, values: object) -> Any:
         """What a replica has made, as the first device would have."""
 
         def move(tensor: Tensor) -> Tensor:
-            return tensor.detach().to(self._first if tensor.device == self._device else tensor.device)
+            return tensor.detach().to(self._first if tensor.device == self.device else tensor.device)
 
         return apply_to_collection(values, Tensor, move)
 
     def out(self, value: Any) -> Any:
         """An item of one of the module's containers, as the replica is to see it."""
-        if self._first == self._device:
+        if self._first == self.device:
             return value
         if isinstance(value, Tensor):
             return self._copy(value)
@@ -59,7 +60,7 @@ class Crossing:
         key = id(tensor), 0 if tensor.is_inference() else tensor._version
         known = self._copies.get(key) or self._earlier_copies.get(key)
         if known is None or (known[1].is_inference() and not torch.is_inference_mode_enabled()):
-            known = tensor, tensor.detach().to(self._device)  # Holding the original keeps its id from being reused.
+            known = tensor, tensor.detach().to(self.device)  # Holding the original keeps its id from being reused.
         self._copies[key] = known
         return known[1]
 
@@ -114,16 +115,12 @@ class _SharedList(list[object]):
     def __reduce__(self) -> tuple[object, ...]:
         return list, (list(self),)
 
-
-def _writing_through(name: str) -> Callable[..., object]:
-    def change(self: _SharedList, *args: Any) -> object:
+    def change(self, name: str, *args: Any) -> object:
         if name in ("extend", "__iadd__"):
             args = (list(args[0]),)
         getattr(self.shared, name)(*self.crossing.back(args))
         return getattr(list, name)(self, *args)
 
-    return change
-
 
 for method in _LIST_CHANGES:
-    setattr(_SharedList, method, _writing_through(method))
+    setattr(_SharedList, method, partialmethod(_SharedList.change, method))

@@ -39,9 +39,6 @@ class Gradients(ABC):
     def complete(self) -> None:  # noqa: B027
         """Exchange whatever accumulated without ``sync``. Every rank must call it."""
 
-    def close(self) -> None:  # noqa: B027
-        """Remove hooks."""
-
 
 class LocalGradients(Gradients):
     """The gradients of one process, where the first rank's parameters collect those of all ranks."""
@@ -83,6 +80,3 @@ class LocalGradients(Gradients):
             copies[0].grad = total
         self._held = []
         self._user_hooks.run()
-
-    def close(self) -> None:
-        self._user_hooks.drop()

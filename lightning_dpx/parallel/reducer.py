@@ -5,7 +5,7 @@ the graph for unused parameters, and cannot drop a slice's NaN.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any
@@ -13,14 +13,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.utils.hooks import RemovableHandle
 
-from lightning_dpx.comm.packed_sums import PackedSums
 from lightning_dpx.comm.processes import ProcessGroup
 from lightning_dpx.errors import ConfigurationError
 from lightning_dpx.parallel.buckets import Bucket, CommunicationHook
 from lightning_dpx.parallel.gradients import Gradients
 from lightning_dpx.parallel.hooks import DeferredHooks
+from lightning_dpx.patching import attributes_set
 from lightning_dpx.sync.report import Correction
 
 _TAG = "exchanging gradients"
@@ -59,7 +58,7 @@ class BucketedGradients(Gradients):
         self._bucket_of: dict[nn.Parameter, Bucket] = {}
         self._sparse: dict[nn.Parameter, Tensor | None] = {}
         self._frozen: list[nn.Parameter] = []
-        self._handles: list[RemovableHandle] = []
+        self._handles = ExitStack()
         self._active: list[Bucket] = []
         self._sent = 0
         self._correction: Callable[[], Correction] | None = None  # Set while buckets may leave.
@@ -92,7 +91,7 @@ class BucketedGradients(Gradients):
         self._frozen = [p for p in named if p not in self._bucket_of and p not in self._sparse]
         for parameter in trained:
             wanted = parameter.requires_grad  # A toggled optimizer may have it switched off just now.
-            self._handles.append(parameter.requires_grad_().register_post_accumulate_grad_hook(self._arrived))
+            self._handles.enter_context(parameter.requires_grad_().register_post_accumulate_grad_hook(self._arrived))
             parameter.requires_grad_(wanted)
 
     def cover(self, parameters: Sequence[Tensor]) -> None:
@@ -129,7 +128,7 @@ class BucketedGradients(Gradients):
         self._phase = _Phase.OVERLAPPED
         self._correction = correction
         try:
-            with self.group.before_each_collective(self._before_collective):
+            with attributes_set(self.group, {"before_collective": self._before_collective}):
                 yield
             self._send_while(lambda _: True)
         finally:
@@ -156,9 +155,8 @@ class BucketedGradients(Gradients):
         self._collectives += 1
 
     def _has_reached_place(self, bucket: Bucket) -> bool:
-        if not self.group.runs_ahead:
-            return True
-        return bucket.leaves_after is not None and bucket.leaves_after <= self._collectives
+        place = bucket.leaves_after
+        return not self.group.runs_ahead or (place is not None and place <= self._collectives)
 
     def _send_while(self, is_due: Callable[[Bucket], bool]) -> None:
         assert self._correction is not None
@@ -194,11 +192,9 @@ class BucketedGradients(Gradients):
             self.finish([Correction(0.0, False)])
 
     def _agree_on_places(self) -> None:
-        packed = PackedSums()
-        packed.add(len(self._active), maxima=[bucket.filled_after for bucket in self._active])
-        latest = self.group.start_reduction(_TAG, packed)().entries[len(self._active)].maxima
-        for bucket, place in zip(self._active, latest):
-            bucket.leaves_after = max(bucket.leaves_after or 0, int(place))
+        by_rank = self.group.exchange(_TAG, [bucket.filled_after for bucket in self._active])
+        for bucket, places in zip(self._active, zip(*by_rank)):
+            bucket.leaves_after = max(bucket.leaves_after or 0, *places)
 
     def _prepare_to_send_again(self, correction: Correction) -> None:
         """What has been exchanged becomes the held gradient, and what came late the fresh one."""
@@ -268,5 +264,4 @@ class BucketedGradients(Gradients):
 
     def close(self) -> None:
         self._user_hooks.drop()
-        while self._handles:
-            self._handles.pop().remove()
+        self._handles.close()

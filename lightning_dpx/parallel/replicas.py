@@ -21,9 +21,6 @@ from lightning_dpx.sync.module_state import stored_values
 _MODULE_FIELDS = frozenset(vars(nn.Module())) - {"training"}
 _SCALARS = (bool, int, float, str, type(None))
 
-# The attributes that a copy on a device keeps for itself, with their first values.
-OwnFields = Callable[[torch.device], Mapping[str, object]]
-
 
 class Replica:
     """A copy of a module on another device, kept from step to step.
@@ -33,17 +30,11 @@ class Replica:
     """
 
     def __init__(
-        self,
-        original: nn.Module,
-        first: torch.device,
-        device: torch.device,
-        notes: Notes,
-        patches: Patches,
-        own_fields: OwnFields,
+        self, original: nn.Module, crossing: Crossing, notes: Notes, patches: Patches, own_fields: Mapping[str, object]
     ) -> None:
-        self._crossing = Crossing(first, device)
-        self._own_fields = own_fields(device)
-        self._device = device
+        """``own_fields`` are the attributes that the copy keeps for itself, with their first values."""
+        self._crossing = crossing
+        self._own_fields = own_fields
         self._notes = notes
         self._twins: dict[int, Any] = {}
         self._modules: list[tuple[nn.Module, nn.Module]] = []
@@ -65,7 +56,7 @@ class Replica:
             )
         twin: nn.Module
         if isinstance(original, Metric | MetricCollection):
-            twin = copy.deepcopy(original).to(self._device)
+            twin = copy.deepcopy(original).to(self._crossing.device)
             self._metrics.append(twin)
             for method in ("forward", "update"):
                 self._patches.wrap(twin, method, partial(self._record, original))
@@ -88,7 +79,7 @@ class Replica:
 
         def build_and_copy(_: nn.Module, args: object, kwargs: object) -> None:
             build(original, args, kwargs)
-            self._copy_tensors(original, twin, set())
+            self._copy_tensors(original, twin)
             vars(twin).update({name: value for name, value in dict(vars(original)).items() if type(value) is int})
             del twin._forward_pre_hooks[key]
 
@@ -106,29 +97,27 @@ class Replica:
 
     def refresh(self) -> None:
         self._crossing.begin_step()
-        refreshed: set[int] = set()
         for original, twin in self._modules:  # The list grows as submodules are met.
             for name, child in original._modules.items():
                 twin._modules[name] = None if child is None else self._copy(child)
-            self._copy_tensors(original, twin, refreshed)
+            self._copy_tensors(original, twin)
         self._given = []
         for original, twin in self._modules:
             names = vars(original).keys() - _MODULE_FIELDS - self._own_fields.keys()
-            given = {
-                name: self._translate(value)
-                for name in names
-                if not isinstance(value := vars(original)[name], Override)
-            }
+            values = {name: vars(original)[name] for name in names}
+            given = {name: self._translate(value) for name, value in values.items() if not isinstance(value, Override)}
             vars(twin).update(given)
             if not type(original).__module__.startswith("torch.nn."):
                 lengths = {name: len(value) for name, value in given.items() if type(value) is list}
                 self._given.append((original, twin, given, lengths))
-        self.forget_updates()
+        self._updates.clear()
+        for metric in self._metrics:
+            metric.reset()
 
-    def _copy_tensors(self, original: nn.Module, twin: nn.Module, refreshed: set[int]) -> None:
+    def _copy_tensors(self, original: nn.Module, twin: nn.Module) -> None:
         """Give a twin its parameters and buffers, in new dicts: pruning renames parameters or makes them attributes."""
         twin._parameters = {
-            name: None if parameter is None else self._parameter(parameter, refreshed)
+            name: None if parameter is None else self._parameter(parameter)
             for name, parameter in original._parameters.items()
         }
         twin._buffers = {
@@ -138,14 +127,13 @@ class Replica:
         for name in twin._parameters:
             vars(twin).pop(name, None)
 
-    def _parameter(self, parameter: nn.Parameter, refreshed: set[int]) -> nn.Parameter:
+    def _parameter(self, parameter: nn.Parameter) -> nn.Parameter:
         if parameter not in self.parameters:
             with torch.inference_mode(False):
                 empty = nn.Parameter(parameter.data.new_empty(0), False)
             self.parameters[parameter] = self._twins[id(parameter)] = empty
         twin = self.parameters[parameter]
-        if id(parameter) not in refreshed and not is_lazy(parameter):
-            refreshed.add(id(parameter))
+        if not is_lazy(parameter):
             with torch.inference_mode(False):
                 twin.data = parameter.data.to(self._crossing.device_for(parameter))  # On one device, they share memory.
             twin.requires_grad_(parameter.requires_grad)
@@ -172,11 +160,6 @@ class Replica:
 
     def _own_copy(self, tensor: Tensor) -> Tensor:
         return tensor.detach().to(self._crossing.device_for(tensor), copy=True)
-
-    def forget_updates(self) -> None:
-        self._updates.clear()
-        for metric in self._metrics:
-            metric.reset()
 
     def hand_back(self, *, compare: bool) -> None:
         """Pass metric updates and list items to the original. Call it in the order of the devices."""

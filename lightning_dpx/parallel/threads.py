@@ -1,6 +1,6 @@
 """One process for all devices. On slices, each has a thread and a replica of the model."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TypeVar
 
 import torch
@@ -13,12 +13,14 @@ from lightning_dpx.comm.threads import ReplicaThreads
 from lightning_dpx.errors import ConfigurationError, Notes
 from lightning_dpx.options import Options
 from lightning_dpx.parallel.base import Parallelism
+from lightning_dpx.parallel.crossing import Crossing
 from lightning_dpx.parallel.gradients import LocalGradients
-from lightning_dpx.parallel.replicas import OwnFields, Replica, parameter_copies
+from lightning_dpx.parallel.replicas import Replica, parameter_copies
 from lightning_dpx.patching import Patches
 from lightning_dpx.sync.batch_norm import install_batch_norm
 
 T = TypeVar("T")
+OwnFields = Callable[[torch.device], Mapping[str, object]]  # What a replica on a device keeps for itself.
 
 _STEPS_COMPARED = 4  # Looking for dropped state waits for the devices, so only a run's first steps do it.
 
@@ -70,18 +72,14 @@ class ThreadParallelism(Parallelism):
             )
 
     def _make_replicas(self) -> None:
-        patches = self._patches
-        self._replicas += [
-            Replica(self.module, self.home.device, device, self.notes, patches, self._own_fields)
-            for device in self.devices[1:]
-        ]
+        for device in self.devices[1:]:
+            crossing = Crossing(self.device, device)
+            self._replicas.append(Replica(self.module, crossing, self.notes, self._patches, self._own_fields(device)))
         modules = [self.module, *(replica.module for replica in self._replicas)]
-        self._replica_ranks = [
-            Rank(group, device, module, self.home.micro_batched)
-            for group, device, module in zip(self._threads.groups, self.devices, modules)
-        ]
-        for rank in self._replica_ranks:
-            install_batch_norm(rank, patches, across_slices=self.global_batch_norm)
+        for group, device, module in zip(self._threads.groups, self.devices, modules):
+            rank = Rank(group, device, module, self.home.micro_batched)
+            install_batch_norm(rank, self._patches, across_slices=self.global_batch_norm)
+            self._replica_ranks.append(rank)
 
     @override
     def run(self, work: Callable[[int], T]) -> list[T]:

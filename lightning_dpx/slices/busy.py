@@ -3,14 +3,14 @@
 In evaluation and prediction an idle device runs no stand-in, because such steps often keep results or write files.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from torch import Tensor
 
 from lightning_dpx.comm.group import Group, check_tags
 from lightning_dpx.comm.rank import Rank
+from lightning_dpx.patching import attributes_set
 
 T = TypeVar("T")
 _TAG = "a batch that leaves some devices idle"
@@ -39,23 +39,15 @@ class _BusyGroup(Group):
         return super().all_gather(tag, tensor.cpu()).to(tensor.device)  # A pickle would name the sender's GPU.
 
 
-@contextmanager
-def among_the_busy(rank: Rank, idle: Sequence[int]) -> Iterator[None]:
-    """Let a rank with rows exchange with only those that have rows too."""
+def without_idle(rank: Rank, idle: Sequence[int], call: Callable[[], T]) -> T | None:
+    """Make a call on the ranks that have rows. What it exchanges stays among them, while the others wait."""
     everyone = rank.group
+    if everyone.rank in idle:  # It sits through the exchanges of the others, until they are done.
+        while all(tag != _DONE for tag, _ in everyone.exchange(_TAG, ("", None))):
+            pass
+        return None
     busy = _BusyGroup(everyone, sorted(set(range(everyone.size)) - set(idle)))
-    rank.group = busy
-    rank.apart = True
-    try:
-        yield
+    with attributes_set(rank, {"group": busy, "apart": True}):
+        result = call()
         busy.barrier(_DONE)
-    finally:
-        rank.group = everyone
-        rank.apart = False
-
-
-def wait_for_the_busy(group: Group) -> None:
-    """Sit through the exchanges of the ranks that have rows, until they are done."""
-    nothing: tuple[str, object] | None = None
-    while not any(said and said[0] == _DONE for said in group.exchange(_TAG, nothing)):
-        pass
+    return result

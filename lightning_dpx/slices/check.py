@@ -1,8 +1,7 @@
 """The check at the start: does the gradient of a few rows come out the same, unsliced and as two slices?"""
 
-from collections.abc import Callable
 from contextlib import ExitStack
-from typing import TypeVar
+from typing import NoReturn
 
 import torch
 from torch import Tensor
@@ -12,17 +11,14 @@ from lightning_dpx.comm.rank import Forward
 from lightning_dpx.data.cutting import rows_of
 from lightning_dpx.data.sliced_loader import GlobalBatch, MicroBatch
 from lightning_dpx.data.slicing import RowRange
-from lightning_dpx.parallel.base import Parallelism
 from lightning_dpx.patching import attributes_set
 from lightning_dpx.seeding import random_state
 from lightning_dpx.slices.losses import terms_of
 from lightning_dpx.slices.shares import unit_of
 from lightning_dpx.step.base import StepContext
-from lightning_dpx.step.framework import Framework
 from lightning_dpx.step.losses import loss_of
 from lightning_dpx.step.snapshot import Snapshot
 
-T = TypeVar("T")
 _ENTRIES = 1024  # Of each gradient, evenly spread.
 _MOST_ROWS = 3  # Of a part.
 
@@ -34,7 +30,7 @@ class CannotCheckError(Exception):
 class _Unreachable(Group):
     size = 2
 
-    def start(self, tag: str, value: T) -> Callable[[], list[T]]:
+    def start(self, tag: str, value: object) -> NoReturn:
         raise CannotCheckError
 
 
@@ -48,7 +44,6 @@ def check_slicing(context: StepContext, loaded: GlobalBatch, args: tuple[object,
     if framework.has_compiled_code():  # Other shapes would have it compiled again.
         return
     home = parallelism.home
-    state = None
     with ExitStack() as stack:
         stack.enter_context(attributes_set(home, {"group": _Unreachable(), "apart": True, "is_checking": True}))
         stack.enter_context(attributes_set(home, {"forward": home.forward}))
@@ -62,12 +57,10 @@ def check_slicing(context: StepContext, loaded: GlobalBatch, args: tuple[object,
         try:
             micro_batches = _few_rows(loaded, parallelism.layout.devices)
             state = framework.snapshot("training_step")
-            distance = _distance(parallelism, framework, micro_batches, args, state)
+            stack.callback(state.restore)
+            distance = _distance(context, micro_batches, args, state)
         except Exception:
             return
-        finally:
-            if state is not None:
-                state.restore()
     if distance > framework.rounding(home.device):
         parallelism.notes.warn(
             "parts",
@@ -87,23 +80,17 @@ def _few_rows(loaded: GlobalBatch, devices: int) -> list[MicroBatch]:
     if loaded.size % devices == 0:
         larger = smaller
     ranges = [RowRange(0, larger + smaller), RowRange(0, larger), RowRange(larger, smaller)]
-    if not smaller or not (can_cut or loaded.load):
-        raise CannotCheckError
-    if can_cut:
+    if smaller and can_cut:
         batches = [rows_of(first.batch, first.rows, each.window) for each in ranges]
-    else:
-        assert loaded.load is not None
+    elif smaller and loaded.load:
         batches = loaded.load(ranges)
+    else:
+        raise CannotCheckError
     return [MicroBatch(batch, *each) for batch, each in zip(batches, ranges)]
 
 
-def _distance(
-    parallelism: Parallelism,
-    framework: Framework,
-    micro_batches: list[MicroBatch],
-    args: tuple[object, ...],
-    state: Snapshot,
-) -> float:
+def _distance(context: StepContext, runs: list[MicroBatch], args: tuple[object, ...], state: Snapshot) -> float:
+    parallelism, framework = context.parallelism, context.framework
     home = parallelism.home
     parameters = [each for each in parallelism.module.parameters() if each.requires_grad]
 
@@ -122,10 +109,10 @@ def _distance(
         sample = torch.cat([each[:: len(each) // _ENTRIES | 1].cpu().double() for each in flat])
         return sample, unit_of(term.source), float(term.denominator)
 
-    unsliced, _, _ = gradient_of(micro_batches[0])
-    gradients, units, weights = zip(*map(gradient_of, micro_batches[1:]))
+    unsliced, _, _ = gradient_of(runs[0])
+    gradients, units, weights = zip(*map(gradient_of, runs[1:]))
     if len(set(units)) > 1:
-        weights = tuple(each.rows for each in micro_batches[1:])
+        weights = tuple(each.rows for each in runs[1:])
     total = 1 if set(units) == {"sum"} else sum(weights)
     joined = sum(gradient * weight / total for gradient, weight in zip(gradients, weights) if weight)
     return float((joined - unsliced).norm() / unsliced.norm().clamp(min=1e-12))

@@ -19,6 +19,7 @@ from lightning_dpx.devices import widest_float
 Node: TypeAlias = Any
 
 _VIEWS = {"Clone", "View", "UnsafeView", "Reshape", "ReshapeAlias", "Alias", "ToCopy", "Squeeze", "Unsqueeze", "Neg"}
+_FACTORS = {"Mul", "Div"}
 _SUMS_OF_TERMS = {"Add", "Sub", "Rsub"}
 _ELEMENTWISE_LOSSES = {
     "BinaryCrossEntropy",
@@ -55,49 +56,42 @@ class Term(NamedTuple):
 
 def read_terms(loss: Tensor, rows: int) -> list[Term]:
     """The terms of ``loss``, the one that decides its weight first. Unknown ones are taken to be means over rows."""
-    if loss.grad_fn is not None and _is_bare_nansum(_behind_views(loss.grad_fn)):
+    node = _behind_views(loss.grad_fn)
+    # A sum that nothing divides. A factor right under it may hold weights that were normalised over the slice.
+    if _name(node) == "Nansum" and _name(_behind_views(_inputs_of(node)[0])) not in _FACTORS:
         return [Term("sum", 1)]
-    terms = _read(loss.grad_fn, rows, []) if loss.grad_fn is not None else []
+    terms = [] if node is None else _read(node, rows, [])
     order = ("count", "size", "number", "rows", "unknown")
     return sorted(terms, key=lambda term: order.index(term.source)) or [Term("rows", rows)]
 
 
 def is_plain_cross_entropy(loss: Tensor) -> bool:
     """Whether the loss is torch's mean over labels alone, whose gradient is 0 and not NaN where there is no label."""
-    node = None if loss.grad_fn is None else _behind_views(loss.grad_fn)
-    return node is not None and _name(node) in _LABEL_LOSSES and node._saved_weight is None
+    node = _behind_views(loss.grad_fn)
+    return _name(node) in _LABEL_LOSSES and node._saved_weight is None
 
 
 def _name(node: Node) -> str:
     return type(node).__name__.partition("Backward")[0]
 
 
-def inputs_of(node: Node) -> list[Node]:
+def _inputs_of(node: Node) -> list[Node]:
     return [child for child, _ in node.next_functions if child is not None]
 
 
-def result_shape(node: Node) -> list[int]:
+def _result_shape(node: Node) -> list[int]:
     return list(node._input_metadata[0].shape)
-
-
-def is_product_or_quotient(node: Node) -> bool:
-    return _name(node) in ("Mul", "Div")
 
 
 def _behind_views(node: Node) -> Node:
     while _name(node) in _VIEWS:
-        node = inputs_of(node)[0]
+        node = _inputs_of(node)[0]
     return node
 
 
 def _input_shape(node: Node) -> tuple[int, ...]:
     """The shape of a reduction's input."""
     return tuple(node._saved_self.shape if _name(node) == "Nansum" else node._saved_self_sym_sizes)
-
-
-def _is_bare_nansum(node: Node) -> bool:
-    """A sum that nothing divides. A factor right under it may hold weights that were normalised over the slice."""
-    return _name(node) == "Nansum" and _name(_behind_views(inputs_of(node)[0])) not in ("Mul", "Div")
 
 
 def _plain_operand(node: Node) -> Tensor | None:
@@ -108,9 +102,9 @@ def _plain_operand(node: Node) -> Tensor | None:
 
 def _may_bring_data(node: Node) -> bool:
     """Whether a node's operand without a gradient may be data. Only products and quotients keep that operand."""
-    operand = _plain_operand(node) if is_product_or_quotient(node) else None
+    operand = _plain_operand(node) if _name(node) in _FACTORS else None
     if operand is None:
-        return math.prod(result_shape(node)) > 1
+        return math.prod(_result_shape(node)) > 1
     return getattr(operand, "ndim", 0) > 0
 
 
@@ -121,12 +115,11 @@ def _is_penalty(node: Node) -> bool:
         if (node := todo.pop()) in seen:
             continue
         seen.add(node)
-        name = _name(node)
-        if name not in _PENALTY_OPS:
+        if _name(node) not in _PENALTY_OPS:
             return False
-        if len(node.next_functions) > len(inputs_of(node)) and _may_bring_data(node):
+        if len(node.next_functions) > len(_inputs_of(node)) and _may_bring_data(node):
             return False
-        todo += inputs_of(node)
+        todo += _inputs_of(node)
     return True
 
 
@@ -143,9 +136,9 @@ def _read(node: Node, rows: int, divisors: list[Tensor]) -> list[Term]:
         return _read_all(parts, rows, divisors)
     if _is_penalty(node):
         return []
-    if is_product_or_quotient(node):
+    if name in _FACTORS:
         return _read_factor(node, rows, divisors)
-    if name in ("Mean", "Sum", "Nansum") and not result_shape(node):
+    if name in ("Mean", "Sum", "Nansum") and not _result_shape(node):
         return _read_reduction(node, rows, divisors)
     return [Term("unknown", rows)]
 
@@ -160,7 +153,7 @@ def _addends(node: Node) -> list[Node]:
     todo = [node]
     while todo:
         if _name(node := todo.pop()) in _SUMS_OF_TERMS:
-            todo += reversed(inputs_of(node))
+            todo += reversed(_inputs_of(node))
         else:
             found.append(node)
     return found
@@ -171,12 +164,12 @@ def _are_single_samples(terms: list[Node], rows: int) -> bool:
     node = terms[0]
     has_rows = False
     for _ in range(12):
-        has_rows |= rows > 1 and result_shape(node)[:1] == [rows]
+        has_rows |= rows > 1 and _result_shape(node)[:1] == [rows]
         if _name(node) in ("Select", "Unbind") and node._saved_dim == 0:
             return True
-        if _name(node) in ("Addmm", "Mm") or not inputs_of(node):
+        if _name(node) in ("Addmm", "Mm") or not _inputs_of(node):
             break
-        node = inputs_of(node)[0]
+        node = _inputs_of(node)[0]
     return not has_rows
 
 
@@ -197,24 +190,24 @@ def _read_factor(node: Node, rows: int, divisors: list[Tensor]) -> list[Term]:
     varying = [child for child in operands if child is not None and not _is_penalty(child)]
     if len(varying) != 1 or (_name(node) == "Div" and varying[0] is not operands[0]):
         return [Term("unknown", rows)]
-    if _name(node) == "Div" and len(inputs_of(node)) == 1:
+    if _name(node) == "Div" and len(_inputs_of(node)) == 1:
         divisors = [*divisors, node._saved_other]
     return _read(varying[0], rows, divisors)
 
 
 def _read_reduction(node: Node, rows: int, divisors: list[Tensor]) -> list[Term]:
-    inner = _behind_views(inputs_of(node)[0])
+    inner = _behind_views(_inputs_of(node)[0])
     name = _name(inner)
     size = math.prod(_input_shape(node))
     averages = _name(node) == "Mean"
-    if name in ("Stack", "Cat") and all(math.prod(result_shape(part)) == 1 for part in inputs_of(inner)):
-        if size != rows or not _are_single_samples(inputs_of(inner), rows):
-            return _read_all(inputs_of(inner), rows, divisors)
+    if name in ("Stack", "Cat") and all(math.prod(_result_shape(part)) == 1 for part in _inputs_of(inner)):
+        if size != rows or not _are_single_samples(_inputs_of(inner), rows):
+            return _read_all(_inputs_of(inner), rows, divisors)
         if averages:
             return [Term("rows", rows)]
     elif size == 1:  # The mean of a loss that is averaged already, or of a slice's only item.
         terms = _read(inner, rows, divisors)
-        if all(term.source != "unknown" for term in terms) or (rows > 1 and not result_shape(inner)):
+        if all(term.source != "unknown" for term in terms) or (rows > 1 and not _result_shape(inner)):
             return terms
     if name in ("Mean", "Sum", "Nansum") and _reduces_rows(inner):  # As in x.mean(0).sum().
         node = inner
@@ -261,7 +254,7 @@ def _summed(node: Node, shape: tuple[int, ...], rows: int, divisors: list[Tensor
         numbers = _numbers(divisors)
         sizes = {rows, *accumulate(shape, operator.mul)}
         return Term("size" if sizes & {*numbers, math.prod(numbers)} else "number", abs(math.prod(numbers)))
-    inner = _behind_views(inputs_of(node)[0])
+    inner = _behind_views(_inputs_of(node)[0])
     mask = _plain_operand(inner) if _name(inner) == "Mul" else None
     if isinstance(mask, Tensor) and mask.ndim:  # count.clamp(min=1) shows 1 for an empty slice, so ask the mask.
         return Term("count", _product(counts) * mask.any())

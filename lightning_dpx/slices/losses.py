@@ -61,18 +61,16 @@ def run_backward(
         loss = backward_without_loss(rank, loss)
         scale = 1.0
     if loss is not None:
-        loss = _times(backward.scaled(rank, loss), scale)
+        loss = backward.scaled(rank, loss)
+        if isinstance(scale, Tensor):
+            loss = loss * scale.to(loss.dtype)
+        elif scale != 1:
+            loss = loss * scale
         # A loss without a graph comes from a slice on which no parameter was used.
         is_part = len(rank.forward.rows or ()) != rank.forward.size
         if (is_zero and not coupled) or (is_part and not loss.requires_grad):
             loss = None
     backward.run(rank, loss, report.early_correction if is_reported else None)
-
-
-def _times(loss: Tensor, scale: Tensor | float) -> Tensor:
-    if isinstance(scale, Tensor):
-        return loss * scale.to(loss.dtype)
-    return loss if scale == 1 else loss * scale
 
 
 def backward_without_loss(rank: Rank, loss: Tensor | None) -> Tensor | None:

@@ -56,9 +56,9 @@ class SliceReport(Report):
         self._manual = manual
         self._shares = Shares()
         self._guess = _Guess(size)
+        self.rows_out_of_memory = 0  # Of the largest micro-batch, if one did not fit.
         self._is_exact = False  # The backward has run on the true share.
         self._gpu_share: Callable[[], GPUShare] | None = None
-        self._gpu_correction: Correction | None = None
 
     @override
     def add(self, micro_batch: MicroBatchReport) -> None:
@@ -123,11 +123,9 @@ class SliceReport(Report):
         """The correction for gradients that leave during the backward, for which a GPU's host does not wait."""
         if self._gpu_share is None:
             return self.correction()
-        if self._gpu_correction is None:
-            share, counted = self._gpu_share()
-            factor = self._factor(share, self._guess.total)
-            self._gpu_correction = Correction(factor * counted.double() if self._skips_nonfinite else factor, counted)
-        return self._gpu_correction
+        share, counted = self._gpu_share()
+        factor = self._factor(share, self._guess.total)
+        return Correction(factor * counted.double() if self._skips_nonfinite else factor, counted)
 
     @override
     def correction(self) -> Correction:

@@ -47,9 +47,8 @@ def pack_losses(packed: PackedSums, micro_batches: Sequence[MicroBatchReport], r
             continue
         rows, loss, terms, _ = micro_batch
         weight = micro_batch.weight
-        assert loss is not None
         if not 0 <= weight < math.inf:
-            packed.extras.append(("bad weight", rank, weight))
+            packed.extras.append(("bad weight", f"{weight} on rank {rank}"))
             continue
         packed.add(("unit", unit_of(terms[0][0])))
         packed.add("loss", (rows, rows * loss, weight, weight * loss if weight else 0, loss))
@@ -88,12 +87,9 @@ class Weigher:
         self._numbers_vary = False
 
     def __call__(self, packed: PackedSums, step: int) -> Shares:
-        for extra in packed.extras:
-            match extra:
-                case ("bad weight", rank, weight):
-                    raise ConfigurationError(
-                        f"A loss weight must be finite and not negative, and step {step} has {weight} on rank {rank}."
-                    )
+        for key, value in packed.extras:
+            if key == "bad weight":
+                raise ConfigurationError(f"A loss weight must be finite and not negative, and step {step} has {value}.")
         entries = packed.entries
         if "loss" not in entries:
             return Shares()

@@ -1,11 +1,13 @@
 """A step on slices: the user's code runs on each rank's own rows, as plain tensors and maybe in micro-batches."""
 
+import gc
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
+import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 from typing_extensions import override
@@ -14,35 +16,39 @@ from lightning_dpx.comm.rank import Rank
 from lightning_dpx.data.combining import combine
 from lightning_dpx.data.merging import UnmergeableError, merge
 from lightning_dpx.data.sliced_loader import GlobalBatch, MicroBatch, UserBatch
-from lightning_dpx.errors import ConfigurationError, is_out_of_memory
+from lightning_dpx.errors import ConfigurationError, DPXError, is_out_of_memory, warn
 from lightning_dpx.seeding import derive_seed, seed_device, seed_host
-from lightning_dpx.slices.busy import among_the_busy, wait_for_the_busy
+from lightning_dpx.slices.busy import without_idle
 from lightning_dpx.slices.check import check_slicing
 from lightning_dpx.slices.draws import warning_of_draws
 from lightning_dpx.slices.losses import run_backward, terms_of
 from lightning_dpx.slices.report import SliceReport
-from lightning_dpx.slices.retry import Undo, halve_micro_batches
 from lightning_dpx.slices.shares import Weigher
 from lightning_dpx.step.backward import Backward
 from lightning_dpx.step.base import Batch, Pass, Step, StepCall, StepContext
 from lightning_dpx.step.losses import loss_of
 from lightning_dpx.sync.logs import Log
+from lightning_dpx.sync.metrics import Snapshot
+from lightning_dpx.sync.module_state import BufferSnapshot
 from lightning_dpx.sync.report import MicroBatchReport, StepFlags
 
 T = TypeVar("T")
 
 
-@dataclass
-class SliceHistory:
-    """What steps on slices remember of earlier ones."""
+class _Undo:
+    """Takes back the buffer changes, metric updates and list items of the attempts that follow it."""
 
-    weigher: Weigher
-    hooks: set[str] = field(default_factory=set)  # The kinds of step that have run.
+    def __init__(self, context: StepContext) -> None:
+        module = context.parallelism.module
+        self._buffers = BufferSnapshot(module)
+        self._metrics = Snapshot(context.metrics)
+        self._lists = [(value, len(value)) for value in vars(module).values() if type(value) is list]
 
-
-@dataclass
-class _OutOfMemory(Pass[SliceReport]):
-    rows: int  # Of the largest micro-batch.
+    def __call__(self) -> None:
+        self._metrics.restore()
+        for items, length in self._lists:
+            del items[length:]
+        self._buffers.restore()
 
 
 class SliceStep(Step[SliceReport]):
@@ -53,10 +59,12 @@ class SliceStep(Step[SliceReport]):
 
     A rank without rows runs a stand-in in training, to meet the others in every collective. In evaluation it runs
     none of the user's code, unless that calls collectives of its own. In prediction it never does.
+
+    With ``micro_batch_size="auto"``, a step that ran out of memory is taken back and runs again in smaller parts.
     """
 
-    def __init__(self, context: StepContext, batch: Batch, reason: str, history: SliceHistory) -> None:
-        """``reason`` is why the run takes slices."""
+    def __init__(self, context: StepContext, batch: Batch, reason: str, weigher: Weigher, have_run: set[str]) -> None:
+        """``reason`` is why the run takes slices. ``have_run`` collects the kinds of step that have run on them."""
         parallelism = context.parallelism
         loaded, by_loader = combine(batch.map(_as_slices), parallelism.layout.devices, parallelism.notes)
         if loaded.recut and loaded.micro_batch_size != parallelism.layout.micro_batch_size:  # It has been halved.
@@ -64,13 +72,18 @@ class SliceStep(Step[SliceReport]):
         super().__init__(context, batch, loaded, by_loader)
         self.outputs: list[object] = []  # Of this process's micro-batches that have rows.
         self._reason = reason
-        self._history = history
+        self._weigher = weigher
+        self._have_run = have_run
         self._halves = parallelism.options.micro_batch_size == "auto"
-        self._undo: Undo | None = None
+        self._undo: _Undo | None = None
         self._on_device: list[list[MicroBatch]] | None = None  # For each rank.
         self._latest: MicroBatch | None = None  # To start its forward.
         self._marks: list[tuple[int, int]] | None = None
-        self._refuse_none()
+        if not self._is_unsliced and any(each.batch is None for own in loaded.micro_batches for each in own):
+            raise ConfigurationError(
+                "The loader gave None for a slice, and Lightning would skip the step on this device alone. Return a "
+                "batch that says it is empty, and return None from training_step for it."
+            )
 
         self._first = loaded.micro_batches[0][0]
         if batch.hooks.exist and len(real := self.real_micro_batches()) > 1:
@@ -78,15 +91,7 @@ class SliceStep(Step[SliceReport]):
         may_skip = batch.hook != "training_step" and len(by_loader) == 1 and bool(self._idle())
         self._skips_stand_ins = batch.hook == "predict_step" or (may_skip and not context.needs_all_ranks(batch.hook))
         may_stand_in = not self.rows or (self._halves and parallelism.group.size > 1)
-        self._metrics_before = context.metrics.snapshot() if may_stand_in else None
-
-    def _refuse_none(self) -> None:
-        batches = (micro_batch.batch for own in self.loaded.micro_batches for micro_batch in own)
-        if not self._is_unsliced and any(batch is None for batch in batches):
-            raise ConfigurationError(
-                "The loader gave None for a slice, and Lightning would skip the step on this device alone. Return a "
-                "batch that says it is empty, and return None from training_step for it."
-            )
+        self._metrics_before = Snapshot(context.metrics) if may_stand_in else None
 
     @property
     def _is_unsliced(self) -> bool:
@@ -122,8 +127,7 @@ class SliceStep(Step[SliceReport]):
 
     @override
     def call_hook(self, hook: Callable[[], T]) -> T | None:
-        idle = self._idle() if self.skips_hooks_somewhere else ()
-        return _without_idle(self._parallelism.home, idle, hook) if idle else hook()
+        return without_idle(self._parallelism.home, self._idle(), hook) if self.skips_hooks_somewhere else hook()
 
     @override
     def transfer(self, hook: Callable[[UserBatch], UserBatch], batch: UserBatch) -> UserBatch:
@@ -149,7 +153,7 @@ class SliceStep(Step[SliceReport]):
         if self.batch.hook == "training_step":
             parallelism.check_training()
         if self._halves and call is not self.call:
-            self._undo = Undo(parallelism, self._context.metrics)
+            self._undo = _Undo(self._context)
         super().prepare(call)
         if self._marks is not None and self._marks != _marks(call.args[0]):
             raise ConfigurationError(
@@ -194,7 +198,8 @@ class SliceStep(Step[SliceReport]):
         except (RuntimeError, MemoryError) as error:
             if not (self._halves and is_out_of_memory(error)):
                 raise
-            forward = _OutOfMemory(self._new_report(rank), None, [], max(1, *(each.rows for each in micro_batches)))
+            forward = Pass(self._new_report(rank), None, [])
+            forward.report.rows_out_of_memory = max(1, *(each.rows for each in micro_batches))
         return forward
 
     def _run_micro_batch(self, forward: Pass[SliceReport], micro_batch: MicroBatch) -> object:
@@ -203,12 +208,12 @@ class SliceStep(Step[SliceReport]):
         self._latest = micro_batch
         logs = self._enter_step(rank, micro_batch)
         call = partial(self._call_step, rank, micro_batch.batch)
-        watches_draws = self.batch.hook not in self._history.hooks and rank is self._parallelism.ranks[0]
+        watches_draws = self.batch.hook not in self._have_run and rank is self._parallelism.ranks[0]
         with warning_of_draws(self._parallelism, self.batch.hook, rank.device) if watches_draws else nullcontext():
             if not self._skips_stand_ins:
                 output = call()
             elif self._idle() and not rank.micro_batched:
-                output = _without_idle(rank, self._idle(), call)
+                output = without_idle(rank, self._idle(), call)
             else:  # Micro-batches exchange nothing within the step, so nobody has to wait for them.
                 output = call() if micro_batch.rows else None
         forward.loss = None if self.call.backward is None else loss_of(output)
@@ -223,7 +228,7 @@ class SliceStep(Step[SliceReport]):
         return Pass(report, loss, [])
 
     def _new_report(self, rank: Rank, manual: Sequence[object] = ()) -> SliceReport:
-        weigh = partial(self._history.weigher, step=self._context.framework.step)
+        weigh = partial(self._weigher, step=self._context.framework.step)
         settings = self._report_settings(is_unsliced=self._is_unsliced and not self._halves)
         return SliceReport(rank, self.loaded.size, weigh, manual, **settings)
 
@@ -233,7 +238,7 @@ class SliceStep(Step[SliceReport]):
 
     @override
     def _flags(self, forward: Pass[SliceReport], raised: int) -> StepFlags:
-        rows = forward.rows if isinstance(forward, _OutOfMemory) else 0
+        rows = forward.report.rows_out_of_memory
         return StepFlags(raised, self.loaded.checksum, self._parallelism.changed_buffers(), rows)
 
     @override
@@ -250,8 +255,8 @@ class SliceStep(Step[SliceReport]):
         real = [each for each in passes if not each.report.rank.forward.standing_in] or passes[:1]
         self.outputs = [output for each in real for output in each.outputs]
         self.output = self._joined_outputs() if self.batch.hooks.exist and len(self.outputs) > 1 else self.outputs[0]
-        if self.batch.hook not in self._history.hooks:
-            self._history.hooks.add(self.batch.hook)
+        if self.batch.hook not in self._have_run:
+            self._have_run.add(self.batch.hook)
             if self.call.backward is not None:
                 check_slicing(self._context, self.loaded, self.call.args, self._reason)
         return True
@@ -264,12 +269,21 @@ class SliceStep(Step[SliceReport]):
         return self._join(extras, "outputs")
 
     def _halve(self, rows: int) -> None:
-        """Undo a call that ran out of memory, and cut the batch into smaller micro-batches."""
+        """Undo a call that ran out of memory, and halve the micro-batches. ``rows`` are the most that did not fit."""
         assert self._undo is not None and self.loaded.recut is not None
         self._undo()
         if self.call.backward is not None:
             self.call.backward.discard()
-        halve_micro_batches(self._parallelism, rows, self._context.framework.step)
+        if rows <= 1:
+            raise DPXError(
+                f"Out of memory at step {self._context.framework.step} with micro-batches of 1 sample. Use a smaller "
+                "model or input, activation checkpointing, or shard_optimizer=True."
+            )
+        half = self._parallelism.layout.micro_batch_size = (rows + 1) // 2
+        if self._parallelism.group.rank == 0:
+            warn(f"Out of memory with {rows} samples at once. All ranks go on in micro-batches of {half}.")
+        gc.collect()
+        torch.cuda.empty_cache()
         self.loaded.micro_batches = self.loaded.recut()
         self._on_device = None
 
@@ -280,15 +294,6 @@ def _as_slices(loaded: GlobalBatch) -> GlobalBatch:
         return loaded
     assert loaded.recut is not None
     return replace(loaded, micro_batches=loaded.recut(), form="sliced")
-
-
-def _without_idle(rank: Rank, idle: Sequence[int], call: Callable[[], T]) -> T | None:
-    """Make a call on the ranks that have rows. What it exchanges stays among them, while the others wait."""
-    if rank.group.rank in idle:
-        wait_for_the_busy(rank.group)
-        return None
-    with among_the_busy(rank, idle):
-        return call()
 
 
 def _marks(batch: UserBatch) -> list[tuple[int, int]]:

@@ -48,8 +48,7 @@ class Backward:
 
     def run(self, rank: Rank, loss: Tensor | None, correction: Callable[[], Correction] | None) -> None:
         """Run one backward. With a ``correction``, it is the last, and its gradients leave as they arrive."""
-        overlaps = correction is not None and self.can_overlap
-        with self._gradients.overlapping(correction) if correction and overlaps else nullcontext():
+        with self._gradients.overlapping(correction) if correction and self.can_overlap else nullcontext():
             if loss is not None:
                 self._framework.backward(loss, rank.module, self.request)
 

@@ -46,11 +46,8 @@ class NonFiniteLosses:
 
     def catch_up(self, *, waits: bool) -> None:
         """Check the losses that have reached the host. One GPU never waits for its own, so its warning comes late."""
-        while self._unread:
-            copy, step, epoch = self._unread[0]
-            if not (waits or copy.has_arrived()):
-                return
-            self._unread.popleft()
+        while self._unread and (waits or self._unread[0][0].has_arrived()):
+            copy, step, epoch = self._unread.popleft()
             (loss,) = copy.wait()
             if not math.isfinite(loss):
                 self._report(loss, step, epoch, "rank 0")
@@ -60,7 +57,6 @@ class NonFiniteLosses:
         if self._policy == "error":
             raise NonFiniteLossError(f'{message} Check that batch and the learning rate, or pass on_nonfinite="skip".')
         self._count += 1
-        is_power_of_two = self._count & (self._count - 1) == 0
-        if self._speaks and (self._count <= _FIRST_WARNINGS or is_power_of_two):
+        if self._speaks and (self._count <= _FIRST_WARNINGS or self._count.bit_count() == 1):
             action = "All ranks skip it." if self._policy == "skip" else 'on_nonfinite="skip" would leave it out.'
             warn(f"{message} That makes {self._count} in this run. {action}")

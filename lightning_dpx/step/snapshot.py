@@ -17,13 +17,13 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
+from lightning_dpx.data.generators import GENERATORS, set_state, state_of
 from lightning_dpx.sync.lazy_layers import is_unbuilt
 
 _MOST_BYTES = 2**30  # Of arrays and of tensors that are not trained. They are copied to the host.
 _MOST_ITEMS = 1000  # A longer container is restored, but not looked into.
 _CONTAINERS = (dict, list, set, deque)
-_GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
-STATEFUL = (*_CONTAINERS, *_GENERATORS, Tensor, np.ndarray, nn.Module)
+STATEFUL = (*_CONTAINERS, *GENERATORS, Tensor, np.ndarray, nn.Module)
 _NOT_STATE = (type, FunctionType, ModuleType, Dataset, DataLoader, torch.optim.Optimizer)
 _FRAMEWORKS = {"lightning", "pytorch_lightning", "lightning_fabric", "lightning_dpx"}
 
@@ -56,7 +56,8 @@ class Snapshot:
         own = list(_reachable(roots, seen))
         values = [*own, *_reachable(of_optimizers, seen)]
         # It holds no copies, and so may be kept for longer than the snapshot.
-        self.has_changed = partial(_any_differs, [(each, _read(each)) for each in own if not _is_trained(each)])
+        marks = [(each, _read(each)) for each in own if not _is_trained(each)]
+        self.has_changed = lambda: any(_differ(_read(holder), items) for holder, items in marks)
 
         self._contents = [(each, _read(each)) for each in values if not isinstance(each, Tensor | np.ndarray)]
         arrays = [each for each in values if isinstance(each, Tensor | np.ndarray) and not _is_trained(each)]
@@ -99,7 +100,9 @@ def _within_limit(arrays: list[Any]) -> list[Any]:
 
 def _reachable(roots: Iterable[object], seen: dict[int, object]) -> Iterator[Any]:
     """The containers, variables, tensors and arrays that hold the state of ``roots``."""
-    todo = [each for root in roots for each in (root, getattr(root, "__dict__", None) if _is_object(root) else None)]
+    todo: list[Any] = []
+    for root in roots:
+        todo += [root] if isinstance(root, Variable | Tensor) else [root, getattr(root, "__dict__", None)]
     while todo:
         value = todo.pop()
         if id(value) in seen:
@@ -111,7 +114,7 @@ def _reachable(roots: Iterable[object], seen: dict[int, object]) -> Iterator[Any
                 yield value
         elif isinstance(value, Variable) or (type(value) is np.ndarray and value.flags.writeable):
             yield value
-        elif isinstance(value, _GENERATORS) and not isinstance(value, random.SystemRandom):
+        elif isinstance(value, GENERATORS) and not isinstance(value, random.SystemRandom):
             yield _state_of(value)
         elif isinstance(value, (*_CONTAINERS, tuple)):
             if not isinstance(value, tuple):
@@ -123,10 +126,6 @@ def _reachable(roots: Iterable[object], seen: dict[int, object]) -> Iterator[Any
             slots = [each.__name__ for each in members if type(each) is MemberDescriptorType]
             variables = [Variable.of_attribute(value, name) for name in slots if not name.startswith("__")]
             todo += [getattr(value, "__dict__", None), *variables, *(each.get() for each in variables)]
-
-
-def _is_object(root: object) -> bool:
-    return not isinstance(root, Variable | Tensor)
 
 
 def _has_state(value: Any) -> bool:
@@ -141,15 +140,7 @@ def _has_state(value: Any) -> bool:
 
 def _state_of(generator: Any) -> Variable:
     """A generator's state, as bytes that can be compared."""
-    if isinstance(generator, torch.Generator):
-        state = Variable(lambda: generator.get_state().numpy(), lambda saved: generator.set_state(torch.tensor(saved)))
-    elif isinstance(generator, np.random.Generator):
-        state = Variable.of_attribute(generator.bit_generator, "state")
-    elif isinstance(generator, np.random.RandomState):
-        state = Variable(partial(generator.get_state, legacy=False), generator.set_state)
-    else:
-        state = Variable(generator.getstate, generator.setstate)
-    return Variable(lambda: pickle.dumps(state.get()), lambda saved: state.set(pickle.loads(saved)))
+    return Variable(lambda: pickle.dumps(state_of(generator)), lambda saved: set_state(generator, pickle.loads(saved)))
 
 
 def _read(holder: Any) -> list[Any]:
@@ -180,7 +171,3 @@ def _differ(now: list[Any], before: list[Any]) -> bool:
         return new is old or (type(new) is type(old) and type(new) in (int, bytes) and new == old)
 
     return len(now) != len(before) or not all(map(is_same, now, before))
-
-
-def _any_differs(contents: list[tuple[Any, list[Any]]]) -> bool:
-    return any(_differ(_read(holder), items) for holder, items in contents)

@@ -39,7 +39,7 @@ from lightning_dpx.patching import Patches
 from lightning_dpx.plan import Plan
 from lightning_dpx.strategies.planning import Topology, make_plan
 from lightning_dpx.sync.lazy_layers import seed_lazy_layers
-from lightning_dpx.sync.metrics import Metrics, metric_holders
+from lightning_dpx.sync.metrics import Metrics
 from lightning_dpx.view.autograd import watching_autograd
 
 
@@ -168,7 +168,7 @@ class Assembly:
         steps.hooks.scan(trainer)
         seed_lazy_layers(module, self._seeds.call, parallelism.home.device, self._patches)
         parallelism.set_up(self._patches, training=self.trains, manual_optimization=is_manual)
-        self.metrics.install(metric_holders(module, all_callbacks(trainer)), parallelism.group, self._patches)
+        self.metrics.install(module, all_callbacks(trainer), parallelism.group, self._patches)
         steps.enter(self.selectors.active)
         patches.for_every_call(trainer, steps, self._patches)
         if not self.trains:

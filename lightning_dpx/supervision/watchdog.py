@@ -14,7 +14,7 @@ from collections.abc import Callable
 
 from torch.distributed import Store
 
-from lightning_dpx.comm.control import ControlGroup
+from lightning_dpx.comm.processes import ProcessGroup
 from lightning_dpx.supervision import children
 from lightning_dpx.supervision.stalls import StallWatch, Status, name_ranks
 
@@ -31,7 +31,7 @@ _WAITING_FILES = (os.path.join("torch", "distributed", ""), os.path.join("torch"
 class Watchdog:
     """The thread that watches one Trainer call on one rank, and passes the cause of a failure between the ranks."""
 
-    def __init__(self, store: Store, group: ControlGroup, stall_timeout: float, step: Callable[[], int | None]) -> None:
+    def __init__(self, store: Store, group: ProcessGroup, stall_timeout: float, step: Callable[[], int | None]) -> None:
         """``step`` gives None at start-up."""
         self._store = store
         self._group = group

@@ -35,28 +35,20 @@ def make_sync_batch_norm_plain(module: nn.Module, patches: Patches) -> None:
 def install_batch_norm(rank: Rank, patches: Patches, *, across_slices: bool) -> None:
     """Reroute the layers' calls of ``F.batch_norm``. Layers keep their classes and keys, subclasses their forward."""
     for name, layer in batch_norm_layers(rank.module).items():
-        patches.wrap(layer, "forward", partial(_forward, rank, f"{BATCH_NORM} '{name}'", across_slices, layer))
+        choose = partial(_batch_norm_for, rank, layer, f"{BATCH_NORM} '{name}'", across_slices)
+        patches.wrap(layer, "forward", partial(_forward, choose))
 
 
 @torch.compiler.disable
-def _forward(
-    owner: Rank,
-    tag: str,
-    across_slices: bool,
-    layer: _BatchNorm,
-    forward: Callable[..., object],
-    *args: object,
-    **kwargs: object,
-) -> Any:
-    rank = current_rank() or owner  # Activation checkpointing runs the forward again, in autograd's thread.
-    uses_batch = rank.forward.in_step and (layer.training or layer.running_mean is None)
-    replacement = _batch_norm_for(rank, tag, across_slices) if uses_batch else None
-    with nullcontext() if replacement is None else _Reroute(replacement):
+def _forward(choose: Callable[[], Any], forward: Callable[..., object], *args: object, **kwargs: object) -> Any:
+    with nullcontext() if (replacement := choose()) is None else _Reroute(replacement):
         return forward(*args, **kwargs)
 
 
-def _batch_norm_for(rank: Rank, tag: str, across_slices: bool) -> Callable[..., Tensor] | None:
-    if rank.has_global_view:  # It has a rule of its own.
+def _batch_norm_for(owner: Rank, layer: _BatchNorm, tag: str, across_slices: bool) -> Callable[..., Tensor] | None:
+    rank = current_rank() or owner  # Activation checkpointing runs the forward again, in autograd's thread.
+    uses_batch = rank.forward.in_step and (layer.training or layer.running_mean is None)
+    if not uses_batch or rank.has_global_view:  # The view has a rule of its own.
         return None
     if across_slices:
         return lambda x, *args: global_batch_norm(rank, tag, [x], *args)[0]
@@ -70,9 +62,7 @@ class _Reroute(TorchFunctionMode):
         super().__init__()
         self._batch_norm = batch_norm
 
-    def __torch_function__(
-        self, func: Callable[..., object], types: object, args: Any = (), kwargs: Any = None
-    ) -> object:
+    def __torch_function__(self, func: Callable[..., Any], types: object, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         # F.batch_norm hands on its first three arguments by position, and the rest by name.
         if func is F.batch_norm and kwargs["training"]:

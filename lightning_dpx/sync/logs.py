@@ -1,11 +1,9 @@
 """Reduce ``self.log`` values over slices, by name."""
 
 import math
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from lightning_dpx.comm.packed_sums import Entry, PackedSums
@@ -38,7 +36,6 @@ class Log(NamedTuple):
     batch_size: int | None
     double: bool
     state: dict[str, Any] | None = None  # Of a metric, over this micro-batch alone.
-    state_adds_up: bool = False
 
 
 class Reduced(NamedTuple):
@@ -61,7 +58,7 @@ class LogCall(NamedTuple):
 
 def as_logged(logs: Sequence[Log], rows: int) -> list[Reduced]:
     """The logs of an unsliced batch, which need no reduction and so stay on their device."""
-    return [Reduced(key, value, rows if size is None else size, double, []) for key, value, size, double, *_ in logs]
+    return [Reduced(key, value, rows if size is None else size, double, []) for key, value, size, double, _ in logs]
 
 
 def pack_logs(
@@ -74,7 +71,7 @@ def pack_logs(
     rank, earlier = place
     calls = []
     repeats: dict[LogKey, int] = {}
-    for order, (key, value, size, double, state, adds_up) in enumerate(logs, rank * _MOST_LOGS + earlier):
+    for order, (key, value, size, double, state) in enumerate(logs, rank * _MOST_LOGS + earlier):
         repeat = repeats[key] = repeats.get(key, 0) + 1
         call = LogCall(key, repeat, has_loss)
         calls.append(call)
@@ -85,16 +82,8 @@ def pack_logs(
         sums = size, size * number if size else 0, number, is_nan, value is None
         packed.add(call, sums, (number, -number, -order, double) if has_say else (_NONE, _NONE, -order, double))
         if state is not None:
-            _pack_state(packed, call, state, adds_up=adds_up)
+            packed.extras.append((call, state))
     return calls
-
-
-def _pack_state(packed: PackedSums, call: LogCall, state: dict[str, Any], *, adds_up: bool) -> None:
-    if not adds_up:
-        packed.extras.append(("state", call, state))
-        return
-    layout = tuple((name, tuple(tensor.shape), tensor.dtype) for name, tensor in state.items())
-    packed.add(("state", call, layout), [number for tensor in state.values() for number in tensor.flatten().tolist()])
 
 
 def reduce_logs(packed: PackedSums, known: Mapping[LogCall, float], *, replicated: bool) -> list[Reduced]:
@@ -106,13 +95,12 @@ def reduce_logs(packed: PackedSums, known: Mapping[LogCall, float], *, replicate
     if replicated:
         calls = [(call, Entry(1, [each / own.count for each in own.sums], own.maxima)) for call, own in calls]
     calls.sort(key=lambda pair: pair[1].maxima[2], reverse=True)
-    states = _states(packed) if any(call.key.metric for call, _ in calls) else {}
     reduced = []
     for call, entry in calls:
         if not call.has_loss and call._replace(has_loss=True) in packed.entries:
             continue
         size: Any = entry.sums[0]  # Users pass floats too.
-        parts = states.get(call, []) if states and entry.count > 1 else []
+        parts = [state for key, state in packed.extras if key == call] if call.key.metric and entry.count > 1 else []
         value = known[call] if known and call in known else _value(call.key.reduction, entry)
         reduced.append(Reduced(call.key, value, int(size) if size % 1 == 0 else size, bool(entry.maxima[3]), parts))
     return reduced
@@ -136,20 +124,3 @@ def _value(reduction: str, entry: Entry) -> float | None:
     if (constant := common_value(entry)) is not None:
         return constant
     return by_size / size if size else summed / entry.count
-
-
-def _states(packed: PackedSums) -> dict[LogCall, list[dict[str, Any]]]:
-    states = defaultdict(list)
-    for key, entry in packed.entries.items():
-        match key:
-            case ("state", LogCall() as call, tuple() as layout):
-                sizes = [math.prod(shape) for _, shape, _ in layout]
-                parts = torch.tensor(entry.sums, dtype=torch.float64, device="cpu").split(sizes)
-                states[call].append(
-                    {name: part.view(shape).to(dtype) for (name, shape, dtype), part in zip(layout, parts)}
-                )
-    for extra in packed.extras:
-        match extra:
-            case ("state", LogCall() as call, dict() as state):
-                states[call].append(state)
-    return states

@@ -19,7 +19,6 @@ from lightning_dpx.patching import Override, Patches, attributes_set
 
 State = dict[str, Any]
 _CPU = torch.device("cpu")
-_MOST_PACKED = 1024
 _REPLICATED_AT = "_dpx_whole_at"
 
 
@@ -29,10 +28,7 @@ def is_replicated(metric: Metric) -> bool:
 
 
 def _state(metric: Metric) -> State:
-    return {
-        name: copy.copy(value) if isinstance(value := getattr(metric, name), list) else value
-        for name in metric._defaults
-    }
+    return {name: list(value) if isinstance(value, list) else value for name, value in metric.metric_state.items()}
 
 
 def _cloned(state: State) -> State:
@@ -55,25 +51,12 @@ def set_last_forward_value(metric: Metric, value: Tensor | None) -> None:
     metric._forward_cache = value  # type: ignore[assignment]
 
 
-def adds_up(metric: Metric, state: State | None) -> bool:
-    """Whether a state is a few sums, which can travel as packed sums."""
-    return (
-        state is not None
-        and all(reduction is dim_zero_sum for reduction in metric._reductions.values())
-        and all(isinstance(value, Tensor) and not (value.is_complex() or value.is_sparse) for value in state.values())
-        and sum(value.numel() for value in state.values()) <= _MOST_PACKED
-    )
-
-
 def _holds_only_states(metric: Metric) -> bool:
     """Whether it has no other tensors, which would be on its device."""
-    own = (
-        value for name, value in vars(metric).items() if name not in (*metric._defaults, "_forward_cache", "_computed")
-    )
-    return not any(
-        isinstance(each, Tensor | nn.Module)
-        for each in (*own, *metric.buffers(), *metric.parameters(), *metric.children())
-    )
+    known = (*metric._defaults, "_forward_cache", "_computed")
+    attributes = [value for name, value in vars(metric).items() if name not in known]
+    held = (*attributes, *metric.buffers(), *metric.parameters(), *metric.children())
+    return not any(isinstance(each, Tensor | nn.Module) for each in held)
 
 
 def _blank_state(metric: Metric) -> State:
@@ -117,18 +100,20 @@ class Metrics:
         self.are_replicated: bool | None = None  # All ranks have the state of all rows. None until `regroup` has run.
         self._patches = Patches()
 
-    def _collect(self, holders: dict[str, nn.Module]) -> None:
-        for prefix, holder in holders.items():
-            for name, module in holder.named_modules(prefix=prefix):
-                if isinstance(module, Metric) and not any(module is known for known in self.by_name.values()):
-                    self.by_name[name] = module
-                elif isinstance(module, MetricCollection):
-                    self.collections.append(module)
-
-    def install(self, holders: dict[str, nn.Module], group: Group, patches: Patches) -> None:
+    def install(self, module: nn.Module, callbacks: Sequence[Any], group: Group, patches: Patches) -> None:
         self._patches = patches
-        self._collect(holders)
-        self._watch(self.by_name.values())
+        holders = {"": module}
+        for callback in callbacks:
+            for name, value in vars(callback).items():
+                if isinstance(value, Metric | MetricCollection):
+                    holders[f"{callback.state_key}.{name}"] = value
+        for prefix, holder in holders.items():
+            for name, each in holder.named_modules(prefix=prefix):
+                if isinstance(each, Metric) and not any(each is known for known in self.by_name.values()):
+                    self.by_name[name] = each
+                elif isinstance(each, MetricCollection):
+                    self.collections.append(each)
+        self.watch(holders.values())
         for name, metric in self.by_name.items():
             syncs_itself = type(metric)._sync_dist is not Metric._sync_dist or metric.dist_sync_fn
             if not (syncs_itself or metric.process_group) and group.size > 1 and metric._defaults:
@@ -136,12 +121,9 @@ class Metrics:
         if group.size > 1:
             patches.callback(self._mark)
 
-    def watch_copies(self, replicas: Sequence[nn.Module]) -> None:
-        """Watch the metrics of the module's copies in other threads."""
-        self._watch(metric for replica in replicas for metric in replica.modules() if isinstance(metric, Metric))
-
-    def _watch(self, metrics: Iterable[Metric]) -> None:
-        for metric in metrics:
+    def watch(self, holders: Iterable[nn.Module]) -> None:
+        """Note the batch states of the metrics in some modules, such as the module's copies in other threads."""
+        for metric in (each for holder in holders for each in holder.modules() if isinstance(each, Metric)):
             if not isinstance(vars(metric).get("sync"), Override):
                 self._patches.wrap(metric, "sync", partial(self._note_batch_state, metric))
 
@@ -152,7 +134,7 @@ class Metrics:
         if group.size == 1 or not self.by_name:
             return
         own = {}
-        for name, state in self.snapshot().states().items():
+        for name, state in Snapshot(self).states().items():
             was_replicated = is_replicated(self.by_name[name]) if were_replicated is None else were_replicated
             if was_replicated != alike and (group.rank == 0 or not was_replicated):
                 own[name] = state
@@ -198,9 +180,6 @@ class Metrics:
             finally:
                 _load(metric, running)
                 metric._computed = computed
-
-    def snapshot(self) -> "Snapshot":
-        return Snapshot(self)
 
     def resume(self, saved: dict[str, list[State]], group: Group, notes: Notes) -> None:
         """Deal the saved states of any number of ranks to this run's ranks."""
@@ -253,15 +232,4 @@ class Snapshot:
     def states(self) -> dict[str, State]:
         """The states that hold anything, on the CPU."""
         states = {name: to_device(state, _CPU) for name, (state, _) in self._states.items()}
-        return {
-            name: state for name, state in states.items() if not _is_blank(state, _blank_state(self._metrics[name]))
-        }
-
-
-def metric_holders(module: nn.Module, callbacks: Sequence[Any]) -> dict[str, nn.Module]:
-    holders = {"": module}
-    for callback in callbacks:
-        for name, value in vars(callback).items():
-            if isinstance(value, Metric | MetricCollection):
-                holders[f"{callback.state_key}.{name}"] = value
-    return holders
+        return {name: own for name, own in states.items() if not _is_blank(own, _blank_state(self._metrics[name]))}

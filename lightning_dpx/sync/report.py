@@ -85,10 +85,7 @@ class MicroBatchReport(NamedTuple):
     def on_host(self, scalars: Iterator[Any], states: Iterator[Any]) -> "MicroBatchReport":
         loss = next(scalars)
         terms = [(source, float(next(scalars))) for source, _ in self.terms]
-        logs = [
-            Log(key, next(scalars), size, double, None if state is None else next(states), adds_up)
-            for key, _, size, double, state, adds_up in self.logs
-        ]
+        logs = [log._replace(value=next(scalars), state=log.state and next(states)) for log in self.logs]
         return MicroBatchReport(self.rows, loss, terms, logs)
 
 
@@ -120,7 +117,7 @@ class Report:
             self._receive = lambda: Outcome(flags=flags(), logs=partial(as_logged, logs, rows), loss=loss)
             return
         scalars = [value for micro_batch in self._micro_batches for value in micro_batch.scalars()]
-        states = [log.state for each in self._micro_batches for log in each.logs if log.state is not None]
+        states = [log.state for each in self._micro_batches for log in each.logs if log.state]
         copy = HostCopy(scalars, states)
         group = self.rank.group
 

@@ -8,6 +8,7 @@ import torchmetrics as tm
 from torch import nn
 
 from lightning_dpx.errors import ConfigurationError, Notes
+from lightning_dpx.parallel.crossing import Crossing
 from lightning_dpx.parallel.replicas import Replica, parameter_copies
 from lightning_dpx.patching import Patches
 
@@ -30,7 +31,7 @@ class Model(nn.Module):
 
 def replicate(model):
     notes = Notes(speaks=False)
-    return Replica(model, CPU, CPU, notes, Patches(), lambda device: {}), notes
+    return Replica(model, Crossing(CPU, CPU), notes, Patches(), {}), notes
 
 
 def test_a_replica_has_its_own_parameters_and_keeps_ties_and_references():

@@ -13,7 +13,7 @@ from lightning_dpx.parallel.base import Parallelism
 from lightning_dpx.parallel.threads import ThreadParallelism
 from lightning_dpx.patching import Patches
 from lightning_dpx.slices.shares import Weigher
-from lightning_dpx.slices.step import SliceHistory, SliceStep
+from lightning_dpx.slices.step import SliceStep
 from lightning_dpx.step.base import Batch, BatchHooks, StepContext
 from lightning_dpx.step.engine import StepEngine
 from lightning_dpx.step.framework import BackwardRequest
@@ -80,7 +80,7 @@ def test_one_global_batch_in_and_one_result_out(view, devices, micro_batch_size)
         if view == "global":
             step = GlobalStep(context, batch, Selector("training", view, SoloGroup(), notes), GlobalCache())
         else:
-            step = SliceStep(context, batch, "of the test", SliceHistory(Weigher(notes)))
+            step = SliceStep(context, batch, "of the test", Weigher(notes), set())
         result = StepEngine(context).run(step, (step.for_hooks,), BackwardRequest(accumulation=2))
 
     assert (result.loss, model.w.grad.item()) == pytest.approx((3, 1.5), abs=1e-12)

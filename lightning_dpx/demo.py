@@ -120,10 +120,8 @@ def __getattr__(name: str) -> Any:
 
 
 def model(namespace: str = "lightning.pytorch", **settings: Any) -> _Net:
-    net: type[_Net] = __getattr__("_StandaloneNet") if namespace == "pytorch_lightning" else DigitsNet
-    return net(**settings)
+    return __getattr__("_StandaloneNet")(**settings) if namespace == "pytorch_lightning" else DigitsNet(**settings)
 
 
 def data(namespace: str = "lightning.pytorch", **settings: Any) -> _Digits:
-    digits: type[_Digits] = __getattr__("_StandaloneDigits") if namespace == "pytorch_lightning" else Digits
-    return digits(**settings)
+    return __getattr__("_StandaloneDigits")(**settings) if namespace == "pytorch_lightning" else Digits(**settings)

@@ -13,7 +13,7 @@ from lightning_dpx.adapter.results import RunningValue
 from lightning_dpx.adapter.resume import Resume
 from lightning_dpx.call_seeds import Seeds
 from lightning_dpx.checkpoint.entry import Entry, Tensors
-from lightning_dpx.checkpoint.pruning import pruned_names, pruning_state
+from lightning_dpx.checkpoint.model_changes import pruned_names, pruning_state
 from lightning_dpx.comm.group import SAVING, Group
 from lightning_dpx.parallel.base import Parallelism
 

@@ -12,8 +12,7 @@ from lightning_dpx.adapter.namespace import all_callbacks, callbacks_of
 from lightning_dpx.adapter.optimizers import Optimizers
 from lightning_dpx.adapter.results import Logs, RunningValue
 from lightning_dpx.checkpoint.entry import Phase, Position
-from lightning_dpx.checkpoint.pruning import pruned_names
-from lightning_dpx.checkpoint.switches import changed_switches, read_switches
+from lightning_dpx.checkpoint.model_changes import changed_switches, pruned_names, read_switches
 from lightning_dpx.data.bookmark import Bookmark
 from lightning_dpx.data.sliced_loader import Cursor, GlobalBatch
 from lightning_dpx.sync.metrics import Metrics, Snapshot

@@ -18,8 +18,7 @@ from lightning_dpx.adapter.lightning_types import Trainer, _DataFetcher, _Statef
 from lightning_dpx.adapter.namespace import all_callbacks, callbacks_of
 from lightning_dpx.adapter.progress import Progress
 from lightning_dpx.checkpoint.entry import KEY, TENSORS_KEY, Checkpoint, Entry, Tensors, read_entry
-from lightning_dpx.checkpoint.pruning import prune_again
-from lightning_dpx.checkpoint.switches import set_switches
+from lightning_dpx.checkpoint.model_changes import prune_again, set_switches
 from lightning_dpx.data.bookmark import Bookmark
 from lightning_dpx.data.saved_place import SavedPlace
 from lightning_dpx.data.sliced_loader import Cursor

@@ -3,11 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from typing_extensions import override
 
 from lightning_dpx.adapter.lightning_types import AsyncCheckpointIO, CheckpointIO, TorchCheckpointIO
 from lightning_dpx.checkpoint.entry import Checkpoint
-from lightning_dpx.checkpoint.files import PathLike, save_atomically
+from lightning_dpx.checkpoint.files import PathLike, writing
 
 
 class AtomicWrites(TorchCheckpointIO):
@@ -17,7 +18,8 @@ class AtomicWrites(TorchCheckpointIO):
     def save_checkpoint(self, checkpoint: Checkpoint, path: PathLike, storage_options: object = None) -> None:
         if storage_options is not None:
             raise TypeError("storage_options needs a CheckpointIO plugin of your own, which knows what they mean.")
-        save_atomically(checkpoint, path)
+        with writing(path) as file:  # Through a file object, a full disk raises the OSError that says so.
+            torch.save(checkpoint, file)
 
 
 def _asynchronous(io: Any) -> AsyncCheckpointIO | None:

@@ -1,20 +1,28 @@
-"""Read and write checkpoint files, local or remote."""
+"""Read and write checkpoint files, local or remote. A kill or a full disk leaves the old or the new one, complete."""
 
 import os
+import re
+import secrets
+import shutil
+import socket
+import time
 import zipfile
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 from typing import IO
 
 import fsspec
-import torch
+import psutil
 from fsspec.implementations.local import LocalFileSystem
 
-from lightning_dpx.checkpoint.atomic import replacing
 from lightning_dpx.errors import CheckpointError
+from lightning_dpx.seeding import derive_seed
 
 PathLike = str | os.PathLike[str]
+_TEMPORARY = re.compile(r"\.dpx-(?P<host>\w{8})-(?P<pid>\d+)-\w{8}\.tmp")
+_STALE_SECONDS = 3600  # Whether another host's writer is alive cannot be seen from here, so go by age.
 
 
 def locate(path: PathLike) -> tuple[fsspec.AbstractFileSystem, str]:
@@ -37,22 +45,48 @@ def is_file(path: PathLike) -> bool:
     return bool(filesystem.isfile(stripped))
 
 
+def _host() -> str:
+    return f"{derive_seed(socket.gethostname()):08x}"
+
+
+def _clear_stale_files(folder: Path) -> None:
+    """Remove the temporary files of writers that were killed."""
+    for path in folder.glob(".dpx-*.tmp"):
+        if match := _TEMPORARY.fullmatch(path.name):
+            with suppress(OSError):
+                dead = match["host"] == _host() and not psutil.pid_exists(int(match["pid"]))
+                if dead or time.time() - path.stat().st_mtime > _STALE_SECONDS:
+                    path.unlink()
+
+
 @contextmanager
 def writing(path: PathLike) -> Iterator[IO[bytes]]:
-    """A file, local or remote, that takes the place of ``path`` only once it is complete."""
+    """A file, local or remote, that takes the place of ``path`` only once it is complete and safely on disk."""
     filesystem, stripped = locate(path)
-    if isinstance(filesystem, LocalFileSystem):
-        with replacing(stripped) as temporary, temporary.open("wb") as file:
+    if not isinstance(filesystem, LocalFileSystem):
+        filesystem.makedirs(filesystem._parent(stripped), exist_ok=True)
+        with filesystem.transaction, filesystem.open(stripped, "wb") as file:
             yield file
         return
-    filesystem.makedirs(filesystem._parent(stripped), exist_ok=True)
-    with filesystem.transaction, filesystem.open(stripped, "wb") as file:
-        yield file
-
-
-def save_atomically(value: object, path: PathLike) -> None:
-    with writing(path) as file:  # Through a file object, a full disk raises the OSError that says so.
-        torch.save(value, file)
+    target = Path(stripped)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    _clear_stale_files(target.parent)
+    temporary = target.with_name(f".dpx-{_host()}-{os.getpid()}-{secrets.token_hex(4)}.tmp")
+    try:
+        with temporary.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        if target.is_file():
+            shutil.copymode(target, temporary)
+        os.replace(temporary, target)
+    finally:
+        with suppress(OSError):
+            temporary.unlink()
+    with suppress(OSError), ExitStack() as stack:  # Some file systems cannot flush a folder.
+        folder = os.open(target.parent, os.O_RDONLY)
+        stack.callback(os.close, folder)
+        os.fsync(folder)
 
 
 def find_damage(file: IO[bytes]) -> str | None:

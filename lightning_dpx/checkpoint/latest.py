@@ -1,38 +1,44 @@
 """Find the checkpoint that a restarted job goes on from."""
 
+import json
 import os
 import pickle
+import time
 import zipfile
-from functools import partial
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
+from filelock import FileLock, Timeout
 from fsspec.implementations.local import LocalFileSystem
 
 from lightning_dpx.checkpoint.entry import KEY, Checkpoint
-from lightning_dpx.checkpoint.files import PathLike, find_damage, locate
-from lightning_dpx.checkpoint.one_reader import Choice, choose_once
+from lightning_dpx.checkpoint.files import PathLike, find_damage, locate, writing
 from lightning_dpx.errors import CheckpointError, warn
+from lightning_dpx.seeding import derive_seed
 
 EARLIER_RUNS = "dpx-earlier"  # The subfolder into which `dpx train` moves a run that a new one replaces.
+_VALID_SECONDS = 600  # Of a choice that one rank leaves for all. A file can go bad with the same size and time.
+
+_Choice = tuple[str | None, list[str]]  # The chosen checkpoint, and the warnings about those that were passed over.
 
 
-class _Skipped:
-    """Takes the place of every class in a pickle, so that reading one runs none of its code."""
+class Skipped:
+    """A stand-in for the classes in a pickle, so that reading one runs none of its code."""
 
     def __init__(self, *args: object, **kwargs: object) -> None:
         pass
 
     __setstate__ = __setitem__ = append = extend = add = __init__
 
-    def __call__(self, *args: object, **kwargs: object) -> "_Skipped":
+    def __call__(self, *args: object, **kwargs: object) -> "Skipped":
         return self
 
 
 class _HeaderReader(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
-        return _Skipped
+        return Skipped
 
     def persistent_load(self, identity: object) -> None:
         return None
@@ -89,21 +95,45 @@ def list_checkpoints(folder: PathLike) -> list[str]:
 def furthest_of(paths: list[str], folder: PathLike) -> str | None:
     """The furthest of these checkpoints that training can resume from. Ranks share the answer through ``folder``."""
     filesystem, root = locate(folder)
-    choose = partial(_choose, paths)
-    is_shared = paths and isinstance(filesystem, LocalFileSystem) and _is_one_of_several_ranks()
-    choice = choose_once(Path(root), paths, choose) if is_shared else choose()
-    for message in choice.warnings:
-        warn(message)
-    return choice.path
-
-
-def _is_one_of_several_ranks() -> bool:
+    has_other_ranks = any(os.environ.get(name, "1") != "1" for name in ("WORLD_SIZE", "SLURM_NTASKS"))
     if dist.is_available() and dist.is_initialized():
-        return dist.get_world_size() > 1
-    return any(os.environ.get(name, "1") != "1" for name in ("WORLD_SIZE", "SLURM_NTASKS"))
+        has_other_ranks = dist.get_world_size() > 1
+    is_shared = paths and isinstance(filesystem, LocalFileSystem) and has_other_ranks
+    path, warnings = _choose_once(Path(root), paths) if is_shared else _choose(paths)
+    for message in warnings:
+        warn(message)
+    return path
 
 
-def _choose(paths: list[str]) -> Choice:
+def _choose_once(folder: Path, paths: list[str]) -> _Choice:
+    """Let one rank choose for all, although they are not connected yet. Where locks or writes fail, each chooses.
+
+    Whoever comes first takes a lock in the folder, and leaves its answer there. No rank waits for one that never calls.
+    """
+    answer = folder / ".dpx-latest.json"
+    choice = None
+    with suppress(OSError, NotImplementedError):
+        stats = {path: os.stat(path) for path in sorted(paths)}
+        listing = derive_seed(repr([(path, stat.st_size, stat.st_mtime_ns) for path, stat in stats.items()]))
+        lock = FileLock(answer.with_suffix(".lock"))
+        while choice is None and (choice := _read_choice(answer, listing)) is None:
+            with suppress(Timeout), lock.acquire(timeout=0.5, poll_interval=0.25):
+                if (choice := _read_choice(answer, listing)) is None:
+                    choice = _choose(paths)
+                    with writing(answer) as file:
+                        file.write(json.dumps([listing, time.time(), *choice]).encode())
+    return choice or _choose(paths)
+
+
+def _read_choice(answer: Path, listing: int) -> _Choice | None:
+    try:
+        its_listing, written, path, warnings = json.loads(answer.read_text())
+    except (FileNotFoundError, ValueError):
+        return None
+    return (path, warnings) if its_listing == listing and abs(time.time() - written) < _VALID_SECONDS else None
+
+
+def _choose(paths: list[str]) -> _Choice:
     warnings = []
 
     def read(path: str, *, verify: bool) -> Checkpoint | None:
@@ -126,13 +156,12 @@ def _choose(paths: list[str]) -> Choice:
             for (is_complete, *other_progress), _, other in candidates:
                 if not is_complete and tuple(other_progress) > progress[1:]:
                     warnings.append(f"Passing over the checkpoint {other}: a failure left its step half done.")
-            return Choice(path, warnings)
-    return Choice(None, warnings)
+            return path, warnings
+    return None, warnings
 
 
 def _modified(path: str) -> float:
     filesystem, stripped = locate(path)
-    try:
+    with suppress(NotImplementedError):
         return filesystem.modified(stripped).timestamp()
-    except NotImplementedError:
-        return 0.0
+    return 0.0

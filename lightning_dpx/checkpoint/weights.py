@@ -3,8 +3,7 @@
 import os
 import tempfile
 import zipfile
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -12,8 +11,8 @@ import torch.distributed as dist
 from fsspec.implementations.local import LocalFileSystem
 from torch import Tensor, nn
 
-from lightning_dpx.checkpoint.files import PathLike, find_damage, is_file, locate, root_cause, save_atomically, writing
-from lightning_dpx.checkpoint.latest import try_header
+from lightning_dpx.checkpoint.files import PathLike, find_damage, is_file, locate, root_cause, writing
+from lightning_dpx.checkpoint.latest import Skipped, try_header
 from lightning_dpx.errors import CheckpointError
 from lightning_dpx.machine import external_launch
 
@@ -35,7 +34,13 @@ def _is_safetensors(path: PathLike) -> bool:
     return os.fspath(path).endswith(".safetensors")
 
 
-def _load(path: str) -> Any:
+def _load(source: PathLike) -> Any:
+    filesystem, path = locate(source)
+    if not isinstance(filesystem, LocalFileSystem):
+        with tempfile.TemporaryDirectory(prefix="dpx-") as folder:
+            copy = os.path.join(folder, "weights.safetensors" if _is_safetensors(source) else "weights.pt")
+            filesystem.get_file(path, copy)
+            return _load(copy)
     if _is_safetensors(path):
         return _safetensors().load_file(path)
     with open(path, "rb") as file:
@@ -43,28 +48,15 @@ def _load(path: str) -> Any:
             raise ValueError(damage)
     # Hyperparameters can be any objects. They are stubbed out, so that a file never runs code.
     unknown = torch.serialization.get_unsafe_globals_in_checkpoint(path) if zipfile.is_zipfile(path) else []
-    with torch.serialization.safe_globals([(type("Unread", (_Unread,), {}), name) for name in unknown]):
+    with torch.serialization.safe_globals([(type("Unread", (Skipped,), {}), name) for name in unknown]):
         return torch.load(path, map_location="cpu", weights_only=True)
-
-
-@contextmanager
-def _local_copy(path: PathLike) -> Iterator[str]:
-    filesystem, stripped = locate(path)
-    if isinstance(filesystem, LocalFileSystem):
-        yield stripped
-        return
-    with tempfile.TemporaryDirectory(prefix="dpx-") as folder:
-        copy = os.path.join(folder, "weights.safetensors" if _is_safetensors(path) else "weights.pt")
-        filesystem.get_file(stripped, copy)
-        yield copy
 
 
 def _read_state(path: PathLike) -> Mapping[str, Any]:
     try:
         if not is_file(path):
             raise CheckpointError(f"There is no file at {path}.")
-        with _local_copy(path) as local:
-            loaded = _load(local)
+        loaded = _load(path)
     except CheckpointError:
         raise
     except Exception as error:  # A file of another kind can fail in any way.
@@ -75,19 +67,9 @@ def _read_state(path: PathLike) -> Mapping[str, Any]:
         raise CheckpointError(f"{path} holds a {type(loaded).__name__}. Pass a state_dict or a Lightning checkpoint.")
     if state and not any(isinstance(value, Tensor) for value in state.values()):
         raise CheckpointError(f"{path} has no tensors in {list(state)[:3]}. Pass a state_dict or a checkpoint.")
-    if unread := [key for key, value in state.items() if isinstance(value, _Unread)]:
+    if unread := [key for key, value in state.items() if isinstance(value, Skipped)]:
         raise CheckpointError(f"{path} has objects in {unread[:3]} that only its code can rebuild. Use torch.load.")
     return state
-
-
-class _Unread(dict):
-    """Takes the place of an object whose class would have to run to load it."""
-
-    def __init__(self, *args: object, **kwargs: object) -> None:
-        pass
-
-    def __setstate__(self, state: object) -> None:
-        pass
 
 
 def _plain_key(model: nn.Module, key: str) -> str:
@@ -128,11 +110,11 @@ def export_weights(source: Any, path: PathLike) -> None:
     state = {key: value.detach().cpu() if isinstance(value, Tensor) else value for key, value in state.items()}
     library = _safetensors() if _is_safetensors(path) else None
     try:
-        if library is None:
-            save_atomically(state, path)
-            return
-        with writing(path) as file:  # The format has no shared memory, so tied weights are copied.
-            file.write(library.save({key: value.contiguous().clone() for key, value in state.items()}))
+        with writing(path) as file:
+            if library is None:
+                torch.save(state, file)
+            else:  # The format has no shared memory, so tied weights are copied.
+                file.write(library.save({key: value.contiguous().clone() for key, value in state.items()}))
     except (OSError, RuntimeError, ImportError, ValueError) as error:  # fsspec may lack the URL's protocol.
         raise CheckpointError(f"Could not write the weights to {path} ({root_cause(error)}).") from error
 

@@ -40,37 +40,19 @@ class KeepSweepRecord(Callback):
             path.write_bytes(content)
 
 
-def _readable(override: str) -> str:
-    """Quote a value that Hydra's grammar takes only in quotes, such as a path with Chinese characters."""
+def _checked(override: str) -> str:
+    """An override as Hydra can take it. Its grammar needs quotes around some values, such as a path in Chinese."""
     key, equals, value = override.partition("=")
     try:
-        OverridesParser.create().parse_overrides([override])
+        (parsed,) = OverridesParser.create().parse_overrides([override])
     except HydraException:
         if not equals:
             raise ConfigurationError(f"{override!r} is not an override. Write it as KEY=VALUE.") from None
         return f"{key}={quoted(value)}"
+    # Hydra's basic sweeper lists all jobs before it starts one.
+    if parsed.is_range_sweep() and list(islice(parsed.sweep_iterator(), MAX_JOBS, MAX_JOBS + 1)):
+        raise ConfigurationError(f"{override} is past the limit of {MAX_JOBS:,} jobs. Shorten it.")
     return override
-
-
-def _check_ranges(overrides: list[str]) -> None:
-    """Refuse a huge range, since Hydra's basic sweeper lists all jobs before it starts one."""
-    for parsed in OverridesParser.create().parse_overrides(overrides):
-        if parsed.is_range_sweep() and list(islice(parsed.sweep_iterator(), MAX_JOBS, MAX_JOBS + 1)):
-            raise ConfigurationError(f"{parsed.input_line} is past the limit of {MAX_JOBS:,} jobs. Shorten it.")
-
-
-def _set_search_path(folder: Path | None) -> None:
-    class UsersFolderFirst(SearchPathPlugin):
-        @override
-        def manipulate_search_path(self, search_path: ConfigSearchPath) -> None:
-            if folder is not None:
-                search_path.append("command-line", f"{UserFolder.scheme()}://{folder.absolute()}")
-            search_path.append("main", "pkg://lightning_dpx.conf")
-
-    if folder is not None and not folder.is_dir():
-        raise ConfigurationError(f"--config-dir {folder} is not a folder.")
-    Plugins.instance().register(UserFolder)
-    Plugins.instance().register(UsersFolderFirst)
 
 
 def run_with_hydra(
@@ -78,6 +60,13 @@ def run_with_hydra(
 ) -> None:
     """Compose the config of each job that the command line asks for, and call ``task`` with it."""
     typed = sys.argv
+
+    class UsersFolderFirst(SearchPathPlugin):
+        @override
+        def manipulate_search_path(self, search_path: ConfigSearchPath) -> None:
+            if folder is not None:
+                search_path.append("command-line", f"{UserFolder.scheme()}://{folder.absolute()}")
+            search_path.append("main", "pkg://lightning_dpx.conf")
 
     def job(config: DictConfig) -> None:
         sys.argv = typed  # Ranks are started with the command line as it was typed.
@@ -88,12 +77,13 @@ def run_with_hydra(
     # As `python -m` would, and so that a _target_ can name a module beside its YAML file.
     sys.path += [os.getcwd(), *([str(folder.absolute())] if folder else [])]
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises, and the command words the error and picks the status.
-    _set_search_path(folder)
+    if folder is not None and not folder.is_dir():
+        raise ConfigurationError(f"--config-dir {folder} is not a folder.")
+    Plugins.instance().register(UserFolder)
+    Plugins.instance().register(UsersFolderFirst)
     keeper = [f"+hydra.callbacks.dpx._target_={__name__}.KeepSweepRecord"] * ("--multirun" in flags)
     try:
-        overrides = [*_OUTPUT, *keeper, *map(_readable, overrides)]
-        _check_ranges(overrides)
-        sys.argv = [typed[0], *flags, *overrides]
+        sys.argv = [typed[0], *flags, *_OUTPUT, *keeper, *map(_checked, overrides)]
         hydra.main(None, "config", version_base="1.3")(job)()
     except RecursionError:
         if started:

@@ -29,30 +29,26 @@ class UserFolder(FileConfigSource):
     @override
     def load_config(self, config_path: str) -> ConfigResult:
         path = Path(self.path, f"{config_path.removesuffix('.yaml')}.yaml")
-        stream = io.StringIO(_read_text(path))
+        if (size := path.stat().st_size) > MAX_BYTES:
+            raise ConfigurationError(
+                f"{path} has {size:,} bytes, and the limit is {MAX_BYTES:,}. Keep data in a file that your code reads."
+            )
+        raw = path.read_bytes()
+        text = raw.decode(json.detect_encoding(raw), errors="replace")  # YAML tells encodings apart as JSON does.
+        for number, line in enumerate(text.splitlines(), 1):
+            if "\N{REPLACEMENT CHARACTER}" in line.partition("#")[0]:  # In a comment it does no harm.
+                raise ConfigurationError(f"Line {number} of {path} is not UTF-8. Save the file as UTF-8.")
+        stream = io.StringIO(text)
         stream.name = str(path)  # For PyYAML's messages.
-        _check_yaml(stream, str(path))
+        _check_yaml(stream)
         stream.seek(0)
-        package = re.match(r"\s*#\s*@package\s+(\S+)", stream.getvalue())
+        package = re.match(r"\s*#\s*@package\s+(\S+)", text)
         return ConfigResult(
             self.provider, self.full_path(), OmegaConf.load(stream), {"package": package and package[1]}
         )
 
 
-def _read_text(path: Path) -> str:
-    if (size := path.stat().st_size) > MAX_BYTES:
-        raise ConfigurationError(
-            f"{path} has {size:,} bytes, and the limit is {MAX_BYTES:,}. Keep data in a file that your code reads."
-        )
-    raw = path.read_bytes()
-    text = raw.decode(json.detect_encoding(raw), errors="replace")  # YAML tells its encodings apart as JSON does.
-    for number, line in enumerate(text.splitlines(), 1):
-        if "\N{REPLACEMENT CHARACTER}" in line.partition("#")[0]:  # In a comment it does no harm.
-            raise ConfigurationError(f"Line {number} of {path} is not UTF-8. Save the file as UTF-8.")
-    return text
-
-
-def _check_yaml(stream: io.StringIO, name: str) -> None:
+def _check_yaml(stream: io.StringIO) -> None:
     """Refuse a file that is no mapping, or whose aliases or nesting would expand past the limits.
 
     It follows the parser's events, and so stops at the limit without having built anything.
@@ -61,7 +57,7 @@ def _check_yaml(stream: io.StringIO, name: str) -> None:
     open_nodes: list[tuple[str | None, int]] = []  # The anchor of each, and the values before it.
     sizes: dict[str | None, int] = {}
     for event in yaml.parse(stream, yaml.SafeLoader):
-        where = f"Line {event.start_mark.line + 1} of {name}"
+        where = f"Line {event.start_mark.line + 1} of {stream.name}"
         if isinstance(event, yaml.ScalarEvent) and event.value and not open_nodes:
             raise ConfigurationError(f"{where} is plain text. Write `key: value` lines, with a space after the colon.")
         if isinstance(event, yaml.CollectionStartEvent):

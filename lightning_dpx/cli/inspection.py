@@ -33,7 +33,7 @@ _BAR = 30
 def _checked_job(config: DictConfig) -> Job:
     """Build the job, and refuse the settings that ``dpx train`` would."""
     prepare(config)
-    job = Job.of(config)
+    job = Job(config)
     job.trainer(**{**job.settings, **BARE_TRAINER, "callbacks": None, "logger": False})
     return job
 
@@ -87,12 +87,6 @@ def plan(config: DictConfig, *, as_json: bool) -> None:
         print(textwrap.fill(str(value), 100, initial_indent=f"{name:<21}", subsequent_indent=" " * 21))
 
 
-def _as_override(name: str, value: object) -> str:
-    if name == "strategy":
-        return f"strategy={str(value).removeprefix('dpx_')}"
-    return f"strategy.{name}={value if isinstance(value, str) else json.dumps(value)}"
-
-
 def verify(config: DictConfig, *, steps: int, devices: int | None, plot: Path | None, plot_steps: int) -> None:
     if plot is not None:
         check_plot_request(plot, plot_steps)
@@ -101,13 +95,16 @@ def verify(config: DictConfig, *, steps: int, devices: int | None, plot: Path | 
     job = _checked_job(config)
     if devices is None:
         devices = min(max(2, count_devices(config.hardware) * config.hardware.num_nodes), _USUAL_VERIFIED_DEVICES)
-    options = {name: getattr(job.strategy.options, name) for name in job.strategy.options.names()}
+    options = {**vars(job.strategy.options), "strategy": config.strategy.name, "trainer": job.settings}
     options["seed"] = config.seed if options["seed"] is None else options["seed"]
-    options |= {"strategy": config.strategy.name, "trainer": job.settings}
     result = verify_model(job.model, job.data, devices=devices, steps=steps, **options)
     print(result, flush=True)
-    if result.fix_options:
-        print("As overrides:", *(_as_override(name, value) for name, value in result.fix_options.items()), flush=True)
+    overrides = []
+    for name, value in (result.fix_options or {}).items():
+        text = value if isinstance(value, str) else json.dumps(value)
+        overrides.append(f"strategy={text.removeprefix('dpx_')}" if name == "strategy" else f"strategy.{name}={text}")
+    if overrides:
+        print("As overrides:", *overrides, flush=True)
     if plot is not None:
         result.plot(plot, steps=plot_steps)
         print(f"Saved the picture to {plot}")
@@ -122,13 +119,12 @@ def _show_trial(progress: Progress, trial: Trial) -> None:
 def tune(config: DictConfig, *, time_limit: float) -> None:
     if not time_limit > 0:
         raise ConfigurationError(f"--time-limit {time_limit:g} is not valid. Pass a number of seconds above 0.")
-    progress = Progress("tune")
+    on_trial = partial(_show_trial, Progress("tune"))
     made, loader = _dry_run(config)
     processes = made.processes // made.nodes
     own_size = getattr(loader, "batch_size", None)
     times = max(1, round(made.global_batch / own_size)) if made.global_batch and own_size else 1
     say(f"tune: timing worker counts, for up to {time_limit:g} s", sys.stderr)
-    on_trial = partial(_show_trial, progress)
     found = workers.search(
         loader, processes, made.processes, times=times, on_trial=on_trial, time_limit=time_limit, use_cache=False
     )

@@ -1,7 +1,6 @@
 """Build the objects that a checked config describes."""
 
 import importlib
-from dataclasses import dataclass
 from typing import Any
 
 from hydra.utils import get_class, instantiate
@@ -21,35 +20,25 @@ def _as_list(key: str, value: object, kind: type) -> list[object]:
     return [item for item in items if item is not None]
 
 
-@dataclass(frozen=True)
 class Job:
-    """The strategy, model and data of a config, and the arguments for its Trainer."""
+    """The strategy, model and data of a config that has been through ``prepare``, and the arguments for its Trainer."""
 
-    config: DictConfig
-    lightning: Any  # The namespace's module.
-    strategy: Any
-    model: Any
-    data: Any
-    settings: dict[str, Any]  # The Trainer's, without those that the hardware and strategy groups decide.
-
-    @classmethod
-    def of(cls, config: DictConfig) -> "Job":
-        """Build the objects of a config that has been through ``settings.prepare``."""
-        strategy = instantiate(config.strategy)
-        lightning = importlib.import_module(config.strategy.namespace)
+    def __init__(self, config: DictConfig) -> None:
+        self.config = config
+        self.strategy = instantiate(config.strategy)
+        self.lightning = importlib.import_module(config.strategy.namespace)
         if config.seed is not None:
-            lightning.seed_everything(config.seed, verbose=False)
-        model = instantiate(config.model, _convert_="all")
-        if (own := namespace_of(model)) != config.strategy.namespace:
-            raise ConfigurationError(f"{type(model).__name__} is written in {own}. Pass strategy.namespace={own}.")
-        data = instantiate(config.data, _convert_="all") if config.data else None
+            self.lightning.seed_everything(config.seed, verbose=False)
+        self.model = instantiate(config.model, _convert_="all")
+        if (own := namespace_of(self.model)) != config.strategy.namespace:
+            raise ConfigurationError(f"{type(self.model).__name__} is written in {own}. Pass strategy.namespace={own}.")
+        self.data = instantiate(config.data, _convert_="all") if config.data else None
         elsewhere = ("_target_", *from_other_groups(config))
         given = {name: value for name, value in config.trainer.items() if name not in elsewhere}
-        settings = instantiate(given, _convert_="all")
-        for name, kind in (("callbacks", lightning.Callback), ("logger", lightning.loggers.Logger)):
-            if not isinstance(settings.get(name), bool | None):
-                settings[name] = _as_list(f"trainer.{name}", settings[name], kind)
-        return cls(config, lightning, strategy, model, data, settings)
+        self.settings = instantiate(given, _convert_="all")  # Without those that hardware and strategy decide.
+        for name, kind in (("callbacks", self.lightning.Callback), ("logger", self.lightning.loggers.Logger)):
+            if not isinstance(self.settings.get(name), bool | None):
+                self.settings[name] = _as_list(f"trainer.{name}", self.settings[name], kind)
 
     def trainer(self, **settings: object) -> Any:
         """The config's Trainer class, built with these arguments."""

@@ -28,7 +28,6 @@ from lightning_dpx.errors import CheckpointError, ConfigurationError, DPXError, 
 from lightning_dpx.import_hooks import when_imported
 from lightning_dpx.options import nearest
 
-FAILED = 1
 _STATUSES = "exit status: 0 done, 1 the run failed or the runs differ, 2 bad input, 143 saved and stopped by SIGTERM"
 _GROUPS = """common overrides:
   hardware=auto|cpu|gpu|gpu_x4|gpu_x8|slurm|torchrun   hardware.devices=N   hardware.num_nodes=N
@@ -95,8 +94,7 @@ def export(checkpoint: str, out: str) -> None:
 
 def _run(options: dict[str, Any]) -> None:
     """Run a command. The options that are not for Hydra are the arguments of its function."""
-    task = options.pop("task")
-    if task is export:
+    if (task := options.pop("task")) is export:
         export(**options)
         return
     flags = [f"--{name}" for name in ("multirun", "resolve") if options.pop(name, False)]
@@ -160,4 +158,4 @@ def main() -> None:
         if not isinstance(error, DPXError):
             raise
         print(error if isinstance(error, RankFailedError) else f"dpx: {error}", file=sys.stderr)
-        sys.exit(FAILED)
+        sys.exit(1)

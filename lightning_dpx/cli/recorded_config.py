@@ -25,10 +25,6 @@ def leaves(tree: object, path: KeyPath = ()) -> Iterator[tuple[KeyPath, object]]
         yield path, tree
 
 
-def _by_key(tree: object) -> dict[str, object]:
-    return {".".join(map(str, path)): value for path, value in leaves(tree)}
-
-
 def _parent(tree: Any, path: KeyPath) -> Any:
     for key in path[:-1]:
         tree = tree[key]
@@ -72,7 +68,8 @@ class RecordedConfig:
 
         Text from the environment, the clock or the output folder may differ at each start, and does not count.
         """
-        old, new = (_by_key(OmegaConf.to_container(OmegaConf.create(text))) for text in (earlier_yaml, self.yaml))
+        trees = (OmegaConf.to_container(OmegaConf.create(text)) for text in (earlier_yaml, self.yaml))
+        old, new = ({".".join(map(str, path)): value for path, value in leaves(tree)} for tree in trees)
         keys = (key for key in old | new if not f"{key}.".startswith(self._varying))
         return {key: (old.get(key), new.get(key)) for key in keys if old.get(key) != new.get(key)}
 

@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import shutil
 import uuid
 from dataclasses import asdict, dataclass, field
 from itertools import count
@@ -11,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from lightning_dpx.checkpoint.entry import Checkpoint
-from lightning_dpx.checkpoint.files import PathLike, is_file, writing
+from lightning_dpx.checkpoint.files import is_file
 from lightning_dpx.checkpoint.latest import EARLIER_RUNS, furthest_of, latest_checkpoint, list_checkpoints, try_header
 from lightning_dpx.errors import ConfigurationError
 
@@ -47,11 +46,14 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = Path(os.path.abspath(path))
         self.has_run = (path / "plan.json").is_file()
-        self.record = _read_record(path / "run.json") if self.has_run else None
+        self.record = _read_record(path / "run.json") if self.has_run and (path / "run.json").is_file() else None
+        numbered = (self.path / EARLIER_RUNS / str(number) for number in count(1))
+        self.earlier = next(each for each in numbered if not each.exists())  # Where a run that is replaced goes.
 
     def checkpoints(self) -> list[str]:
         """The checkpoints of this folder's run, also where its callbacks have saved them elsewhere."""
-        inside = [path for path in list_checkpoints(self.path) if not self._is_of_nested_run(path)]
+        runs = {path: run_folder_of(path) or self.path for path in list_checkpoints(self.path)}
+        inside = [path for path, run in runs.items() if self.path not in run.parents]  # Not those of nested runs.
         if (record := self.record) is None:
             return inside
         elsewhere = [path for folder in record.checkpoint_folders for path in list_checkpoints(folder)]
@@ -62,14 +64,6 @@ class RunFolder:
             return path in inside and (header is None or record.resume == "auto")
 
         return sorted(filter(belongs, {*inside, *elsewhere}))
-
-    def holds(self, path: PathLike) -> bool:
-        """Whether a path lies in this folder, and is no link to somewhere else."""
-        return "://" not in str(path) and Path(path).resolve().is_relative_to(self.path.resolve())
-
-    def _is_of_nested_run(self, checkpoint: str) -> bool:
-        folder = run_folder_of(checkpoint)
-        return folder is not None and self.path in folder.parents
 
     def latest(self) -> str | None:
         return furthest_of(self.checkpoints(), self.path)
@@ -82,24 +76,8 @@ class RunFolder:
         own = [path for path in self.path.iterdir() if _OWN_FILES.fullmatch(path.name)]
         return [*checkpoints, *self.path.glob("logs/version_*/*.*"), *own, self.path / "plan.json"]
 
-    def free_subfolder(self) -> Path:
-        """Where the present run goes if another takes its place."""
-        return next(path for number in count(1) if not (path := self.path / EARLIER_RUNS / str(number)).exists())
 
-    def move(self, files: list[Path], target: Path) -> None:
-        for path in files:
-            moved = target / path.relative_to(self.path)
-            moved.parent.mkdir(parents=True, exist_ok=True)
-            shutil.move(path, moved)
-
-    def write(self, name: str, text: str) -> None:
-        with writing(self.path / name) as file:
-            file.write(text.encode())
-
-
-def _read_record(path: Path) -> Record | None:
-    if not path.is_file():
-        return None
+def _read_record(path: Path) -> Record:
     try:
         values = json.loads(path.read_bytes())
         if values["version"] <= VERSION:

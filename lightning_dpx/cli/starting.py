@@ -40,7 +40,11 @@ def choose_start(config: DictConfig, recorded: RecordedConfig, folder: RunFolder
     """Decide where the job begins. Every rank calls this, so it only reads."""
     if not folder.has_run and (folder.path / "config.yaml").exists():
         raise ConfigurationError(f"The run would overwrite {folder.path / 'config.yaml'}. Pass another hydra.run.dir.")
-    resume = _resume_setting(config.resume)
+    if config.resume == "":  # As from a shell variable that is not set. It would name the working folder.
+        raise ConfigurationError("resume is empty. Pass auto, false, a run's folder or a .ckpt file.")
+    resume: str | bool = "auto" if config.resume is True else str(config.resume)
+    if config.resume is None or config.resume is False:  # By identity, since a sweep's jobs have the folders 0 and 1.
+        resume = False
     # A job that is started again with the same line has done work of its own by then, and goes on from that.
     is_restart = resume is not False or any(os.environ.get(name, "0") != "0" for name in _RESTART_COUNTS)
     is_same_job = is_restart and folder.record is not None and folder.record.resume == resume
@@ -60,7 +64,12 @@ def choose_start(config: DictConfig, recorded: RecordedConfig, folder: RunFolder
     earlier = config_of(checkpoint, header)
     changes = _evident_changes(config, header) if earlier is None else recorded.changes_since(earlier)
     changes = {key: values for key, values in changes.items() if not key.startswith(("resume", "allow_changes"))}
-    _check_length(config.trainer, checkpoint, header)
+    for name, reached in (("max_epochs", header["epoch"]), ("max_steps", step)):
+        if (limit := config.trainer.get(name)) is not None and 0 <= limit < reached:
+            raise ConfigurationError(
+                f"trainer.{name}={limit}, and {checkpoint} is past that already, at {reached}. Raise it, or pass "
+                "resume=false for a new run."
+            )
     _check_changes(changes, [str(key) for key in config.allow_changes], checkpoint, header)
 
     message = f"resuming from step {step} of {checkpoint}, in {folder.path}"
@@ -72,15 +81,6 @@ def choose_start(config: DictConfig, recorded: RecordedConfig, folder: RunFolder
     record = folder.record if continues and folder.record else Record("auto" if continues else resume)
     starts = [*header.get(KEY, {}).get("starts", []), this]
     return Start(checkpoint, step, continues, replace(record, starts=starts), message)
-
-
-def _resume_setting(value: object) -> str | bool:
-    """Return "auto", False or a path. It compares by identity, since a sweep's jobs have the folders 0 and 1."""
-    if value == "":  # As from a shell variable that is not set. It would name the working folder.
-        raise ConfigurationError("resume is empty. Pass auto, false, a run's folder or a .ckpt file.")
-    if value is None or value is False:
-        return False
-    return "auto" if value is True else str(value)
 
 
 def _describe(changes: Changes) -> str:
@@ -103,15 +103,6 @@ def _evident_changes(config: DictConfig, header: Checkpoint) -> Changes:
 
 def _groups(header: Checkpoint) -> list[dict[str, object]]:
     return [group for state in header["optimizer_states"] for group in state.get("param_groups", ())]
-
-
-def _check_length(trainer: DictConfig, checkpoint: str, header: Checkpoint) -> None:
-    for name, reached in (("max_epochs", header["epoch"]), ("max_steps", header["global_step"])):
-        if (limit := trainer.get(name)) is not None and 0 <= limit < reached:
-            raise ConfigurationError(
-                f"trainer.{name}={limit}, and {checkpoint} is past that already, at {reached}. Raise it, or pass "
-                "resume=false for a new run."
-            )
 
 
 def _check_changes(changes: Changes, allowed: list[str], checkpoint: str, header: Checkpoint) -> None:

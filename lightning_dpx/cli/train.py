@@ -5,8 +5,8 @@ import json
 import pickle
 import shutil
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,7 @@ from omegaconf import DictConfig, OmegaConf
 from lightning_dpx.adapter.lightning_types import Trainer
 from lightning_dpx.adapter.namespace import find
 from lightning_dpx.checkpoint.entry import Checkpoint
+from lightning_dpx.checkpoint.files import writing
 from lightning_dpx.checkpoint.finite import FiniteGuard
 from lightning_dpx.checkpoint.weights import export_weights
 from lightning_dpx.cli.job import Job
@@ -43,10 +44,10 @@ def train(config: DictConfig) -> None:
     start = choose_start(config, recorded, folder)
     replaced = [] if start.continues_folder else folder.files()
     replaced = [path for path in replaced if path != Path(start.checkpoint or "").absolute()]
-    recorder = Recorder(folder, start, recorded, hydras_files, replaced, folder.free_subfolder())
-    job = Job.of(config)
+    recorder = Recorder(folder, start, recorded, hydras_files, replaced)
+    job = Job(config)
     trainer = _trainer(job, recorder)
-    with _only_writer(folder.path, trainer):
+    with _locked(folder.path) if trainer.is_global_zero else nullcontext():
         if trainer.is_global_zero:
             say(f"dpx: {start.message}")
         guard = FiniteGuard(job.model.state_dict())
@@ -54,11 +55,15 @@ def train(config: DictConfig) -> None:
         guard.inspect(job.model.state_dict())
         if guard.bad_keys:
             if trainer.is_global_zero:
-                raise _diverged(sorted(guard.bad_keys), recorder)
+                raise _diverged(sorted(guard.bad_keys), folder)
             return
         if trainer.is_global_zero:
             export_weights(job.model, folder.path / WEIGHTS)
-        _test(job, trainer)
+        is_overridden = find(trainer, "utilities.model_helpers.is_overridden")
+        datamodule = job.data if isinstance(job.data, job.lightning.LightningDataModule) else None
+        has_data = any(is_overridden("test_dataloader", each) for each in (job.model, datamodule))
+        if is_overridden("test_step", job.model) and has_data:
+            trainer.test(job.model, datamodule=datamodule)
     if trainer.is_global_zero:
         print(f"Saved the weights to {folder.path / WEIGHTS}", flush=True)
 
@@ -72,7 +77,6 @@ class Recorder:
     config: RecordedConfig
     hydras_files: dict[str, str]
     replaced: list[Path]  # The files of the folder's earlier run.
-    earlier: Path  # Where they go.
     has_written: bool = False
 
     def setup(self, trainer: Trainer, _: object, stage: str) -> None:
@@ -113,18 +117,24 @@ class Recorder:
         self.has_written = True
         if not trainer.is_global_zero:
             return
+        for path in self.replaced:
+            moved = self.folder.earlier / path.relative_to(self.folder.path)
+            moved.parent.mkdir(parents=True, exist_ok=True)
+            shutil.move(path, moved)
         if self.replaced:
-            self.folder.move(self.replaced, self.earlier)
             self.replaced = []
-            say(f"dpx: moved the folder's earlier run to {self.earlier}")
+            say(f"dpx: moved the folder's earlier run to {self.folder.earlier}")
         record = self.start.record
-        folders = [trainer.default_root_dir, *(getattr(each, "dirpath", None) for each in trainer.checkpoint_callbacks)]
-        elsewhere = (str(folder) for folder in folders if folder and not self.folder.holds(folder))
+        given = [trainer.default_root_dir, *(getattr(each, "dirpath", None) for each in trainer.checkpoint_callbacks)]
+        folders = [str(each) for each in given if each]
+        root = self.folder.path.resolve()  # A folder inside it may be a link to somewhere else.
+        elsewhere = [each for each in folders if "://" in each or not Path(each).resolve().is_relative_to(root)]
         record.checkpoint_folders = sorted({*record.checkpoint_folders, *elsewhere})
         plan = json.dumps(trainer.strategy.plan.to_dict(), indent=2)
         own = {"plan.json": plan, "run.json": record.to_json(), "config.yaml": self.config.yaml}
         for name, text in (own | self.hydras_files).items():
-            self.folder.write(name, text)
+            with writing(self.folder.path / name) as file:
+                file.write(text.encode())
 
 
 def _trainer(job: Job, recorder: Recorder) -> Trainer:
@@ -143,20 +153,14 @@ def _trainer(job: Job, recorder: Recorder) -> Trainer:
     return job.trainer(**{**defaults, **job.settings, "strategy": job.strategy, "callbacks": callbacks})
 
 
-@contextmanager
-def _only_writer(folder: Path, trainer: Trainer) -> Iterator[None]:
+def _locked(folder: Path) -> AbstractContextManager[object]:
     """Lock the folder, since two jobs in it would replace each other's files. The lock ends with its process."""
-    lock = FileLock(folder / ".dpx-run.lock")
-    if trainer.is_global_zero:
-        with suppress(OSError, NotImplementedError):  # Some file systems have no locks.
-            try:
-                lock.acquire(timeout=1)
-            except Timeout:
-                raise ConfigurationError(f"Another job is training in {folder}. Pass another hydra.run.dir.") from None
     try:
-        yield
-    finally:
-        lock.release()
+        return FileLock(folder / ".dpx-run.lock").acquire(timeout=1)
+    except Timeout:
+        raise ConfigurationError(f"Another job is training in {folder}. Pass another hydra.run.dir.") from None
+    except (OSError, NotImplementedError):  # Some file systems have no locks.
+        return nullcontext()
 
 
 def _fit(job: Job, trainer: Trainer, start: Start) -> None:
@@ -175,18 +179,10 @@ def _fit(job: Job, trainer: Trainer, start: Start) -> None:
         ) from error
 
 
-def _diverged(bad_keys: list[str], recorder: Recorder) -> DPXError:
-    weights, earlier = recorder.folder.path / WEIGHTS, recorder.earlier / WEIGHTS
+def _diverged(bad_keys: list[str], folder: RunFolder) -> DPXError:
+    weights, earlier = folder.path / WEIGHTS, folder.earlier / WEIGHTS
     if earlier.exists():
         shutil.copy2(earlier, weights)
-    origin = f", from the run in {recorder.earlier}" if earlier.exists() else ""
+    origin = f", from the run in {folder.earlier}" if earlier.exists() else ""
     outcome = f"{weights} is left as it was{origin}" if weights.exists() else f"No {WEIGHTS} is written"
     return DPXError(f"The run has diverged: the weights {bad_keys[:3]} are not finite. {outcome}.")
-
-
-def _test(job: Job, trainer: Trainer) -> None:
-    is_overridden = find(job.config.strategy.namespace, "utilities.model_helpers.is_overridden")
-    datamodule = job.data if isinstance(job.data, job.lightning.LightningDataModule) else None
-    has_data = any(is_overridden("test_dataloader", each) for each in (job.model, datamodule))
-    if is_overridden("test_step", job.model) and has_data:
-        trainer.test(job.model, datamodule=datamodule)

@@ -81,10 +81,7 @@ READS_THE_WORLD = Cause(
     "look for world_size, num_devices, the rank, and collectives of your own",
 )
 UNKNOWN = Cause("a slice gives another result than its rows do in the unsliced batch, for a reason that was not found")
-
-
-def dataset_state(paths: list[str]) -> Cause:
-    return Cause(
-        f"the dataset keeps state of its own ({', '.join(paths[:3])}), and each rank loads only its own rows",
-        "derive that value from the sample's index, or draw it from a generator, which the strategy seeds",
-    )
+DATASET_STATE = Cause(
+    "the dataset keeps state of its own ({}), and each rank loads only its own rows",
+    "derive that value from the sample's index, or draw it from a generator, which the strategy seeds",
+)

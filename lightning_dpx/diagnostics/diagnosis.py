@@ -7,9 +7,8 @@ import torch
 
 from lightning_dpx.diagnostics import causes
 from lightning_dpx.diagnostics.causes import Cause
-from lightning_dpx.diagnostics.comparison import Difference
+from lightning_dpx.diagnostics.comparison import Difference, Pair
 from lightning_dpx.diagnostics.observations import LOGS, Moment
-from lightning_dpx.diagnostics.pairs import Pair
 from lightning_dpx.diagnostics.recording import record
 from lightning_dpx.sync.batch_norm import batch_norm_layers
 
@@ -22,10 +21,10 @@ def explain(pair: Pair, first: Difference) -> Cause:
     if first.kind == "samples":
         if first.name != "size":
             return causes.SAMPLES
-        size, other = (run.observations[first.moment].values["size"] for run in (pair.one, pair.many))
+        size, other = (run.observations[first.moment]["size"] for run in (pair.one, pair.many))
         return causes.BATCH_DIVIDED_TWICE if other < size else causes.BATCH_GROWS
-    if pair.many.dataset_state:
-        return causes.dataset_state(pair.many.dataset_state)
+    if paths := ", ".join(pair.many.dataset_state[:3]):
+        return Cause(causes.DATASET_STATE.text.format(paths), causes.DATASET_STATE.advice)
     if first.kind == "validation values" and any(topic.startswith("sharded val") for topic in notes):
         return causes.SAMPLES
     if "outside parameters" in notes and first.kind == "gradients":
@@ -74,7 +73,7 @@ def _probe(pair: Pair) -> Pair | None:
 
 def _is_reweighable(probed: Pair, moment: Moment) -> bool:
     """Whether some weights for the slices' gradients add up to the one-device gradient."""
-    gradient = {name: sketch.bins for name, sketch in probed.one.observations[moment].values.items()}
+    gradient = {name: sketch.bins for name, sketch in probed.one.observations[moment].items()}
     if not gradient or not (slices := probed.many.slice_gradients.get(moment)):
         return False
     target = torch.cat(list(gradient.values()))

@@ -1,9 +1,9 @@
 """Let runs train freely, and measure after each step how far their weights are from the one-device run's."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
@@ -14,28 +14,19 @@ from lightning_dpx.diagnostics.observations import real_entries
 from lightning_dpx.diagnostics.progress import Progress
 from lightning_dpx.diagnostics.short_fit import STOCK_DDP, ShortFit
 from lightning_dpx.errors import ConfigurationError
+from lightning_dpx.patching import Patches
 
 _ENTRIES = 4096  # Of each parameter, evenly spread.
+_VIEWS = {"global": ", global view", "slice": ", on slices", None: ""}
+DIVIDED = "stock DDP, batch divided by hand"
+TRAINING = "for scale, moved by training"  # The one-device run against its own start.
 
 
-@dataclass(frozen=True)
-class Curve:
+class Curve(NamedTuple):
     """Distances by step, relative to the size of the one-device weights."""
 
     distances: dict[int, float]
     error: str | None = None  # That ended the run early.
-
-
-@dataclass(frozen=True, kw_only=True)
-class Drift:
-    """The curves of the picture. Each strategy is measured against its own run on one device."""
-
-    fit: ShortFit
-    view: str | None
-    dpx: Curve
-    stock: Curve
-    stock_divided: Curve | None  # With the batch divided by hand. None if it cannot be.
-    training: Curve  # How far the one-device run has moved from its start, which gives the others a scale.
 
 
 @dataclass
@@ -50,9 +41,7 @@ class _Trace:
     error: str | None = None
 
     def setup(self, trainer: Trainer, module: nn.Module, stage: str) -> None:
-        process = trainer.strategy.process_dataloader
-
-        def resize(loader: Any) -> object:
+        def resize(process: Callable[[object], object], loader: Any) -> object:
             if not trainer.validating:
                 sampler = getattr(loader, "batch_sampler", None)
                 if self.sizes_to_set:
@@ -61,7 +50,7 @@ class _Trace:
                 self.batch_sizes.append(loader.batch_sampler.batch_size if is_plain else None)
             return process(loader)
 
-        vars(trainer.strategy)["process_dataloader"] = resize
+        Patches().wrap(trainer.strategy, "process_dataloader", resize)
 
     def on_train_start(self, trainer: Trainer, module: nn.Module) -> None:
         self.on_train_batch_end(trainer, module)
@@ -84,14 +73,9 @@ def _sample(parameter: Tensor) -> Tensor:
     return picked.double() * math.sqrt(len(flat) / max(1, len(picked)))
 
 
-def _trace_rank(sizes_to_set: list[int], fit: ShortFit) -> _Trace:
-    trace = _Trace(fit.steps, sizes_to_set=sizes_to_set)
-    trace.error = fit.run(trace)
-    return trace
-
-
 def _trace(fit: ShortFit, *sizes_to_set: int) -> _Trace:
-    return fit.on_ranks(partial(_trace_rank, list(sizes_to_set)))[0]
+    trace = _Trace(fit.steps, sizes_to_set=list(sizes_to_set))
+    return fit.run(watcher=trace, outcome=trace)[0]
 
 
 def _distance(reference: dict[str, Tensor], other: dict[str, Tensor]) -> float:
@@ -105,8 +89,8 @@ def _curve(one: _Trace, many: _Trace) -> Curve:
     return Curve({step: _distance(one.weights[step], many.weights[step]) for step in steps}, one.error or many.error)
 
 
-def measure_drift(fit: ShortFit, steps: int) -> Drift:
-    """Train under dpx and under stock DDP, each on one device and on several.
+def measure_drift(fit: ShortFit, steps: int) -> dict[str, Curve]:
+    """Train under dpx and under stock DDP, each on one device and on several, and return the curves by name.
 
     Stock DDP on one device has a DistributedSampler too. So with the batch divided by hand, its ranks together get the
     very samples of that run, and only what the step does with them differs.
@@ -118,14 +102,10 @@ def measure_drift(fit: ShortFit, steps: int) -> Drift:
     many = _trace(fit)
     stock = replace(fit, strategy=STOCK_DDP)
     stock_one = _trace(replace(stock, devices=1))
-    by_hand = replace(stock, purpose="with the batch divided")
+    curves = {STOCK_DDP: _curve(stock_one, _trace(stock))}
     divided = [size // fit.devices for size in stock_one.batch_sizes if size and size % fit.devices == 0]
-    can_divide = divided and len(divided) == len(stock_one.batch_sizes)
-    return Drift(
-        fit=fit,
-        view=many.view,
-        dpx=_curve(one, many),
-        stock=_curve(stock_one, _trace(stock)),
-        stock_divided=_curve(stock_one, _trace(by_hand, *divided)) if can_divide else None,
-        training=Curve({step: _distance(weights, one.weights[0]) for step, weights in one.weights.items() if step}),
-    )
+    if divided and len(divided) == len(stock_one.batch_sizes):
+        curves[DIVIDED] = _curve(stock_one, _trace(replace(stock, purpose="with the batch divided"), *divided))
+    curves[fit.strategy + _VIEWS[many.view]] = _curve(one, many)
+    curves[TRAINING] = Curve({step: _distance(each, one.weights[0]) for step, each in one.weights.items() if step})
+    return curves

@@ -4,7 +4,7 @@ import importlib
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
@@ -29,8 +29,6 @@ BARE_TRAINER = {
     "num_sanity_val_steps": 0,
 }
 
-T = TypeVar("T")
-
 
 class _MirrorGroup(Group):
     """A group of ranks that are not there, and that would all say what this one says."""
@@ -38,7 +36,7 @@ class _MirrorGroup(Group):
     def __init__(self, size: int) -> None:
         self.size = size
 
-    def start(self, tag: str, value: T) -> Callable[[], list[T]]:
+    def start(self, tag: str, value: Any) -> Callable[[], list[Any]]:
         return lambda: [value] * self.size
 
 
@@ -47,7 +45,7 @@ class _PlannedError(Exception):
 
 
 @contextmanager
-def bare_trainer(namespace: str, *, on_metrics: Callable[..., None] | None = None, **settings: Any) -> Iterator[Any]:
+def bare_trainer(namespace: str, *, on_metrics: Callable = lambda _: None, **settings: Any) -> Iterator[Any]:
     """A Trainer on the CPU that shows nothing and leaves no file.
 
     Its logger takes whatever a model's hooks send to ``self.logger``, and hands logged numbers to ``on_metrics``.
@@ -58,8 +56,7 @@ def bare_trainer(namespace: str, *, on_metrics: Callable[..., None] | None = Non
             log_dir = save_dir = root_dir = folder
 
             def log_metrics(self, metrics: object, step: int | None = None) -> None:
-                if on_metrics is not None:
-                    on_metrics(metrics)
+                on_metrics(metrics)
 
         logger = settings.get("logger") is not False and SilentLogger()
         settings |= {**BARE_TRAINER, "logger": logger, "default_root_dir": folder}
@@ -71,7 +68,6 @@ def plan_run(
 ) -> tuple[Plan, Any]:
     """The plan for ``devices`` on each node, and the training loader. ``settings`` are the Trainer's."""
     namespace = namespace_of(model)
-    cpu = torch.device("cpu")
     processes = 1 if topology.strategy == "dpx_dp" else devices * topology.nodes
 
     class DryRun(type(make_strategy("dpx_dp", namespace))):  # type: ignore[misc]
@@ -82,7 +78,7 @@ def plan_run(
             group = _MirrorGroup(processes)
 
             def parallelize(module: torch.nn.Module, notes: Notes) -> Parallelism:
-                parallelism = Parallelism(module, options, cpu, group, notes)
+                parallelism = Parallelism(module, options, torch.device("cpu"), group, notes)
                 parallelism.layout.devices = devices * topology.nodes
                 return parallelism
 

@@ -64,13 +64,6 @@ class Moment(NamedTuple):
     repeat: int  # Earlier observations of this kind since that batch began.
 
 
-class Observation(NamedTuple):
-    """The values of one kind at one moment, by name: sketches of tensors, or numbers."""
-
-    step: int  # The optimizer step that it belongs to.
-    values: dict[str, Any]
-
-
 class BatchChecksums(NamedTuple):
     """Checksums of a batch as it came from the loader. They are taken on one device only."""
 
@@ -95,7 +88,8 @@ class Pass:
 class Recording:
     """All that was observed in one short fit."""
 
-    observations: dict[Moment, Observation] = field(default_factory=dict)
+    observations: dict[Moment, dict[str, Any]] = field(default_factory=dict)  # Sketches of tensors or numbers, by name.
+    step_at: dict[Moment, int] = field(default_factory=dict)  # The optimizer step that an observation belongs to.
     steps: int = 0
     passes: dict[str, Pass] = field(default_factory=dict)  # By loader: "train", "val", "val 1" and so on.
     view: str | None = None
@@ -113,4 +107,4 @@ class Recording:
     slice_gradients: dict[Moment, list[dict[str, Tensor]]] = field(default_factory=dict)  # Their sketches' bins.
 
     def of_kind(self, kind: Kind) -> dict[Moment, dict[str, Any]]:
-        return {moment: seen.values for moment, seen in self.observations.items() if moment.kind == kind}
+        return {moment: seen for moment, seen in self.observations.items() if moment.kind == kind}

@@ -7,16 +7,20 @@ import textwrap
 from typing import Any
 
 import matplotlib
-from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from lightning_dpx.diagnostics.drift import Curve, Drift
+from lightning_dpx.diagnostics.drift import DIVIDED, TRAINING, Curve
+from lightning_dpx.diagnostics.short_fit import STOCK_DDP, ShortFit
 from lightning_dpx.errors import ConfigurationError
 
 _FLOOR = 1e-17  # Where a distance of 0 is drawn, which a logarithmic axis has no place for.
 _GREY = "#666666"
-_VIEWS = {"global": ", global view", "slice": ", on slices", None: ""}
+_STYLES: dict[str, dict[str, Any]] = {
+    STOCK_DDP: {"color": "#c2571a", "marker": "s"},
+    DIVIDED: {"color": "#7a4fa3", "marker": "^"},
+    TRAINING: {"color": _GREY, "linestyle": ":"},
+}
 # The model's name and its errors are the user's text: no formula, and searchable in an SVG or a PDF.
 _PLAIN_TEXT: dict[Any, Any] = {"text.usetex": False, "svg.fonttype": "none", "pdf.fonttype": 42}
 
@@ -30,13 +34,25 @@ class _NotebookFigure(Figure):
         return file.getvalue()
 
 
-def draw(drift: Drift, path: str | os.PathLike[str] | None) -> Figure:
+def draw(fit: ShortFit, curves: dict[str, Curve], path: str | os.PathLike[str] | None) -> Figure:
     with matplotlib.rc_context(_PLAIN_TEXT):
         figure = _NotebookFigure(figsize=(8, 4.8), dpi=130, layout="constrained", facecolor="white")
-        title = f"{type(drift.fit.model).__name__} on {drift.fit.devices} devices: how far from the one-device run?"
+        title = f"{type(fit.model).__name__} on {fit.devices} devices: how far from the one-device run?"
         figure.suptitle(textwrap.fill(title, 70), x=0.01, ha="left", fontweight="bold", parse_math=False)
-        _fill(figure.subplots(), drift)
-        figure.supxlabel(_caption(drift), x=0.01, ha="left", fontsize=8, color=_GREY, parse_math=False)
+        axes = figure.subplots()
+        for name, curve in curves.items():
+            distances = list(curve.distances.values())
+            ending = f"ends at {distances[-1]:.1e}" if distances else "took no step"
+            heights = [max(each, _FLOOR) if math.isfinite(each) else math.nan for each in distances]
+            style = _STYLES.get(name, {"color": "#1f6fb2", "marker": "o"})
+            axes.plot(list(curve.distances), heights, label=f"{name}: {ending}", markersize=3, **style)
+        axes.set(xlabel="optimizer step", ylabel="relative distance of the weights", yscale="log")
+        axes.set_ylim(_FLOOR / 3, max(10, axes.get_ylim()[1]))
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+        axes.grid(axis="y", color="#e5e5e5")
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=2, borderaxespad=0, frameon=False, fontsize=9)
+        figure.supxlabel(_caption(fit, curves), x=0.01, ha="left", fontsize=8, color=_GREY, parse_math=False)
         if path is not None:
             try:
                 figure.savefig(path)
@@ -45,40 +61,16 @@ def draw(drift: Drift, path: str | os.PathLike[str] | None) -> Figure:
     return figure
 
 
-def _fill(axes: Axes, drift: Drift) -> None:
-    _line(axes, drift.stock, "stock DDP", color="#c2571a", marker="s")
-    if drift.stock_divided is not None:
-        _line(axes, drift.stock_divided, "stock DDP, batch divided by hand", color="#7a4fa3", marker="^")
-    _line(axes, drift.dpx, f"{drift.fit.strategy}{_VIEWS[drift.view]}", color="#1f6fb2", marker="o")
-    _line(axes, drift.training, "for scale, moved by training", color=_GREY, linestyle=":")
-    axes.set(xlabel="optimizer step", ylabel="relative distance of the weights", yscale="log")
-    axes.set_ylim(_FLOOR / 3, max(10, axes.get_ylim()[1]))
-    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-    axes.grid(axis="y", color="#e5e5e5")
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=2, borderaxespad=0, frameon=False, fontsize=9)
-
-
-def _line(axes: Axes, curve: Curve, name: str, **style: Any) -> None:
-    distances = list(curve.distances.values())
-    ending = f"ends at {distances[-1]:.1e}" if distances else "took no step"
-    heights = [max(each, _FLOOR) if math.isfinite(each) else math.nan for each in distances]
-    axes.plot(list(curve.distances), heights, label=f"{name}: {ending}", markersize=3, **style)
-
-
-def _caption(drift: Drift) -> str:
-    devices = drift.fit.devices
-    precision = "float64" if drift.fit.precision == "64-true" else "float32"
+def _caption(fit: ShortFit, curves: dict[str, Curve]) -> str:
+    precision = "float64" if fit.precision == "64-true" else "float32"
     lines = [
         f"Each strategy is compared with its own run on one CPU device, in {precision}.",
         "Stock DDP gives each device a full batch of the loader; dpx shares one batch between the devices.",
     ]
-    curves = {"Stock DDP": drift.stock, drift.fit.strategy: drift.dpx}
-    if drift.stock_divided is None:
-        lines.append(f"A batch divided by hand needs map-style data, in batches that are a multiple of {devices}.")
-    else:
+    if DIVIDED in curves:
         lines.append("With the batch divided by hand, each step of stock DDP has the samples of its one-device run.")
-        curves["Stock DDP with a divided batch"] = drift.stock_divided
+    else:
+        lines.append(f"A batch divided by hand needs map-style data, in batches that are a multiple of {fit.devices}.")
     if any(0 in curve.distances.values() for curve in curves.values()):
         lines.append(f"A distance of 0 is drawn at {_FLOOR:g}.")
     lines += [textwrap.shorten(f"{name} failed: {curve.error}", 130) for name, curve in curves.items() if curve.error]

@@ -15,11 +15,11 @@ from torchmetrics import Metric
 
 from lightning_dpx.adapter.lightning_types import Trainer
 from lightning_dpx.data.fingerprint import index_checksum
-from lightning_dpx.data.sliced_loader import GlobalBatch
-from lightning_dpx.diagnostics.observations import Kind, Moment, Observation, Recording, Sketch
+from lightning_dpx.diagnostics.observations import Kind, Moment, Recording, Sketch
 from lightning_dpx.diagnostics.short_epoch import ShortEpoch
 from lightning_dpx.diagnostics.short_fit import STOCK, ShortFit
 from lightning_dpx.optim.sharding import parameters_of
+from lightning_dpx.patching import Patches
 from lightning_dpx.strategies.base import SameRun
 
 _LOGS_AND_VALIDATES = {"log_every_n_steps": 1, "val_check_interval": 1.0, "check_val_every_n_epoch": 1}
@@ -27,7 +27,8 @@ _LOGS_AND_VALIDATES = {"log_every_n_steps": 1, "val_check_interval": 1.0, "check
 
 def record(fit: ShortFit, *, probes: bool = False) -> Recording:
     """Run the fit, and return rank 0's recording. ``probes``: in evaluation mode, and with each slice's gradient."""
-    first, *others = fit.on_ranks(partial(_record_rank, _Prober if probes else _Recorder))
+    recorder = _Prober(fit) if probes else _Recorder(fit)
+    first, *others = fit.run(recorder, recorder.recording, on_metrics=recorder.take_logs, **_LOGS_AND_VALIDATES)
     for other in others:
         first.error = first.error or other.error
         for batch in first.input_squares.keys() & other.input_squares.keys():
@@ -35,12 +36,6 @@ def record(fit: ShortFit, *, probes: bool = False) -> Recording:
         for moment in first.slice_gradients.keys() & other.slice_gradients.keys():
             first.slice_gradients[moment] += other.slice_gradients[moment]
     return first
-
-
-def _record_rank(kind: type["_Recorder"], fit: ShortFit) -> Recording:
-    recorder = kind(fit)
-    recorder.recording.error = fit.run(recorder, on_metrics=recorder.take_logs, **_LOGS_AND_VALIDATES)
-    return recorder.recording
 
 
 @torch.no_grad()
@@ -83,12 +78,6 @@ def _rates(trainer: Trainer) -> dict[str, float]:
     return _numbers({f"group {number}": group.get("lr") for number, group in enumerate(groups)})
 
 
-def _saved_buffers(module: nn.Module) -> dict[str, Tensor]:
-    """The buffers in the ``state_dict``. The others are caches, whose size may follow a slice's padding."""
-    saved = module.state_dict()
-    return {name: buffer for name, buffer in module.named_buffers() if name in saved}
-
-
 def _attributes(module: nn.Module) -> dict[str, float]:
     layers = [(prefix, layer) for prefix, layer in module.named_modules(prefix="self") if not isinstance(layer, Metric)]
     return {
@@ -119,15 +108,13 @@ class _Recorder:
     def _observe(self, kind: Kind, values: dict[str, Any]) -> Moment:
         moment = Moment(self._batch, kind, self._repeats[kind])
         self._repeats[kind] += 1
-        self.recording.observations[moment] = Observation(self._step, values)
+        self.recording.observations[moment] = values
+        self.recording.step_at[moment] = self._step
         return moment
 
-    def _strategy(self, trainer: Trainer) -> SameRun | None:
-        return None if self._fit.strategy == STOCK else cast("SameRun", trainer.strategy)
-
     def setup(self, trainer: Trainer, module: nn.Module, stage: str) -> None:
-        shorten = ShortEpoch(trainer, self._fit, self.recording).process_dataloader
-        vars(trainer.strategy)["process_dataloader"] = partial(shorten, trainer.strategy.process_dataloader)
+        self._strategy = None if self._fit.strategy == STOCK else cast("SameRun", trainer.strategy)
+        Patches().wrap(trainer.strategy, "process_dataloader", ShortEpoch(trainer, self._fit, self.recording).shorten)
 
     def take_logs(self, metrics: Mapping[str, object]) -> None:
         self._observe("validation values" if self._is_validating else "logged values", _numbers(metrics))
@@ -136,17 +123,18 @@ class _Recorder:
         """Observe all that lasts from batch to batch. Call it where all hooks of a batch have run."""
         self._observe("learning rate", _rates(trainer))
         self._observe("weights", _sketches(_parameters(trainer, module)))
-        self._observe("buffers", _sketches(_saved_buffers(module)))
+        saved = module.state_dict()  # Other buffers are caches, whose size may follow a slice's padding.
+        self._observe("buffers", _sketches({name: buffer for name, buffer in module.named_buffers() if name in saved}))
         self._observe("attributes", _attributes(module))
         logged = {key: value for key, value in trainer.callback_metrics.items() if key not in self._validation_names}
         self._observe("logged values", _numbers(logged))
 
-    def _note_plan(self, trainer: Trainer) -> None:
-        if (strategy := self._strategy(trainer)) is not None and (plan := strategy.plan) is not None:
+    def _note_plan(self) -> None:
+        if self._strategy is not None and (plan := self._strategy.plan) is not None:
             self.recording.view = plan.view
             self.recording.view_reason = plan.view_reason
             self.recording.evaluation_view = plan.evaluation_view if "val" in self.recording.passes else None
-            self.recording.notes = dict(strategy.parts.parallelism.notes.by_topic)
+            self.recording.notes = dict(self._strategy.parts.parallelism.notes.by_topic)
 
     # Training
 
@@ -165,11 +153,10 @@ class _Recorder:
         self._place = place
         self._step = trainer.global_step
         self._repeats.clear()
-        if (strategy := self._strategy(trainer)) is not None:
-            assert strategy.parts.steps.current is not None
-            self._observe_samples(strategy.parts.steps.current.loaded)
-
-    def _observe_samples(self, loaded: GlobalBatch) -> None:
+        if self._strategy is None:
+            return
+        assert self._strategy.parts.steps.current is not None
+        loaded = self._strategy.parts.steps.current.loaded
         indices = 0 if loaded.indices is None else index_checksum(loaded.indices)
         self._observe("samples", {"size": loaded.size, "indices": indices})
         real = [micro_batch.batch for own in loaded.micro_batches for micro_batch in own if micro_batch.rows]
@@ -183,8 +170,8 @@ class _Recorder:
 
     def on_after_backward(self, trainer: Trainer, module: nn.Module) -> None:
         self._step = trainer.global_step
-        if (strategy := self._strategy(trainer)) is not None:
-            self._observe("loss", {"loss": float(strategy.parts.steps.last_loss)})
+        if self._strategy is not None:
+            self._observe("loss", {"loss": float(self._strategy.parts.steps.last_loss)})
 
     def on_before_optimizer_step(self, trainer: Trainer, module: nn.Module, optimizer: Optimizer) -> None:
         self._step = trainer.global_step
@@ -208,11 +195,11 @@ class _Recorder:
 
     def on_train_end(self, trainer: Trainer, module: nn.Module) -> None:
         self._observe_state(trainer, module)
-        self._note_plan(trainer)
+        self._note_plan()
 
-    def on_exception(self, trainer: Trainer, *_: object) -> None:
+    def on_exception(self, *_: object) -> None:
         if self._batch:
-            self._note_plan(trainer)
+            self._note_plan()
 
     # Validation
 

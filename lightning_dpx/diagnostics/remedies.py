@@ -6,7 +6,7 @@ micro-batches do to a loss that compares samples, would make them agree and cure
 
 from collections.abc import Iterator
 
-from lightning_dpx.diagnostics.pairs import Pair
+from lightning_dpx.diagnostics.comparison import Pair
 
 # The values at which these options leave the run alone.
 _HARMLESS: dict[str, object] = {

@@ -51,32 +51,24 @@ class Verification:
         return self.agrees
 
     def __str__(self) -> str:
-        lines = self._agreement() if self.agrees else self._diagnosis()
+        if self.agrees:
+            lines = [
+                f"The same run on 1 and {self.devices} devices, over {self.steps} steps in {self.precision} "
+                f"(gradients within {self.gradient_distance:.1e} of their size).",
+                f"Checked: {', '.join(self.checked)}.",
+            ]
+        elif self.step is None:
+            lines = [f"Not the same run as stock Lightning's on one device: {self.difference}."]
+        else:
+            lines = [f"Not the same run on 1 and {self.devices} devices. First at step {self.step}: {self.difference}."]
+        details = {"Also different": ", ".join(self.differing[1:]), "Cause": self.cause, "Fix": self.fix}
+        lines += [f"{name}: {text}." for name, text in details.items() if text]
         if self.view is not None:
             reason = f", because {self.view_reason}" if self.view_reason else ""
             if self.evaluation_view is not None and self.evaluation_view != self.view:
                 reason += f"; in validation, {_VIEWS[self.evaluation_view]}"
             lines.append(f"View: {_VIEWS[self.view]}{reason}.")
         return "\n".join(lines + [f"Not checked: {each}." for each in self.unchecked])
-
-    def _agreement(self) -> list[str]:
-        return [
-            f"The same run on 1 and {self.devices} devices, over {self.steps} steps in {self.precision} "
-            f"(gradients within {self.gradient_distance:.1e} of their size).",
-            f"Checked: {', '.join(self.checked)}.",
-        ]
-
-    def _diagnosis(self) -> list[str]:
-        if self.step is None:
-            lines = [f"Not the same run as stock Lightning's on one device: {self.difference}."]
-        else:
-            lines = [f"Not the same run on 1 and {self.devices} devices. First at step {self.step}: {self.difference}."]
-        if self.differing[1:]:
-            lines.append(f"Also different: {', '.join(self.differing[1:])}.")
-        lines.append(f"Cause: {self.cause}.")
-        if self.fix is not None:
-            lines.append(f"Fix: {self.fix}.")
-        return lines
 
     def plot(self, path: str | os.PathLike[str] | None = None, *, steps: int = PLOT_STEPS) -> Figure:
         """Draw how far stock DDP and dpx are from the one-device run after each step, and save that to ``path``.
@@ -91,7 +83,7 @@ class Verification:
             )
         from lightning_dpx.diagnostics.picture import draw
 
-        return draw(measure_drift(fit, steps), path)
+        return draw(fit, measure_drift(fit, steps), path)
 
 
 def check_plot_request(path: str | os.PathLike[str] | None, steps: int) -> None:

@@ -18,7 +18,7 @@ from lightning_dpx.data.fingerprint import content_checksum, row_checksums
 from lightning_dpx.data.loader_copy import fetches_in_batches
 from lightning_dpx.data.merging import count_rows
 from lightning_dpx.data.probing import probe
-from lightning_dpx.data.sample_seeds import only_looks_up
+from lightning_dpx.data.sample_seeds import Proxy, only_looks_up
 from lightning_dpx.data.sliced_loader import Cursor, GlobalBatch, SlicedLoader, length_of
 from lightning_dpx.diagnostics.observations import BatchChecksums, Pass, Recording
 from lightning_dpx.diagnostics.short_fit import ShortFit
@@ -31,21 +31,13 @@ def _is_map_style(loader: object) -> bool:
     return isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
 
 
-@dataclass
-class _StockLoader:
+class _StockLoader(Proxy):
     """A loader of stock Lightning's that keeps its length and attributes, and gives fewer batches."""
 
-    _loader: Any
     _shorten: Callable[[Iterator[object]], Iterator[object]]
 
-    def __getattr__(self, name: str) -> object:
-        return getattr(self._loader, name)
-
-    def __len__(self) -> int:
-        return len(self._loader)
-
     def __iter__(self) -> Iterator[object]:
-        return self._shorten(iter(self._loader))
+        return self._shorten(iter(self._wrapped))
 
 
 @dataclass
@@ -58,8 +50,8 @@ class ShortEpoch:
     _loaders: Counter[str] = field(default_factory=Counter)  # How many each stage has had.
     _full_epoch: float | None = None  # In batches, once the Trainer's count has been cut.
 
-    def process_dataloader(self, process: Callable[[object], Any], loader: Any) -> object:
-        """Wraps the strategy's method of this name."""
+    def shorten(self, process: Callable[[object], Any], loader: Any) -> object:
+        """Shorten a loader. This wraps the strategy's ``process_dataloader``."""
         stage = "val" if self._trainer.validating else "train"
         name = f"{stage} {self._loaders[stage]}" if self._loaders[stage] else stage
         self._loaders[stage] += 1
@@ -73,7 +65,7 @@ class ShortEpoch:
                 self._recording.dataset_state += [] if found is None else found.state_in_samples
             return processed
         reach = 0 if _is_map_style(loader) else STREAM_REACH
-        return _StockLoader(processed, partial(self._shorten, name, length_of(processed), reach=reach))
+        return _StockLoader(processed, _shorten=partial(self._short_pass, name, length_of(processed), reach=reach))
 
     def _read_sliced(
         self, name: str, sliced: SlicedLoader, read: Callable[[Cursor], Iterator[GlobalBatch]], start: Cursor
@@ -83,11 +75,11 @@ class ShortEpoch:
 
         # Dealt batches go to the ranks in turn, which a gap would upset.
         if name.startswith("val") and self._fit.options.get("deal_batches"):
-            return self._shorten(name, sliced.length, read(start), reach=0)
+            return self._short_pass(name, sliced.length, read(start), reach=0)
         can_seek = _is_map_style(sliced.loader)
-        return self._shorten(name, sliced.length, read(start), reach=STREAM_REACH, seek=seek if can_seek else None)
+        return self._short_pass(name, sliced.length, read(start), reach=STREAM_REACH, seek=seek if can_seek else None)
 
-    def _shorten(
+    def _short_pass(
         self,
         name: str,
         length: int | None,
@@ -96,22 +88,23 @@ class ShortEpoch:
         reach: int,
         seek: Callable[[int], Iterator[Any]] | None = None,
     ) -> Iterator[Any]:
+        trainer = self._trainer
         own = Pass(length)
-        if self._trainer.current_epoch == 0:
+        if trainer.current_epoch == 0:
             self._recording.passes.setdefault(name, own)
         trains = name.startswith("train")
+        enough = self._fit.steps if trains else max(FIRST_VALIDATION_BATCHES, self._fit.steps)
         done = 0
         for batch in batches:
             own.end = min(math.inf if length is None else length, self._limit(name))
             yield self._noted(own, done, batch)
             done += 1
-            if self._has_enough(done, trains):
+            if (trainer.global_step if trains else done) >= enough:
                 break
         else:
             own.length = own.end = done
             return
 
-        last: tuple[int, Any] | None
         if seek is not None and done + 1 < own.end < math.inf:
             if isinstance(batches, Generator):
                 batches.close()
@@ -121,14 +114,12 @@ class ShortEpoch:
             last = _read_on(own, batches, done, reach)
         if last is None:
             return
-        if trains and length is not None:
-            self._end_epoch_after_next_batch()
+        if trains and length is not None and math.isfinite(trainer.num_training_batches):
+            # The next batch becomes the last, so that Lightning steps on what has accumulated, and validates.
+            self._full_epoch = self._full_epoch or trainer.num_training_batches
+            ready = trainer.fit_loop.epoch_loop.batch_progress.current.ready
+            trainer.fit_loop.max_batches = trainer.val_check_batch = ready + 1
         yield self._noted(own, *last)
-
-    def _has_enough(self, done: int, trains: bool) -> bool:
-        if trains:
-            return self._trainer.global_step >= self._fit.steps
-        return done >= max(FIRST_VALIDATION_BATCHES, self._fit.steps)
 
     def _limit(self, name: str) -> float:
         """The batches that the Trainer takes from this loader in an epoch."""
@@ -137,20 +128,12 @@ class ShortEpoch:
         limits = self._trainer.num_val_batches
         return limits[int(name.partition(" ")[2] or 0) % len(limits)]
 
-    def _end_epoch_after_next_batch(self) -> None:
-        """Make the next batch the last, so that Lightning steps on what has accumulated, and validates."""
-        trainer = self._trainer
-        if math.isfinite(trainer.num_training_batches):
-            self._full_epoch = self._full_epoch or trainer.num_training_batches
-            batches = trainer.fit_loop.epoch_loop.batch_progress.current.ready + 1
-            trainer.fit_loop.max_batches = trainer.val_check_batch = batches
-
     def _noted(self, own: Pass, number: int, batch: Any) -> Any:
-        seen = BatchChecksums()
+        own.batches[number] = BatchChecksums()
         if self._fit.devices == 1:
             collated = batch.micro_batches[0][0].batch if isinstance(batch, GlobalBatch) else batch
-            seen = BatchChecksums(content_checksum(collated), row_checksums(collated, count_rows(collated) or 1))
-        own.batches[number] = seen
+            rows = row_checksums(collated, count_rows(collated) or 1)
+            own.batches[number] = BatchChecksums(content_checksum(collated), rows)
         return batch
 
 

@@ -11,7 +11,6 @@ import socket
 import sys
 import time
 import warnings
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from functools import partial
@@ -58,12 +57,27 @@ class ShortFit:
         strategy = changes.pop("strategy", self.strategy)
         return replace(self, strategy=strategy, options={**self.options, **changes})
 
-    def on_ranks(self, function: Callable[[ShortFit], T]) -> list[T]:
-        """Call ``function`` in each of this fit's processes, and return the results by rank."""
-        return on_processes(partial(_as_rank, self, function), 1 if self.strategy == "dpx_dp" else self.devices)
+    def run(self, watcher: object, outcome: T, **settings: Any) -> list[T]:
+        """Fit in new processes, with the watcher's methods as a callback's hooks.
 
-    def run(self, watcher: object, **settings: Any) -> str | None:
-        """Fit within ``on_ranks``, and return the error, if any. The watcher's methods are a callback's hooks."""
+        Returns each rank's copy of ``outcome``, which the watcher fills in, with the fit's error as its ``error``.
+        """
+        processes = 1 if self.strategy == "dpx_dp" else self.devices
+        return on_processes(partial(self._as_rank, watcher, outcome, settings), processes)
+
+    def _as_rank(self, watcher: object, outcome: T, settings: dict[str, Any]) -> T:
+        gc.freeze()  # Collecting the parent's objects would copy their pages, which takes longer than a small fit.
+        logging.disable(logging.WARNING)
+        warnings.simplefilter("ignore")
+        if (
+            self.strategy == STOCK_DDP
+        ):  # Its native code advises against find_unused_parameters, which is not the user's.
+            if sys.stderr is sys.__stderr__:
+                sys.stderr = os.fdopen(os.dup(2), "w", buffering=1)
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+        if not (is_first := os.environ["LOCAL_RANK"] == "0"):
+            _wait_for_rank_zero()
+        progress = replace(self.progress, is_shown=self.progress.is_shown and is_first)
         namespace = namespace_of(self.model)
         callback = find(namespace, "callbacks.LambdaCallback")
         hooks = {name: getattr(watcher, name) for name in dir(watcher) if name.startswith(("on_", "setup"))}
@@ -71,14 +85,14 @@ class ShortFit:
         settings = {**self.settings, **_NO_OTHER_ENDS, "devices": self.devices, "precision": self.precision, **settings}
         settings["max_epochs"] = settings.get("max_epochs") or self.steps
         try:
-            with self.progress.task(f"{name}, {self.purpose}" if self.purpose else name, self.steps) as show:
+            with progress.task(f"{name}, {self.purpose}" if self.purpose else name, self.steps) as show:
                 shower = callback(on_train_batch_end=lambda trainer, *_: show(trainer.global_step))
                 settings |= {"strategy": self._make_strategy(namespace), "callbacks": [callback(**hooks), shower]}
                 with bare_trainer(namespace, **settings) as trainer, contextlib.redirect_stdout(io.StringIO()):
                     trainer.fit(self.model, self.data, self.val_data)
         except Exception as error:
-            return f"{type(error).__name__}: {error}".rstrip(".")
-        return None
+            vars(outcome)["error"] = f"{type(error).__name__}: {error}".rstrip(".")
+        return outcome
 
     def _make_strategy(self, namespace: str) -> object:
         environment = find(namespace, "plugins.environments.LightningEnvironment")()
@@ -90,25 +104,6 @@ class ShortFit:
             return "auto"
         ddp = find(namespace, "strategies.DDPStrategy")
         return ddp(cluster_environment=environment, find_unused_parameters=True, timeout=_STOCK_TIMEOUT)
-
-
-def _as_rank(fit: ShortFit, function: Callable[[ShortFit], T]) -> T:
-    gc.freeze()  # Collecting the parent's objects would copy their pages, which takes longer than a small fit.
-    logging.disable(logging.WARNING)
-    warnings.simplefilter("ignore")
-    if fit.strategy == STOCK_DDP:
-        _silence_native_warnings()
-    if os.environ["LOCAL_RANK"] != "0":
-        fit = replace(fit, progress=replace(fit.progress, is_shown=False))
-        _wait_for_rank_zero()
-    return function(fit)
-
-
-def _silence_native_warnings() -> None:
-    """Keep stock DDP from advising against find_unused_parameters, which the user has not set."""
-    if sys.stderr is sys.__stderr__:
-        sys.stderr = os.fdopen(os.dup(2), "w", buffering=1)
-    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
 
 
 def _wait_for_rank_zero() -> None:

@@ -1,16 +1,17 @@
 """``verify``: try a model on one device and on several, and say whether and why the runs differ."""
 
+import math
 import tempfile
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from lightning_dpx.adapter.namespace import namespace_of
-from lightning_dpx.diagnostics import causes, coverage
-from lightning_dpx.diagnostics.comparison import Difference, compare, gradient_distance
+from lightning_dpx.adapter.namespace import find, namespace_of
+from lightning_dpx.diagnostics import causes
+from lightning_dpx.diagnostics.comparison import Difference, Pair, compare, gradient_distance
 from lightning_dpx.diagnostics.diagnosis import explain
-from lightning_dpx.diagnostics.observations import LOGS, Moment
-from lightning_dpx.diagnostics.pairs import Pair
+from lightning_dpx.diagnostics.observations import LOGS, Kind, Moment, Recording
 from lightning_dpx.diagnostics.progress import Progress
 from lightning_dpx.diagnostics.recording import record
 from lightning_dpx.diagnostics.remedies import find_remedy
@@ -21,6 +22,7 @@ from lightning_dpx.errors import ConfigurationError
 from lightning_dpx.strategies.factory import make_strategy
 
 _MOST_NAMED_ATTRIBUTES = 3
+_KINDS: tuple[Kind, ...] = ("samples", "loss", "gradients", "learning rate", "weights", "buffers", "logged values")
 
 
 def verify(
@@ -118,7 +120,7 @@ def _judge(pair: Pair) -> Verification:
     if complaint is not None:
         cause = causes.NOT_STOCKS_DATA
         return replace(report, difference=complaint, differing=("samples",), cause=cause.text, fix=cause.advice)
-    checked, unchecked = tuple(coverage.checked(pair)), tuple(coverage.unchecked(pair))
+    checked, unchecked = tuple(_checked(pair)), tuple(_unchecked(pair))
     if stock_error is None:
         checked += ("the data against stock Lightning's",)
     else:
@@ -144,3 +146,40 @@ def _attributes_that_differ(pair: Pair, first: Difference) -> str:
     if not details or first.kind == "samples":
         return ""
     return f". By then the module's attributes differ ({'; '.join(list(details.values())[:_MOST_NAMED_ATTRIBUTES])})"
+
+
+def _names(recording: Recording, *kinds: Kind) -> set[str]:
+    """The names of the observed values, except the epoch's number, which Lightning logs by itself."""
+    return {name for kind in kinds for values in recording.of_kind(kind).values() for name in values} - {"epoch"}
+
+
+def _checked(pair: Pair) -> Iterator[str]:
+    """What the runs have covered, so that "the same run" claims no more than was seen."""
+    one = pair.one
+    yield from (kind for kind in _KINDS if _names(one, kind) - pair.ignored)
+    if not one.error and all(own.reached >= own.end for name, own in one.passes.items() if name.startswith("train")):
+        yield "the epoch's last batch"
+    if _names(one, "validation values") - pair.ignored:
+        validation = [own for name, own in one.passes.items() if name.startswith("val")]
+        lengths = [own.length for own in validation]
+        total = "" if None in lengths else f" of {sum(filter(None, lengths))}"
+        yield f"validation values on {sum(len(own.batches) for own in validation)}{total} batches"
+
+
+def _unchecked(pair: Pair) -> Iterator[str]:
+    one, model = pair.one, pair.fit.model
+    for name, own in one.passes.items():
+        if own.reached < own.end:
+            yield f"the last batch of the {name} loader, which was not reached"
+    is_overridden = find(namespace_of(model), "utilities.model_helpers.is_overridden")
+    if one.error is not None:
+        yield f"the end of the epoch and its validation, which fail on one device too ({one.error})"
+    elif not one.of_kind("validation values") and is_overridden("validation_step", model):
+        yield "validation, which did not run (it needs a loader, such as val_data, and an epoch that ends)"
+    if clocks := pair.ignored & _names(one, *LOGS):
+        yield f"{', '.join(sorted(clocks))}, which two runs on one device do not repeat either"
+    numbers = [seen for moment, seen in one.observations.items() if moment.kind in ("loss", *LOGS)]
+    if broken := {name for values in numbers for name, value in values.items() if not math.isfinite(value)}:
+        yield f"{', '.join(sorted(broken))}, where not finite on one device either"
+    if pair.fit.settings.get("callbacks"):
+        yield "the Trainer's callbacks, which are left out because they may write files"

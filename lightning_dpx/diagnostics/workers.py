@@ -57,9 +57,8 @@ def find_num_workers(
 def search(loader: object, processes: int, world: int, *, times: int = 1, **settings: Any) -> tuning.Search:
     """Search on ``processes`` ranks of a job of ``world``. ``settings`` are those of ``tuning.search_workers``."""
     if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset):
-        return tuning.Search(
-            getattr(loader, "num_workers", 0), (), "a stream keeps its own count, which shapes its batches"
-        )
+        reason = "a stream keeps its own count, which shapes its batches"
+        return tuning.Search(getattr(loader, "num_workers", 0), (), reason)
     return on_processes(partial(_search_as_rank, loader, processes, world, times, **settings), processes)[0]
 
 

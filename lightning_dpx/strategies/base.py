@@ -18,7 +18,7 @@ from lightning_dpx.adapter.patches import start_with
 from lightning_dpx.adapter.strategy_base import AdaptedStrategy
 from lightning_dpx.checkpoint.entry import KEY, TENSORS_KEY, Checkpoint, Entry, read_entry
 from lightning_dpx.checkpoint.files import PathLike
-from lightning_dpx.checkpoint.pruning import pruned_names, with_plain_keys
+from lightning_dpx.checkpoint.model_changes import pruned_names, with_plain_keys
 from lightning_dpx.comm.group import Group, SoloGroup
 from lightning_dpx.comm.rank import current_rank
 from lightning_dpx.errors import Notes

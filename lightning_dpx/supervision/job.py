@@ -19,8 +19,7 @@ from lightning_dpx.comm.control import PeerLostError, is_connection_error
 from lightning_dpx.comm.processes import ProcessGroup
 from lightning_dpx.errors import ConfigurationError, RankFailedError, add_note
 from lightning_dpx.supervision import children
-from lightning_dpx.supervision.rendezvous import choose_interface, explaining_gloo, fresh_store
-from lightning_dpx.supervision.roll_call import joined_store
+from lightning_dpx.supervision.rendezvous import choose_interface, explaining_gloo, joined_store
 from lightning_dpx.supervision.watchdog import Watchdog
 
 _names = itertools.count()  # Every rank counts alike, so a number names the same part of the store on all of them.
@@ -64,8 +63,7 @@ def connect(backend: str, rank: int, size: int, device: torch.device, timeout: t
     _names = itertools.count()
     device_id = device if device.type == "cuda" else None
     children.connecting.set()
-    with joined_store(rank, size, timeout) as shared, explaining_gloo():
-        store = fresh_store(shared, rank, size, timeout)
+    with joined_store(rank, size, timeout) as store, explaining_gloo():
         choose_interface(store, rank, size)
         dist.init_process_group(backend, store=store, timeout=timeout, world_size=size, rank=rank, device_id=device_id)
     children.connecting.clear()
@@ -117,9 +115,15 @@ def supervised(
     """Make a failure on any rank a prompt error on all. ``is_orderly`` knows exits that all ranks take together."""
     watchdog = Watchdog(_next_store(own_client=True), group, stall_timeout, step)  # A client serves one call at a time.
     children.set_outcome(None)
+    # All ranks leave together: the store ends with rank 0, and a watchdog that was awake would take that for a fault.
     try:
-        with _leaving_together(group, is_orderly):
+        try:
             yield
+        except BaseException as error:
+            if is_orderly(error):
+                group.barrier("leaving the Trainer's call")
+            raise
+        group.barrier("leaving the Trainer's call")
     except BaseException as error:
         if is_orderly(error):
             raise
@@ -133,18 +137,6 @@ def supervised(
         raise
     finally:
         watchdog.stop()
-
-
-@contextmanager
-def _leaving_together(group: ProcessGroup, is_orderly: Callable[[BaseException], bool]) -> Iterator[None]:
-    """End with a barrier. The store ends with rank 0, and a watchdog that was awake would take that for a fault."""
-    try:
-        yield
-    except BaseException as error:
-        if is_orderly(error):
-            group.barrier("leaving the Trainer's call")
-        raise
-    group.barrier("leaving the Trainer's call")
 
 
 def _share_cause(error: BaseException, group: ProcessGroup, watchdog: Watchdog, step: int | None) -> Exception | None:

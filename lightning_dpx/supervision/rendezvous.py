@@ -1,10 +1,11 @@
-"""What the ranks must settle through the job's store before gloo can connect them."""
+"""What the ranks must settle through the job's store before gloo can connect them, and who is missing there."""
 
 import contextlib
 import ipaddress
 import os
 import secrets
 import socket
+import sys
 import time
 from collections.abc import Iterator
 from datetime import timedelta
@@ -12,12 +13,47 @@ from datetime import timedelta
 import psutil
 import torch.distributed as dist
 
-from lightning_dpx.errors import DPXError
+from lightning_dpx.errors import DPXError, say
+from lightning_dpx.supervision.deadlines import if_longer_than
+from lightning_dpx.supervision.stalls import name_ranks
 
+PATIENCE = 30.0
 _INTERFACE = "GLOO_SOCKET_IFNAME"
 
 
-def fresh_store(shared: dist.Store, rank: int, size: int, timeout: timedelta) -> dist.Store:
+@contextlib.contextmanager
+def joined_store(rank: int, size: int, timeout: timedelta) -> Iterator[dist.Store]:
+    """Connect to a fresh part of the job's store, and name the ranks that have not come if the block takes long.
+
+    The wait goes on after the report, since a large job can be slow to start.
+    """
+    with if_longer_than(PATIENCE, lambda: _report_missing(rank, size)):
+        store = dist.PrefixStore("dpx", next(dist.rendezvous("env://", rank, size, timeout=timeout))[0])
+        store.set(f"here/{rank}", "")
+        yield _fresh_store(store, rank, size, timeout)
+        store.delete_key(f"here/{rank}")  # The store may outlive a restart.
+
+
+def _report_missing(rank: int, size: int) -> None:
+    address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+    # Rank 0 cannot check in while it waits to open the store for all, unless torchrun hosts that.
+    first = 0 if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" else 1
+    try:
+        store = dist.PrefixStore("dpx", dist.TCPStore(address, port, timeout=timedelta(seconds=5)))
+        missing = [other for other in range(first, size) if other != rank and not store.check([f"here/{other}"])]
+    except RuntimeError:
+        missing = [0]  # It hosts the store.
+    speaker = min(set(range(size)) - set(missing))
+    if not missing or (rank != speaker and missing != [0]):
+        return
+    remedy = "Check that every node has started, and can reach that address."
+    if "SLURM_NTASKS" in os.environ:
+        remedy = f"SLURM's variables promise {size} tasks, and only srun starts them: write `srun python ...`. {remedy}"
+    waited = f"rank {rank} of {size} has waited {PATIENCE:g} s at {address}:{port}"
+    say(f"dpx: {waited}, and {name_ranks(missing)} has not come. {remedy}", sys.stderr)
+
+
+def _fresh_store(shared: dist.Store, rank: int, size: int, timeout: timedelta) -> dist.Store:
     """A part of the store that no earlier set of workers has used.
 
     torchrun's store outlives a restart, and the dead workers' addresses in it would be dialled again. Its restart count

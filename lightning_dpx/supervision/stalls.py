@@ -64,16 +64,14 @@ class StallWatch:
         sys.stderr.write(f"\ndpx: {report}. The job ends after stall_timeout={self._timeout:g} s.\n")
         return None
 
-    def _read(self, rank: int) -> tuple[Status, str] | None:
-        if not self._store.check([f"status/{rank}"]):
-            return None
-        *fields, stack = json.loads(self._store.get(f"status/{rank}"))
-        status = Status(*fields)
-        return (status, stack) if abs(status.exchanges - self._exchanges) <= 1 else None
-
     def _describe(self, waited: float) -> str | None:
         """The report of the stall, or None while a rank is still starting up."""
-        answers = {rank: answer for rank in range(self._size) if (answer := self._read(rank))}
+        answers: dict[int, tuple[Status, str]] = {}
+        for rank in range(self._size):
+            if self._store.check([f"status/{rank}"]):
+                exchanges, step, waits, stack = json.loads(self._store.get(f"status/{rank}"))
+                if abs(exchanges - self._exchanges) <= 1:
+                    answers[rank] = Status(exchanges, step, waits), stack
         waiting = {rank for rank, (status, _) in answers.items() if status.waits}
         # If all wait, it is for each other.
         stuck = [rank for rank in range(self._size) if rank not in waiting] or sorted(waiting)

@@ -57,22 +57,15 @@ def _try_a_backward() -> None:
         sys.exit(1)
 
 
-def _hide_gpus() -> None:
-    """Keep Lightning and the optimizers from starting CUDA, which they do on the CPU too wherever it is available.
-
-    That fails in a fork of a process that has called ``torch.cuda.is_available()``. Such a fork has inherited the
-    answer, so CUDA_VISIBLE_DEVICES would come too late.
-    """
-    vars(torch.cuda).update(is_available=lambda: False, device_count=lambda: 0)
-
-
 def _as_rank(rank: int, function: Callable[[], object], forked: bool, port: int, parent: int, folder: Path) -> None:
     for name in ("TORCHELASTIC_RUN_ID", "TORCHELASTIC_USE_AGENT_STORE", "SLURM_NTASKS", "GROUP_RANK"):
         os.environ.pop(name, None)
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), NODE_RANK="0", LOCAL_RANK=str(rank))
     os.environ.update({"OMP_NUM_THREADS": "1", children.PARENT_VARIABLE: str(parent)})
     torch.set_num_threads(1)  # The parent's thread pool is not usable after a fork.
-    _hide_gpus()
+    # Lightning and the optimizers start CUDA wherever it is available, also on the CPU. That fails in a fork of a
+    # process that has called torch.cuda.is_available(). The fork inherits the answer, whatever CUDA_VISIBLE_DEVICES is.
+    vars(torch.cuda).update(is_available=lambda: False, device_count=lambda: 0)
     children.die_with_parent()
     result = function() if forked else copy.deepcopy(function)()  # Spawning shares tensors' memory with the parent.
     (folder / str(rank)).write_bytes(pickle.dumps(result))

@@ -6,8 +6,7 @@ Given the parent's command line, a rank would run a whole --multirun again. It g
 import os
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -22,8 +21,7 @@ _LAUNCH_VARIABLES = ("MASTER_ADDR", "MASTER_PORT", "NODE_RANK", "LOCAL_RANK", "W
 _LAUNCHERS_WORKERS = ("joblib.", "loky.", "submitit.", "ray.", "rq.")
 
 
-@dataclass(frozen=True)
-class Command:
+class Command(NamedTuple):
     """How this program was started."""
 
     module: str | None  # For `python -m`.
@@ -45,11 +43,14 @@ def travel_with_hydra_jobs() -> None:
 
     Launchers such as joblib and submitit send those to a job's new process, which so imports this package too.
     """
+    if not (command := Command.of_this_process()).is_launcher_worker:
+        _singletons().setdefault(Command, command)
+
+
+def _singletons() -> dict[type, Any]:
     from hydra.core.singleton import Singleton
 
-    instances: dict[type, Any] = Singleton._instances
-    if not (command := Command.of_this_process()).is_launcher_worker:
-        instances.setdefault(Command, command)
+    return Singleton._instances
 
 
 def _hydra() -> Any:
@@ -106,25 +107,17 @@ def _without_overrides(arguments: Sequence[str]) -> list[str]:
     return kept
 
 
-def _users_command() -> Command:
-    from hydra.core.singleton import Singleton
-
-    command = Command.of_this_process()
-    if not command.is_launcher_worker:
-        return command
-    instances: dict[type, Any] = Singleton._instances
-    if Command not in instances:
-        raise ConfigurationError(
-            f"dpx_ddp starts the script again for each rank, and this process is Hydra's launcher ({command.module}), "
-            "which does not know the script. Put `import lightning_dpx` at the top of the script, or use dpx_ddp_spawn."
-        )
-    return instances[Command]
-
-
 def command_for_rank() -> tuple[list[str], str | None]:
     """The command and working folder of a rank."""
-    hydra = _hydra()
-    command = Command.of_this_process() if hydra is None else _users_command()
+    command = Command.of_this_process()
+    if (hydra := _hydra()) is not None and command.is_launcher_worker:
+        if Command not in _singletons():
+            raise ConfigurationError(
+                "dpx_ddp starts the script again for each rank, and this process is Hydra's launcher "
+                f"({command.module}), which does not know the script. Put `import lightning_dpx` at the top of the "
+                "script, or use dpx_ddp_spawn."
+            )
+        command = _singletons()[Command]
     folder = None if hydra is None else hydra.runtime.cwd  # Hydra may have changed the working folder.
     script = os.path.abspath(os.path.join(folder or "", command.script))
     program = [sys.executable, script] if command.module is None else [sys.executable, "-m", command.module]

@@ -98,8 +98,7 @@ class Watchdog:
     # The thread
 
     def _watch(self) -> None:
-        cause = self._wait_for_a_fault()
-        if cause is None:
+        if (cause := self._wait_for_a_fault()) is None:
             return
         deadline = time.monotonic() + (1 if cause.startswith("stall") else GRACE)
         self.keep_store_until_all_have_heard()
@@ -134,8 +133,7 @@ class Watchdog:
         return None
 
     def _waits(self) -> bool:
-        waits = self._group.waits_for_others()
-        if waits is not None:
+        if (waits := self._group.waits_for_others()) is not None:
             return waits
         file = sys._current_frames()[self._main].f_code.co_filename
         return any(part in file for part in _WAITING_FILES)

@@ -11,7 +11,7 @@ import pytest
 from ranks import ROOT, outcomes, run_script
 from toys import Net, loader, trainer
 
-from lightning_dpx.supervision import roll_call
+from lightning_dpx.supervision import rendezvous
 from supervision.test_faults import slurm
 
 NOTEBOOK = """
@@ -88,8 +88,8 @@ def test_ranks_that_slurm_promised_and_never_started_are_named(monkeypatch, capf
         time.sleep(4)
         os._exit(0)
 
-    assert roll_call.PATIENCE <= 45
-    monkeypatch.setattr(roll_call, "PATIENCE", 2)
+    assert rendezvous.PATIENCE <= 45
+    monkeypatch.setattr(rendezvous, "PATIENCE", 2)
     outcomes(go, len(started), environment=lambda index: slurm(started[index], tasks=3))
     said = capfd.readouterr().err
     assert said.count(f"and {missing} has not come") == 1 and "srun" in said

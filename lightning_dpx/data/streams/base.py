@@ -7,7 +7,7 @@ from dataclasses import replace
 from lightning_dpx.data.bookmark import Bookmark
 from lightning_dpx.data.lockstep import in_lockstep
 from lightning_dpx.data.saved_place import LoaderRecord, SavedPlace
-from lightning_dpx.data.sliced_loader import Context, Cursor, GlobalBatch, SlicedLoader
+from lightning_dpx.data.sliced_loader import Context, Cursor, GlobalBatch, SlicedLoader, length_of
 from lightning_dpx.data.streams.overlap import OverlapWatch
 from lightning_dpx.data.streams.own_state import OwnState, is_stateful, own_state
 from lightning_dpx.data.streams.reader import Item, Reader, peek
@@ -26,8 +26,9 @@ class StreamLoader(SlicedLoader):
         own_size = getattr(loader, "batch_size", None)
         self._own_size = own_size if isinstance(own_size, int) else None
         self._is_divided = is_divided
+        self.length = length_of(loader)
         state = own_state(loader) if self.trains else OwnState()
-        self.has_own_state = state.exists
+        self.has_own_state = type(state) is not OwnState
         self._reader = Reader(self._open, state)
         self._seed = 0  # Of the pass under way.
         self._is_known_as_sharded = False  # From the start, and not by its first items.
@@ -58,16 +59,14 @@ class StreamLoader(SlicedLoader):
     def decide(self, verdict: Verdict, reason: str) -> None:
         self.verdict = verdict
         self.reason = reason
-        if verdict == "sharded":
-            self.note_sharded(reason)
-            self.global_batch_size = self._own_size and self._own_size * self.context.group.size
-            self._say_that_the_batch_grows()
-
-    def _say_that_the_batch_grows(self) -> None:
-        if not self.trains or self._is_divided or self.context.options.batch_size_is == "per_device":
+        if verdict != "sharded":
             return
+        self.note_sharded(reason)
         ranks = self.context.group.size
         size = self._own_size
+        self.global_batch_size = size and size * ranks
+        if not self.trains or self._is_divided or self.context.options.batch_size_is == "per_device":
+            return
         if size is None:
             growth = f"a step takes {ranks} batches where one device takes one. Divide its batch size by {ranks}"
         else:
@@ -107,21 +106,19 @@ class StreamLoader(SlicedLoader):
 
     def _in_lockstep(self, items: Iterator[Item], start: Cursor) -> Iterator[GlobalBatch]:
         """The global batches of a sharded stream. Its first pass also shows whether the shards really differ."""
-        overlap = self._overlap
+        if (overlap := self._overlap) is None:
+            return in_lockstep(self, (self._global_batch(item, start) for item in items), start)
 
-        def global_batches() -> Iterator[GlobalBatch]:
-            for item in items:
-                if overlap is not None:
-                    overlap.add(item.row_checksums)
-                yield self._global_batch(item, start)
+        def watched(item: Item) -> GlobalBatch:
+            overlap.add(item.row_checksums)
+            return self._global_batch(item, start)
 
         def after_batch(batches: int, is_last: bool) -> None:
-            if overlap is not None:
-                overlap.check(batches, is_last)
+            overlap.check(batches, is_last)
             if is_last:
                 self._overlap = None
 
-        return in_lockstep(self, global_batches(), start, after_batch)
+        return in_lockstep(self, map(watched, items), start, after_batch)
 
     def _unsharded(self, items: Iterator[Item], start: Cursor, *, deals: bool) -> Iterator[GlobalBatch]:
         """The global batches of a stream of which every rank reads all."""
@@ -144,7 +141,7 @@ class StreamLoader(SlicedLoader):
         return replace(super().record(), workers=self.workers, unseeded_epoch=self._unseeded_epoch)
 
     def between_passes(self) -> Bookmark | None:
-        return self._reader.between_passes()
+        return None if self._reader.latest is None else Bookmark(before_pass=self._reader.latest)
 
     def saved_bookmark(self) -> Bookmark | None:
         return self._bookmark

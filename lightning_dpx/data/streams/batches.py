@@ -6,7 +6,7 @@ from typing import NoReturn
 
 from lightning_dpx.data.fingerprint import row_checksums, sparse_checksum
 from lightning_dpx.data.merging import count_rows
-from lightning_dpx.data.sliced_loader import Context, Cursor, GlobalBatch, MicroBatch, length_of
+from lightning_dpx.data.sliced_loader import Context, Cursor, GlobalBatch, MicroBatch
 from lightning_dpx.data.streams.base import StreamLoader
 from lightning_dpx.data.streams.reader import Item
 from lightning_dpx.data.streams.seeds import StreamSeeder
@@ -19,15 +19,12 @@ class BatchStream(StreamLoader):
     They cannot be split, so they must be sharded or dealt, or have one device or the global view.
     """
 
+    is_too_small_to_slice = True
+
     def __init__(self, loader: object, name: str, context: Context, *, is_divided: bool) -> None:
         super().__init__(loader, name, context, is_divided=is_divided)
-        self.length = length_of(loader)
         self.global_batch_size = self._own_size
         self._seeder = StreamSeeder(loader)
-
-    @property
-    def is_too_small_to_slice(self) -> bool:
-        return True
 
     def decide(self, verdict: Verdict, reason: str) -> None:
         super().decide(verdict, reason)

@@ -16,13 +16,6 @@ _CAUSE = (
 )
 
 
-def shared_part(first: Counter[int], second: Counter[int]) -> float:
-    """The part of two ranks' samples that both have. Samples that also repeat within a rank say nothing."""
-    sample = sorted(first.keys() | second.keys())[:_KEPT]
-    shared = [checksum for checksum in sample if first[checksum] == second[checksum] == 1]
-    return len(shared) / len(sample) if sample else 0.0
-
-
 @dataclass
 class OverlapWatch:
     """A comparison of the samples that ranks 0 and 1 read in a stream's first pass."""
@@ -44,7 +37,9 @@ class OverlapWatch:
             return
         own = self._seen if self.group.rank < 2 else Counter()
         first, second, *_ = self.group.exchange(f"comparing the {self.name} stream's shards", own)
-        share = shared_part(first, second)
+        sample = sorted(first.keys() | second.keys())[:_KEPT]
+        # The part of the samples that both ranks have. Those that also repeat within a rank say nothing.
+        share = sum(first[checksum] == second[checksum] == 1 for checksum in sample) / (len(sample) or 1)
         message = _CAUSE.format(name=self.name, share=share)
         if is_last and share >= 0.7 and len(first) >= 4:
             raise ConfigurationError(message)

@@ -19,7 +19,6 @@ def is_stateful(thing: object) -> bool:
 class OwnState:
     """The interface to a loader's own state. This base class serves loaders that have none."""
 
-    exists = False
     seeks = False  # Loading a state takes the loader to a place within a pass.
 
     def take(self) -> bytes | None:
@@ -42,8 +41,6 @@ class OwnState:
 
 
 class _LoaderState(OwnState):
-    exists = True
-
     def __init__(self, loader: Any) -> None:
         self._loader = loader
         self._dataset: Any = getattr(loader, "dataset", None)
@@ -98,8 +95,6 @@ class _TorchdataState(_LoaderState):
 
 class _LitDataEpoch(OwnState):
     """The state of LitData datasets in a plain loader: the count of epochs that they shuffle by."""
-
-    exists = True
 
     def __init__(self, parts: list[Any]) -> None:
         self._parts = parts

@@ -57,17 +57,14 @@ class Reader:
         """``open_pass`` starts the loader. It is told how many items each worker had given before."""
         self._open_pass = open_pass
         self._state = state
-        self._latest: bytes | None = None  # The loader's state after whatever was last asked of it.
+        self.latest: bytes | None = None  # The loader's state after whatever was last asked of it.
         self._loaded = _Loaded.NOTHING
-
-    def between_passes(self) -> Bookmark | None:
-        return None if self._latest is None else Bookmark(before_pass=self._latest)
 
     def rewind(self, bookmark: Bookmark, start_pass: Callable[[], object]) -> None:
         """Go to the start of the bookmark's pass."""
         if bookmark.before_pass is not None:
             self._state.rewind(bookmark.before_pass, start_pass)
-            self._latest = bookmark.before_pass
+            self.latest = bookmark.before_pass
             self._loaded = _Loaded.PASS_START
 
     def begin(self) -> Iterator[Item]:
@@ -75,7 +72,7 @@ class Reader:
         loaded, self._loaded = self._loaded, _Loaded.NOTHING
         if loaded is _Loaded.MID_PASS:
             self._state.forget()
-        items = self._marked(Bookmark(before_pass=self._latest))
+        items = self._marked(Bookmark(before_pass=self.latest))
         if loaded is _Loaded.PASS_START:
             first, items = peek(items)
             if first is None:  # The loader went on with the pass that was over.
@@ -89,7 +86,7 @@ class Reader:
         """
         if bookmark.state is None or not self._state.seeks:
             return None
-        at_start = self._latest or self._state.take_for_undo()
+        at_start = self.latest or self._state.take_for_undo()
         self._loaded = _Loaded.MID_PASS
         expected = bookmark.next_checksum
         # Loaders reject states in many ways. An error in the data itself comes again when the pass is read anew.
@@ -98,7 +95,7 @@ class Reader:
             first, items = peek(self._marked(bookmark))
             if expected is None or (first is not None and first.checksum == expected):
                 return items
-        self._latest = bookmark.before_pass
+        self.latest = bookmark.before_pass
         self._state.forget()
         self._loaded = _Loaded.NOTHING
         if bookmark.before_pass is None and at_start is not None:
@@ -110,10 +107,10 @@ class Reader:
         taken = dict(previous.taken)
         for item in self._open_pass(previous.taken):
             taken[item.worker] = taken.get(item.worker, 0) + item.taken
-            earlier = self._latest
-            self._latest = self._state.take()
-            follows_stream = self._state.seeks and self._latest != earlier
+            earlier = self.latest
+            self.latest = self._state.take()
+            follows_stream = self._state.seeks and self.latest != earlier
             previous.next_checksum = item.checksum
-            previous = Bookmark(before_pass, self._latest if follows_stream else None, dict(taken), item.checksum)
+            previous = Bookmark(before_pass, self.latest if follows_stream else None, dict(taken), item.checksum)
             yield item._replace(bookmark=previous)
-        self._latest = self._state.take()
+        self.latest = self._state.take()

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, default_collate
 
 from lightning_dpx.data.cutting import rows_of
 from lightning_dpx.data.loader_copy import stop_workers, worker_settings
-from lightning_dpx.data.sliced_loader import Context, Cursor, GlobalBatch, MicroBatch, as_micro_batches, length_of
+from lightning_dpx.data.sliced_loader import Context, Cursor, GlobalBatch, MicroBatch, as_micro_batches
 from lightning_dpx.data.streams import libraries
 from lightning_dpx.data.streams.base import StreamLoader
 from lightning_dpx.data.streams.own_state import is_stateful
@@ -38,7 +38,6 @@ class SampleStream(StreamLoader):
     def __init__(self, loader: DataLoader, name: str, context: Context, global_batch: int, *, is_divided: bool) -> None:
         super().__init__(loader, name, context, is_divided=is_divided)
         self.global_batch_size = global_batch
-        self.length = length_of(loader)
         self._instructions = Instructions(self.workers)
         self._seeder = StreamSeeder(loader.dataset)
         collate, self._wrap_collate = libraries.split_collate(loader.collate_fn)
@@ -103,21 +102,17 @@ class SampleStream(StreamLoader):
                 self._iterator = make()
             return self._iterator
 
-        if loader._iterator is not None and loader._iterator is not self._iterator:
-            self._drop_the_users_iterator()
+        if loader._iterator is not None and loader._iterator is not self._iterator:  # The user's own is dropped.
+            # torchdata starts an iterator when it is asked for its state, and the next pass would use that one.
+            pending = loader.state_dict() if getattr(loader, "_initial_iter_for_state_dict", False) else None
+            stop_workers(loader)
+            if pending is not None:
+                loader.load_state_dict(pending)
         with Patches() as patches:
             patches.wrap(loader, "_get_iterator", make_iterator)
             yield
         if loader._iterator is None:
             self._iterator = None  # Its workers end with the pass.
-
-    def _drop_the_users_iterator(self) -> None:
-        loader = self._source
-        # torchdata starts an iterator when it is asked for its state, and the next pass would use that one.
-        pending = loader.state_dict() if getattr(loader, "_initial_iter_for_state_dict", False) else None
-        stop_workers(loader)
-        if pending is not None:
-            loader.load_state_dict(pending)
 
     def _start_pass(self) -> object:
         with self._rerouted():

@@ -1,13 +1,22 @@
 """What the package raises and warns with."""
 
+import os
 import sys
+import sysconfig
+import traceback
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextvars import ContextVar
+from types import FrameType
 from typing import TextIO
 
 import torch
 from tqdm import tqdm
+
+FRAMEWORKS = {"torch", "torchmetrics", "lightning", "pytorch_lightning", "lightning_fabric", "lightning_utilities"}
+FRAMEWORKS |= {"lightning_dpx"}
+_ABOVE_STEPS = ("lightning_dpx.step.base", "lightning_dpx.step.engine", "lightning_dpx.step.selector")
+_INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 
 # Collects every ViewError of the batch under way, because the user's code may catch one and go on.
 view_errors: ContextVar[list["ViewError"] | None] = ContextVar("view_errors", default=None)
@@ -24,9 +33,10 @@ class ConfigurationError(DPXError, ValueError):
 class ViewError(ConfigurationError):
     """The global view cannot follow the user's code. Under ``view="auto"`` the run then takes slices."""
 
-    def __init__(self, cause: str) -> None:
+    def __init__(self, cause: str, line: str = "") -> None:
         super().__init__(cause)
         self.cause = cause
+        self.line = line or users_line()
         if (errors := view_errors.get()) is not None:
             errors.append(self)
 
@@ -35,10 +45,14 @@ class ViewError(ConfigurationError):
 
 
 class NeedsSlicesError(ViewError):
-    """A step cannot run under the global view. ``cause`` is the reason for slices, as the plan gives it."""
+    """A step cannot run under the global view. ``cause`` is the reason for slices, and follows "because"."""
+
+    def __init__(self, cause: str, remedy: str, line: str = "") -> None:
+        super().__init__(cause, line)
+        self.remedy = remedy
 
     def __str__(self) -> str:
-        return f'The global view cannot run this step, because {self.cause}. Change that, or pass view="slice".'
+        return f'The global view cannot run this step, because {self.cause}. {self.remedy} Or pass view="slice".'
 
 
 class UnknownOptionError(ConfigurationError, TypeError):
@@ -69,6 +83,34 @@ class DPXWarning(UserWarning):
 
 class IdleDevicesWarning(DPXWarning):
     """The result is the same, but some devices add no speed."""
+
+
+def is_installed(path: str) -> bool:
+    """Whether a source file is Python's own or an installed library's, and not the project's."""
+    return path.startswith(_INSTALLED) or "site-packages" in path
+
+
+def users_line(frames: Iterable[tuple[FrameType, int]] | None = None) -> str:
+    """The innermost line of the project's code among ``frames`` or on the stack, as "train.py:42".
+
+    A step that stands in a library gives that library's line. Outside any step it is empty.
+    """
+    of_library = ""
+    for frame, number in traceback.walk_stack(sys._getframe(1)) if frames is None else frames:
+        module = str(frame.f_globals.get("__name__"))
+        if module in _ABOVE_STEPS:
+            break
+        path = frame.f_code.co_filename
+        if module.partition(".")[0] not in FRAMEWORKS and not path.startswith("<"):
+            if not is_installed(path):
+                return f"{os.path.basename(path)}:{number}"
+            of_library = of_library or f"{module}, line {number}"
+    return of_library
+
+
+def line_of(error: BaseException) -> str:
+    """The innermost line of the project's code in an error's traceback."""
+    return users_line(reversed(list(traceback.walk_tb(error.__traceback__))))
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -68,3 +68,10 @@ def random_state(device: torch.device) -> bytes:
     """A value that changes with any draw from a global generator."""
     of_device = torch.get_device_module(device).get_rng_state(device) if device.type in ("cuda", "mps") else None
     return pickle.dumps((host_states(), None if of_device is None else of_device.numpy()))
+
+
+def set_random_state(state: bytes, device: torch.device) -> None:
+    of_host, of_device = pickle.loads(state)
+    set_host_states(of_host)
+    if of_device is not None:
+        torch.get_device_module(device).set_rng_state(torch.from_numpy(of_device), device)

@@ -1,9 +1,20 @@
 """The choice between the global view and slices, as the plan, checkpoints and loaders see it."""
 
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 ViewName = Literal["global", "slice"]
+
+
+class Reason(NamedTuple):
+    """Why a stage takes slices, where that is due to the user's code."""
+
+    cause: str  # It follows "because".
+    remedy: str = "Change that to keep the global view."
+    line: str = ""  # Such as "train.py:42".
+
+    def __str__(self) -> str:
+        return f"{self.cause} ({self.line})" if self.line else self.cause
 
 
 @dataclass(frozen=True)

@@ -4,20 +4,23 @@ import builtins
 import inspect
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from operator import itemgetter
 
 import torch
 from torch import nn
 
 from lightning_dpx.adapter.hooks import batch_hooks_of, has_compiled_steps, hook_holders, is_users
 from lightning_dpx.adapter.lightning_types import Trainer
-from lightning_dpx.adapter.reading import Reading, own_names
+from lightning_dpx.adapter.reading import Reading, definition_of, own_names
 from lightning_dpx.checkpoint.entry import Entry
 from lightning_dpx.parallel.base import Parallelism
 from lightning_dpx.parallel.replicas import is_compiled
 from lightning_dpx.step.selector import Selector
+from lightning_dpx.view_choice import Reason
 
 # The beginnings of the names of torch's collectives that join what the ranks have.
 JOINING = ("all_reduce", "all_gather", "all_to_all", "gather", "reduce", "scatter", "send", "recv", "isend", "irecv")
+NO_COLLECTIVE = "Every rank has all rows, so leave it out, or call it in the step only `if world_size > 1`."
 _WRAPPERS = ("gather_all_tensors", "_sync_ddp", "_sync_ddp_if_available", "_all_gather_ddp_if_available")
 _RANKS = ("global_rank", "local_rank", "get_rank")
 _SIZES = ("world_size", "get_world_size")
@@ -102,36 +105,34 @@ def look_at_code(trainer: Trainer, selectors: Selectors) -> None:
         if not isinstance(inspect.getattr_static(holder, name, None), property)
         if is_users(hook := getattr(holder, name, None))
     ]
-    # A collective at an epoch's end would count each row once a rank, and by then it is too late.
-    functions = Reading([hook for _, hook in hooks], holders, follows_objects=True).functions
-    collectives = sorted(function.__name__ for function in functions if is_collective(function))
     for stage, selector in stages.items():
-        if collectives:
-            selector.report(f"a hook calls the collective {collectives[0]}")
-        elif reason := _for_ranks(stage, hooks, holders):
-            selector.report(reason)
+        for name, hook in sorted(hooks, key=itemgetter(0)):
+            if selector.is_probing and (reason := _for_ranks(stage, name, hook, hooks, holders)):
+                selector.report(reason._replace(line=definition_of(hook)))
 
 
-def _for_ranks(stage: str, hooks: Sequence[tuple[str, object]], holders: Sequence[object]) -> str | None:
-    """A reason to take a stage's code for written for ranks. The first of ``holders`` is the module."""
+def _for_ranks(
+    stage: str, name: str, hook: object, hooks: Sequence[tuple[str, object]], holders: Sequence[object]
+) -> Reason | None:
+    """A reason to take a hook for written for ranks. It runs after the steps, when it is too late to take slices.
 
-    def reading(*beginnings: str) -> Reading:
-        return Reading([hook for name, hook in hooks if name.startswith(beginnings)], holders, follows_objects=False)
-
-    # Only the step's own lines: what it calls often reads the rank behind a setting, and the probe will tell.
-    step = "training_step" if stage == "train" else f"{stage}_step"
-    in_step = own_names(getattr(holders[0], step))
-    if read := sorted(in_step.intersection([*_RANKS, *_SIZES])):
-        return f"{step} reads {read[0]}"
-    of_batches = reading("on_before_batch_transfer", "on_after_batch_transfer", f"on_{stage}_batch")
-    if not of_batches.names.isdisjoint(_SIZES) or not reading(f"on_{stage}_epoch_end").names.isdisjoint(_SIZES):
-        return "a hook that handles batches or their results reads world_size"
-    at_end = reading(f"on_{stage}_epoch_end", f"on_{stage}_end")
+    The first of ``holders`` is the module.
+    """
+    own = Reading([hook], holders, follows_objects=False)
+    if "_batch_" in name and own.compares_with_one(_SIZES):  # It will read 1, and take its path for one device.
+        return None
+    functions = Reading([hook], holders, follows_objects=True).functions
+    if collectives := sorted(function.__name__ for function in functions if is_collective(function)):
+        return Reason(f"{name} calls the collective {collectives[0]}", NO_COLLECTIVE)
+    if name == f"on_{stage}_epoch_end" and not own.names.isdisjoint(_SIZES):
+        return Reason(f"{name} reads world_size", "Every rank has the results of all rows, so leave it out.")
+    if name not in (f"on_{stage}_epoch_end", f"on_{stage}_end") or not own.uses_beyond_comparing(_RANKS):
+        return None
     # Training's last hooks often only print the rank, so there they must also name something that the steps fill.
-    shared = at_end.names & (in_step | of_batches.names)
-    has_results = stage != "train" or any(_holds_results(name, holders) for name in shared)
-    if has_results and at_end.uses_beyond_comparing(_RANKS):
-        return "a hook at the epoch's end works with each rank's own results"
+    in_steps = Reading([each for name, each in hooks if "_batch_" in name], holders, follows_objects=False).names
+    shared = own.names & (in_steps | own_names(getattr(holders[0], "training_step", None)))
+    if stage != "train" or any(_holds_results(each, holders) for each in shared):
+        return Reason(f"{name} works with each rank's own results", "Use those of rank 0, which has all rows.")
     return None
 
 

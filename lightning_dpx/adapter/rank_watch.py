@@ -4,22 +4,22 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from types import FrameType
+from types import FrameType, SimpleNamespace
 
 import torch.distributed as dist
 from lightning_utilities.core.rank_zero import rank_zero_only
 
-from lightning_dpx.adapter.choosing import JOINING, Selectors, step_names_collectives
+from lightning_dpx.adapter.choosing import JOINING, NO_COLLECTIVE, Selectors, step_names_collectives
 from lightning_dpx.adapter.lightning_types import Trainer
-from lightning_dpx.adapter.reading import FRAMEWORKS
-from lightning_dpx.errors import ConfigurationError, NeedsSlicesError
+from lightning_dpx.errors import FRAMEWORKS, ConfigurationError, NeedsSlicesError, users_line
 from lightning_dpx.parallel.base import Parallelism
 from lightning_dpx.patching import attributes_set
 from lightning_dpx.slices.check import CannotCheckError
 from lightning_dpx.step.base import Step
+from lightning_dpx.view_choice import Reason
 
-_QUESTIONS = ("get_rank", "get_world_size")
-_PROPERTIES = ("global_rank", "local_rank", "world_size", "_before_rank_is_read")
+_QUESTIONS = {"get_rank": "rank", "get_world_size": "world_size"}
+_PROPERTIES = ("global_rank", "local_rank", "world_size", "_as_read")
 # The user's code under these handles gradients or data, and no rows of a step.
 _NOT_OF_STEPS = ("torch.optim.", "lightning_dpx.parallel.", "lightning_dpx.data.", "lightning_dpx.adapter.loaders")
 # Collectives that need one shape on all ranks, and the argument that has it.
@@ -73,17 +73,33 @@ class RankWatch:
 
     @contextmanager
     def of_collectives(self) -> Iterator[None]:
-        """Watch torch's collectives. Each asks this function first, also where a project has imported it by name."""
+        """Watch torch's collectives, ``get_rank`` and ``get_world_size``, also where they were imported by name.
+
+        Each collective first asks one private function, and the two questions go to the group that another returns.
+        """
         if not dist.is_available():
             yield
             return
-        is_outsider = dist.distributed_c10d._rank_not_in_group
+        c10d = dist.distributed_c10d
+        is_outsider = c10d._rank_not_in_group
+        default_group = c10d._get_default_group
 
-        def watched(group: dist.ProcessGroup | None) -> bool:
+        def before_collective(group: dist.ProcessGroup | None) -> bool:
             self._before_torch_distributed(sys._getframe(1), group)
             return is_outsider(group)
 
-        with attributes_set(dist.distributed_c10d, {"_rank_not_in_group": watched}):
+        def group_to_ask() -> object:
+            group = default_group()
+            caller = sys._getframe(1)
+            if caller.f_code.co_name not in ("get_rank", "_get_group_size") or self._step() is None:
+                return group
+            called = _called_by_user(caller)
+            if called is None or (name := _QUESTIONS.get(called.f_code.co_name)) is None:
+                return group
+            answer = self._answer(name, group.rank() if name == "rank" else group.size())
+            return SimpleNamespace(rank=lambda: answer, size=lambda: answer)
+
+        with attributes_set(c10d, {"_rank_not_in_group": before_collective, "_get_default_group": group_to_ask}):
             yield
 
     def needs_all_ranks(self, hook: str) -> bool:
@@ -112,18 +128,28 @@ class RankWatch:
         if step := self._live_step():
             step.gather_live_tensors(_ASKING)
 
-    def before_reading(self, name: str) -> None:
-        """Call from the strategy's property of this name."""
-        step = self._step()
-        if step is None or not (step.has_live_rows or self._home.is_checking):
-            return
+    def as_read(self, name: str, value: int) -> int:
+        """What the strategy's property of this name gives. Lightning's own code gets the truth."""
+        if self._step() is None:
+            return value
         frame = sys._getframe(1)
         while frame.f_back is not None and frame.f_code.co_name in _PROPERTIES:
             frame = frame.f_back
-        if _is_users(frame) and self._is_on_main_thread():
-            step.note_rank_code(f"the step reads {name}", in_forward_only=True)
+        if _is_users(frame):
+            return self._answer(name, value)
         if name != "world_size":
             self._before_asking_if_first()
+        return value
+
+    def _answer(self, name: str, value: int) -> int:
+        """What the user's code gets for its rank or the world size, in a step or in its batch hooks."""
+        step = self._step()
+        if step is None or not self._is_on_main_thread() or step.view is None:
+            return value
+        if name == "world_size":
+            return 1
+        self._before_asking_if_first()
+        return step.give_rank(name, value)
 
     # Collectives
 
@@ -132,12 +158,7 @@ class RankWatch:
         if called is None or not self._is_on_main_thread():
             return
         name = called.f_code.co_name
-        if name in _QUESTIONS:
-            if step := self._live_step():
-                step.note_rank_code(f"the step calls {name}", in_forward_only=True)
-            if name == "get_rank":
-                self._before_asking_if_first()
-        elif name.startswith((*JOINING, "broadcast", "barrier", "monitored_barrier")):
+        if name.startswith((*JOINING, "broadcast", "barrier", "monitored_barrier")):
             is_of_all_ranks = self._group.size > 1 and group in (None, dist.group.WORLD)
             if is_of_all_ranks and self._home.apart:
                 raise _idle_ranks_error(name)
@@ -152,11 +173,13 @@ class RankWatch:
             self._has_collectives[current.batch.hook] = True
         is_wrong = repeats_count and self._group.size > 1 and selectors.active.is_global
         if step := self._live_step():
-            reason = f"the step calls the collective {name}"
+            reason = Reason(f"the step calls the collective {name}", NO_COLLECTIVE, users_line())
             if is_wrong:
-                raise NeedsSlicesError(reason)
+                raise NeedsSlicesError(*reason)
             if "barrier" not in name:
                 step.note_rank_code(reason)
+            if self._group.before_next_exchange is not None:
+                self._group.before_next_exchange()
         elif is_wrong and (current is not None or selectors.has_run_global) and not self._trainer.sanity_checking:
             raise ConfigurationError(
                 f"The project calls the collective {name} under the global view, where every rank has all rows, so it "
@@ -164,8 +187,9 @@ class RankWatch:
                 "resumes, or leave the collective out."
             )
         elif repeats_count and selectors.evaluation.is_global and selectors.evaluation.may_change:
-            selectors.training.report(f"the project calls the collective {name}")
-            selectors.evaluation.report(f"the project calls the collective {name}")
+            reason = Reason(f"the project calls the collective {name}", NO_COLLECTIVE, users_line())
+            selectors.training.report(reason)
+            selectors.evaluation.report(reason)
 
     def _require_one_shape(self, name: str, shape: tuple[int, ...]) -> None:
         """gloo would end the process, and NCCL would hang. In a step, only uneven slices are worth the exchange."""

@@ -2,19 +2,17 @@
 
 import dis
 import inspect
+import os
 import sys
-import sysconfig
 from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import cache, partial
 from itertools import pairwise
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
+from lightning_dpx.errors import FRAMEWORKS, is_installed
 from lightning_dpx.step.snapshot import Variable
 
-_INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
-FRAMEWORKS = {"torch", "torchmetrics", "lightning", "pytorch_lightning", "lightning_fabric", "lightning_utilities"}
-FRAMEWORKS |= {"lightning_dpx"}
 _NEVER_READ = FRAMEWORKS | {"transformers"}  # It names collectives for set-ups that are not ours.
 _MOST_VALUES = 20_000
 _TRUTH = ("UNARY_NOT", "TO_BOOL")
@@ -40,11 +38,17 @@ def own_names(function: Any) -> set[str]:
     return set() if code is None else {name for each in _codes(code) for name in each.co_names}
 
 
+def definition_of(function: Any) -> str:
+    """Where a function begins, as "train.py:42"."""
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    return "" if code is None else f"{os.path.basename(code.co_filename)}:{code.co_firstlineno}"
+
+
 def is_projects(module_name: str) -> bool:
     """Whether a module is the project's own, and not Python's or an installed library's."""
     path = getattr(sys.modules.get(module_name), "__file__", None) or ""
     is_pythons = module_name.partition(".")[0] in sys.stdlib_module_names
-    return not (is_pythons or path.startswith(_INSTALLED) or "site-packages" in path)
+    return not (is_pythons or is_installed(path))
 
 
 @cache
@@ -138,16 +142,23 @@ class Reading:
         names = self.names | {"__call__", "forward"} if self._follows_objects and not _has_hooks(kind) else self.names
         return [scope[name] for scope in scopes for name in names & scope.keys()]
 
-    def uses_beyond_comparing(self, names: Collection[str]) -> bool:
-        """Whether one of these attributes, or a function's result, is read for more than asking if it is 0."""
+    def _after_reading(self, names: Collection[str]) -> Iterator[dis.Instruction]:
+        """The instruction that follows each read of one of these attributes, or of a function's result."""
         for code in self.codes:
             steps = [step for step in dis.get_instructions(code) if step.opname not in _CALLS or step.arg]
-            for step, following in pairwise(steps):
-                is_zero = following.opname.startswith("LOAD") and following.argval == 0
-                is_asked = is_zero or "_IF_" in following.opname or following.opname in _TRUTH
-                if step.opname in _LOADS and step.argval in names and not is_asked:
-                    return True
-        return False
+            yield from (after for step, after in pairwise(steps) if step.opname in _LOADS and step.argval in names)
+
+    def uses_beyond_comparing(self, names: Collection[str]) -> bool:
+        """Whether one of these is read for more than asking if it is 0."""
+        afters = self._after_reading(names)
+        return not all(_loads(each, 0) or "_IF_" in each.opname or each.opname in _TRUTH for each in afters)
+
+    def compares_with_one(self, names: Collection[str]) -> bool:
+        return any(_loads(each, 1) for each in self._after_reading(names))
+
+
+def _loads(step: dis.Instruction, number: int) -> bool:
+    return step.opname.startswith("LOAD") and step.argval == number
 
 
 def _from_modules(code: CodeType, variables: dict[str, object]) -> Iterator[object]:

@@ -15,6 +15,7 @@ from lightning_dpx.adapter.hooks import UserHooks, batch_hooks_of
 from lightning_dpx.adapter.lightning_types import Trainer
 from lightning_dpx.adapter.optimizers import Optimizers
 from lightning_dpx.adapter.rank_watch import RankWatch
+from lightning_dpx.adapter.reading import definition_of
 from lightning_dpx.adapter.results import Logs
 from lightning_dpx.adapter.signals import Signals
 from lightning_dpx.data.sliced_loader import GlobalBatch, MicroBatch, UserBatch
@@ -209,6 +210,10 @@ class _LoopBatch:
         self._steps = steps
         self._batch = batch
         self._counts = [(vars(counter), dict(vars(counter))) for counter in counters] if selector.is_global else []
+
+    @property
+    def line(self) -> str:
+        return definition_of(getattr(self._steps.context.parallelism.module, self._batch.hook))
 
     def snapshot(self) -> Snapshot:
         return self._steps.framework.snapshot(self._batch.hook)

@@ -148,6 +148,8 @@ class ControlGroup(Group):
 
     def _is_alone(self) -> bool:
         """Whether the others have gone. Code such as save_on_exception then finishes without them."""
+        if self.before_next_exchange is not None:
+            self.before_next_exchange()
         if self._finish_open is not None and not self.broken:
             self._finish_open()
         self.broken |= self._world() is None or self._world() is not dist.group.WORLD  # The user has destroyed it.

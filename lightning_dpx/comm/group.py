@@ -31,6 +31,7 @@ class Group(ABC):
     has_spoiled_weights = False  # By an optimizer step on gradients whose exchange that failure cut short.
     runs_ahead = False  # Collectives of GPU tensors are only queued, and the host goes on.
     agrees_before_collectives = False  # A rank may drop out, so even those wait until all ranks have come.
+    before_next_exchange: Callable[[], None] | None = None  # An exchange that the other ranks may be waiting in.
 
     @abstractmethod
     def start(self, tag: str, value: T) -> Callable[[], list[T]]:

@@ -2,12 +2,14 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Collection, MutableMapping
+from collections.abc import Callable, Collection, MutableMapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, default_collate
+
+_FEW_ELEMENTS = 256
 
 
 def collates_rows_alone(loader: DataLoader) -> bool:
@@ -43,14 +45,48 @@ def tensors_in(batch: object) -> list[Tensor]:
     return found
 
 
+def _is_dense(tensor: Tensor) -> bool:
+    return type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.is_nested
+
+
 def row_dim(tensor: Tensor, sizes: Collection[int]) -> int | None:
     """The first dimension or, as with time first, the second, if it has a batch's size.
 
     Under the global view a wrong guess costs only speed, since it stays the same tensor.
     """
-    if type(tensor) is not Tensor or tensor.layout != torch.strided or tensor.is_nested:
+    if not _is_dense(tensor):
         return None
     return next((dim for dim, length in enumerate(tensor.shape[:2]) if length in sizes), None)
+
+
+def cut_dims(batch: object, tensors: Sequence[Tensor], sizes: Collection[int]) -> list[int | None]:
+    """The dimension along which the global view cuts each of a batch's ``tensors``, or None to replicate it.
+
+    One without a row for each sample is cut by its own rows, such as pairs of texts or the nodes of graphs.
+    """
+    dims = [row_dim(tensor, sizes) for tensor in tensors]
+    others = [place for place, tensor in enumerate(tensors) if dims[place] is None and _has_own_rows(tensor)]
+    if others:
+        of_samples: set[int] = set()  # In a list with an item a sample. An image's first dimension is no rows.
+        map_leaves(
+            batch,
+            lambda samples: of_samples.update(map(id, tensors_in(samples))),
+            lambda field: type(field) in (list, tuple) and len(field) in sizes,
+        )
+        for place in others:
+            dims[place] = None if id(tensors[place]) in of_samples else 0
+    return dims
+
+
+def _has_own_rows(tensor: Tensor) -> bool:
+    """Not a vector or a small table, which are cheap to replicate, nor the two rows of a graph's edges."""
+    return _is_dense(tensor) and tensor.ndim > 1 and len(tensor) > 2 and tensor.numel() >= _FEW_ELEMENTS
+
+
+def even_sizes(rows: int, devices: int) -> tuple[int, ...]:
+    """How many of these rows each device gets. The first ones get one more."""
+    each, extra = divmod(rows, devices)
+    return (each + 1,) * extra + (each,) * (devices - extra)
 
 
 def rows_of(batch: object, size: int, window: slice) -> Any:

@@ -50,7 +50,7 @@ class GlobalBatch:
     bookmark: Bookmark | None = None  # Of a stream, just after this batch.
     is_dealt: bool = False  # It runs unsliced on one device. In the other processes it has no micro-batches.
     form: Form = "sliced"
-    cut_dims: Sequence[int | None] = ()  # Of a cut batch: along which dimension, for each of its tensors.
+    cuts: Sequence[tuple[int, int] | None] = ()  # Of a cut batch: for each tensor, the dimension and its length.
     collates_rows_alone: bool = False
     load: Callable[[list[RowRange]], list[UserBatch]] | None = None  # Loads and collates any of its rows again.
     idle_ranks: tuple[int, ...] | None = None  # Of sharded data: the ranks that have run out.

@@ -5,11 +5,11 @@ In a round, each rank loads and collates one global batch. Then they send each o
 
 import pickle
 from collections.abc import Callable, Iterator
-from itertools import accumulate, islice
+from itertools import islice
 
 from torch import Tensor
 
-from lightning_dpx.data.cutting import map_leaves, row_dim, tensors_in
+from lightning_dpx.data.cutting import cut_dims, map_leaves, tensors_in
 from lightning_dpx.data.pooling import MOST_BYTES
 from lightning_dpx.data.sliced_loader import GlobalBatch, MicroBatch, SlicedLoader
 
@@ -33,30 +33,32 @@ def _share(sliced: SlicedLoader, batches: list[GlobalBatch], load_unsliced: Call
     group = context.group
     messages = [b""] * group.size
     if group.rank < len(batches) and (own := batches[group.rank]).form == "cut":
-        messages = _messages(own, context.layout.slices(own.size))
+        messages = _messages(own, group.size)
     for batch, message in zip(batches, group.all_to_all(f"reading the {sliced.name} loader", messages)):
         if message == _UNSENDABLE:
             load_unsliced(batch)
         elif message:
-            rows, batch.cut_dims = pickle.loads(message)
+            rows, batch.cuts = pickle.loads(message)
             if sliced.pins_memory:
                 rows = map_leaves(rows, Tensor.pin_memory)
             batch.micro_batches = [[MicroBatch(rows, 0, batch.size)]]
 
 
-def _messages(loaded: GlobalBatch, sizes: tuple[int, ...]) -> list[bytes]:
-    """For each rank, the batch with only its rows of the tensors that have rows, and along which dimensions."""
-    whole = loaded.micro_batches[0][0].batch
-    tensors = tensors_in(whole)
+def _messages(loaded: GlobalBatch, ranks: int) -> list[bytes]:
+    """For each rank, the batch with only its rows of the tensors that have rows, and how each was cut."""
+    unsliced = loaded.micro_batches[0][0].batch
+    tensors = tensors_in(unsliced)
     if sum(tensor.numel() * tensor.element_size() for tensor in tensors) > MOST_BYTES:
-        return [_UNSENDABLE] * len(sizes)
-    dims = [row_dim(tensor, [loaded.size]) if loaded.size > 1 else None for tensor in tensors]
+        return [_UNSENDABLE] * ranks
+    dims = cut_dims(unsliced, tensors, [loaded.size] if loaded.size > 1 else [])
+    cuts = [None if dim is None else (dim, each.shape[dim]) for each, dim in zip(tensors, dims)]
+    pieces = [None if dim is None else each.tensor_split(ranks, dim) for each, dim in zip(tensors, dims)]
 
-    def message(start: int, rows: int) -> bytes:
-        own = (each if dim is None else each.narrow(dim, start, rows).clone() for each, dim in zip(tensors, dims))
-        return pickle.dumps((map_leaves(whole, lambda _: next(own)), dims), protocol=pickle.HIGHEST_PROTOCOL)
+    def message(rank: int) -> bytes:
+        own = (each if by_rank is None else by_rank[rank].clone() for each, by_rank in zip(tensors, pieces))
+        return pickle.dumps((map_leaves(unsliced, lambda _: next(own)), cuts), protocol=pickle.HIGHEST_PROTOCOL)
 
     try:
-        return list(map(message, accumulate(sizes, initial=0), sizes))
+        return list(map(message, range(ranks)))
     except (pickle.PicklingError, TypeError, AttributeError):
-        return [_UNSENDABLE] * len(sizes)
+        return [_UNSENDABLE] * ranks

@@ -19,6 +19,7 @@ from lightning_dpx.sync.logs import Log
 from lightning_dpx.sync.metrics import Metrics
 from lightning_dpx.sync.report import Report, StepFlags
 from lightning_dpx.view.view import View
+from lightning_dpx.view_choice import Reason
 
 T = TypeVar("T")
 R = TypeVar("R", bound=Report)
@@ -174,7 +175,11 @@ class Step(ABC, Generic[R]):
     def gather_live_tensors(self, doing: str) -> None:
         """Call on all ranks at a place from which only some may go on to use the batch."""
 
-    def note_rank_code(self, reason: str, *, in_forward_only: bool = False) -> None:
+    def give_rank(self, name: str, rank: int) -> int:
+        """What the user's code gets when it reads its rank under this name."""
+        return rank
+
+    def note_rank_code(self, reason: Reason) -> None:
         """Say that the user's code does something that speaks for slices, but leaves this step's result right."""
 
     # For subclasses

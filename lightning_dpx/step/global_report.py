@@ -13,10 +13,10 @@ from lightning_dpx.comm.rank import Rank
 from lightning_dpx.errors import NeedsSlicesError, ViewError
 from lightning_dpx.sync.logs import LogKey, Reduced
 from lightning_dpx.sync.report import Correction, MicroBatchReport, Outcome, Report
+from lightning_dpx.view.agreement import ROUNDING
 from lightning_dpx.view.pending import Pending, Sums
 
 _MOST_SENT_ALONG = 256  # Numbers of pending sums. Every later frame is as long.
-_ROUNDING = {"cpu": 1e-4, "cuda": 1e-2}  # GPU kernels need not repeat their bits, and bfloat16 has 8.
 
 
 class GlobalReport(Report):
@@ -81,10 +81,13 @@ class GlobalReport(Report):
         if (losses := packed.entries.get("global loss")) is None:
             return
         highest, lowest = losses.maxima[0], -losses.maxima[1]
-        rounding = _ROUNDING.get(self.rank.device.type, 0)
+        rounding = ROUNDING.get(self.rank.device.type, 0)
         differ = highest > lowest and not math.isclose(highest, lowest, rel_tol=rounding, abs_tol=rounding**2)
         if differ or losses.count != ranks:
-            raise NeedsSlicesError("the ranks' losses differ, as in a step that is written for ranks")
+            raise NeedsSlicesError(
+                "the ranks' losses differ, as in a step that is written for ranks",
+                "Keep the rank and the world size out of the loss, also where they were read before the step.",
+            )
 
     def early_correction(self) -> Correction:
         """The correction for gradients that leave during the backward, for which a GPU's host does not wait."""

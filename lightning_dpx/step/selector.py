@@ -20,12 +20,15 @@ from lightning_dpx.errors import (
     RankFailedError,
     ViewError,
     is_out_of_memory,
+    line_of,
     say,
     view_errors,
 )
 from lightning_dpx.step.snapshot import Snapshot
-from lightning_dpx.view_choice import ViewChoice, ViewName
+from lightning_dpx.view_choice import Reason, ViewChoice, ViewName
 
+_CONSEQUENCE = "dropout, other draws, and losses or lists that look across samples depend on the device count"
+_SAME_CODE = "Ask for the rank in the step and not from a value kept earlier, and loop over sorted(...) of a set."
 _GIVING_UP = f"{VIEW} end"
 
 
@@ -48,6 +51,10 @@ class _Attempt(Enum):
 class RepeatableBatch(Protocol):
     """A batch with its hooks, as the selector needs it."""
 
+    @property
+    def line(self) -> str:
+        """Where its step is defined."""
+
     def run(self) -> None:
         """Run it under the view that the selector now has."""
 
@@ -63,7 +70,7 @@ class RepeatableBatch(Protocol):
 class _Failure(NamedTuple):
     """A failed run of a batch, as the ranks have agreed on it."""
 
-    reason: str  # For slices.
+    reason: Reason
     is_views: bool  # If not, the user's code has raised, which may or may not be due to the view.
     error: Exception  # This rank's.
 
@@ -104,24 +111,31 @@ class Selector:
         """A frozen copy, for the plan and for checkpoints."""
         return ViewChoice("global" if self.is_global else "slice", self._reason, self._has_run)
 
-    def report(self, reason: str) -> None:
-        """Take slices from the next batch on. All ranks must report alike."""
-        if not self.is_global:
-            return
+    def report(self, reason: Reason | str) -> None:
+        """Take slices from the next batch on. All ranks must report alike. A text goes only into the plan."""
+        if self.is_global:
+            self._take_slices(reason if isinstance(reason, Reason) else Reason(reason))
+            if isinstance(reason, Reason):
+                self._announce(reason)
+
+    def _take_slices(self, reason: Reason) -> None:
         if not self.may_change:
             raise ConfigurationError(
-                f'view="global" cannot show the step one global batch, because {reason}. Change that, or leave the '
+                f'view="global" cannot show the step one global batch, because {reason}. {reason.remedy} Or leave the '
                 "option out to take slices."
             )
         if self._has_run:
             self._notes.warn(
                 f"late slices in {self._stage}",
                 f"{self._stage.capitalize()} began under the global view and goes on with slices, because {reason}. "
-                "From here on, draws and losses that look across samples depend on the device count. Pass "
-                'view="slice" to have slices from the start.',
+                f'From here on, {_CONSEQUENCE}. {reason.remedy} Or pass view="slice" to have slices from the start.',
             )
         self.mode = Mode.SLICES
-        self._reason = reason
+        self._reason = str(reason)
+
+    def _announce(self, reason: Reason) -> None:
+        if self._group.rank == 0 and not self._has_run:
+            say(f"dpx: {self._stage} takes slices, because {reason}. So {_CONSEQUENCE}. {reason.remedy}")
 
     # A batch
 
@@ -167,15 +181,14 @@ class Selector:
         first.__traceback__ = None if failure.is_views else first.__traceback__  # Its frames hold the activations.
         gc.collect()
         torch.cuda.empty_cache()
-        self.report(failure.reason)
+        self._take_slices(failure.reason)
         try:
             batch.run()
         except Exception as second:
             if not failure.is_views and _without_numbers(second) == _without_numbers(first):
                 raise first from None  # The user's own error, and here with the shapes of the global batch.
             raise
-        if self._group.rank == 0 and not self._has_run:
-            say(f"dpx: {self._stage} takes slices, because {failure.reason}")
+        self._announce(failure.reason)
 
     def _try(self, batch: RepeatableBatch, attempt: _Attempt) -> _Failure | None:
         """Run a batch under the global view. Raises what no other run could cure."""
@@ -190,7 +203,7 @@ class Selector:
             error = next(iter(view_errors.get() or ()), raised)  # The user's code may have raised another in its place.
             if not self._may_be_the_views(error):
                 raise
-            failure = self._agree_on(error)
+            failure = self._agree_on(error, batch.line)
             batch.forget()
             return failure
         finally:
@@ -211,18 +224,18 @@ class Selector:
             return is_safe and any(tag.startswith(VIEW) for tag in error.tags)
         return self.is_probing and not isinstance(error, DPXError | OSError | StopIteration)
 
-    def _agree_on(self, error: Exception) -> _Failure:
+    def _agree_on(self, error: Exception, line_of_step: str) -> _Failure:
         own = None
         if not isinstance(error, OutOfStepError):
             own = _reason_from(error), isinstance(error, ViewError)
             with suppress(OutOfStepError):  # The others meet this in their next exchange, wherever they are.
                 self._group.barrier(_GIVING_UP)
         found = filter(None, self._group.exchange("agreeing on slices", own))
-        diverged = "its ranks do different things with the batch", True
+        diverged = Reason("its ranks do different things with the batch", _SAME_CODE, line_of(error)), True
         reason, is_views = max(found, key=lambda each: each[1], default=diverged)
         if own is None and not is_views:
             error = RankFailedError(f"On another rank, {reason}.")
-        return _Failure(reason, is_views, error)
+        return _Failure(reason._replace(line=reason.line or line_of_step), is_views, error)
 
     # For the step under way
 
@@ -246,11 +259,15 @@ class Selector:
         self._attempt = _Attempt.COMMITTED
 
 
-def _reason_from(error: Exception) -> str:
+def _reason_from(error: Exception) -> Reason:
     if isinstance(error, NeedsSlicesError):
-        return error.cause
-    text = error.cause if isinstance(error, ViewError) else f"{type(error).__name__}: {error}"
-    return f"the step fails under the global view ({textwrap.shorten(text, 200).rstrip('.')})"
+        return Reason(error.cause, error.remedy, error.line)
+    if isinstance(error, ViewError):
+        cause, _, remedy = error.cause.partition(". ")
+        reason = Reason(f"the global view cannot follow the step: {cause.rstrip('.')}", line=error.line)
+        return reason._replace(remedy=remedy or reason.remedy)
+    text = textwrap.shorten(f"{type(error).__name__}: {error}", 200).rstrip(".")
+    return Reason(f"the step fails under the global view with {text}", line=line_of(error))
 
 
 def _without_numbers(error: Exception) -> tuple[type, str]:

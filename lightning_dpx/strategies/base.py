@@ -79,24 +79,20 @@ class SameRun(AdaptedStrategy):
     @property
     @override
     def global_rank(self) -> int:
-        self._before_rank_is_read("global_rank")
-        return super().global_rank
+        return self._as_read("global_rank", super().global_rank)
 
     @property
     @override
     def local_rank(self) -> int:
-        self._before_rank_is_read("local_rank")
-        return super().local_rank
+        return self._as_read("local_rank", super().local_rank)
 
     @property
     @override
     def world_size(self) -> int:
-        self._before_rank_is_read("world_size")
-        return super().world_size
+        return self._as_read("world_size", super().world_size)
 
-    def _before_rank_is_read(self, name: str) -> None:
-        if self._assembly is not None:
-            self._assembly.steps.rank_watch.before_reading(name)
+    def _as_read(self, name: str, value: int) -> int:
+        return value if self._assembly is None else self._assembly.steps.rank_watch.as_read(name, value)
 
     def __getstate__(self) -> dict[str, object]:
         return {**super().__getstate__(), "_assembly": None, "_processes": SoloGroup()}

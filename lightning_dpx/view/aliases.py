@@ -5,6 +5,7 @@ back before the rows are next used. A write that cannot be passed on raises a ``
 """
 
 from collections.abc import Callable, Hashable, Iterable
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
@@ -105,6 +106,7 @@ class AliasTracker:
         self.has_bypassed_rows = False  # Gradients may flow through a written copy, past the rows' own graph.
         self._copies: list[GatheredCopy] = []
         self._frozen: list[tuple[Tensor, Tensor, object, str]] = []
+        self._read_only: WeakSet[torch.UntypedStorage] | None = None
 
     def copy_for(
         self, operation: str, local: Tensor, split: Split, number: int, gather: Callable[[], Tensor]
@@ -151,6 +153,8 @@ class AliasTracker:
 
     def before_writing(self, local: Tensor, source: GatheredCopy | None = None) -> None:
         """Drop the copies of these rows, but for the ``source`` of the write, and refuse if one is in use."""
+        if self._read_only is not None and parts_of(local)[0].untyped_storage() in self._read_only:
+            raise ViewError("A layer changes its input in place, of which each rank has all rows. Change a clone().")
         for copy in self._of(local) if self._copies else ():
             if copy is source:
                 continue
@@ -162,6 +166,12 @@ class AliasTracker:
             self._copies.remove(copy)
             if copy in self.in_use:
                 self.in_use.remove(copy)
+
+    def forbid_writes(self, local: Tensor) -> None:
+        """Refuse writes to rows that were cut from a replicated tensor, which would get only this rank's."""
+        if self._read_only is None:
+            self._read_only = WeakSet()
+        self._read_only.add(parts_of(local)[0].untyped_storage())
 
     def freeze(self, tensor: Tensor, name: str) -> None:
         """Have ``check`` refuse a write to this tensor."""

@@ -25,7 +25,7 @@ from lightning_dpx.view.collectives import (
     counted_once,
     with_complete_gradient,
 )
-from lightning_dpx.view.fallback import replica_of, run_gathered, run_replicated, sliced_again
+from lightning_dpx.view.fallback import replica_of, run_gathered, sliced_again, with_replicas
 from lightning_dpx.view.gradients import is_on_rows, true_gradient, with_true_gradients
 from lightning_dpx.view.parts import Parts, parts_of
 from lightning_dpx.view.pending import Pending, with_plain
@@ -46,6 +46,7 @@ CurrentView = Callable[[], View | None]
 def watching_autograd(current: CurrentView) -> Iterator[None]:
     """Replace torch's entry points to autograd with ones that know the ``current`` view."""
     run = partial(_run_backward, current, torch.autograd._engine_run_backward)
+    apply: Any = classmethod(partial(_apply, current))
     with ExitStack() as stack:
         stack.enter_context(attributes_set(torch.autograd, {"_engine_run_backward": run}))
         _replace(stack, Tensor, "register_hook", lambda tensor, hook: gradients.register_hook(current(), tensor, hook))
@@ -55,9 +56,9 @@ def watching_autograd(current: CurrentView) -> Iterator[None]:
         _replace(stack, Module, "_maybe_warn_non_full_backward_hook", lambda *args: _refuse_old_hook(current(), *args))
         if isinstance(vars(Function)["apply"], classmethod):
             # It calls on to this base class, also where a project has bound `apply` early.
-            _replace(stack, _FUNCTION, "apply", classmethod(_apply))
+            _replace(stack, _FUNCTION, "apply", apply)
         else:  # From torch 2.14 on it is written in C, and one that was bound early can only be noticed.
-            _replace(stack, Function, "apply", classmethod(_apply))
+            _replace(stack, Function, "apply", apply)
             _replace(stack, BackwardCFunction, "__init__", lambda node: _refuse_unwatched(current(), node))
         yield
 
@@ -83,18 +84,28 @@ def start_of_backward(loss: Tensor, view: View) -> Tensor:
 # Custom functions
 
 
-def _apply(function: Any, /, *args: Any, **kwargs: Any) -> object:
+def _apply(current: CurrentView, function: Any, /, *args: Any, **kwargs: Any) -> object:
     """Run a custom function on gathered tensors. On sliced ones it would work on the rows without a graph."""
     apply = super(_FUNCTION, function).apply
     name = function.__name__
-    if name == "_NoopSaveInputs" or function.__module__.startswith("lightning_dpx."):  # The first only keeps them.
+    view = current()
+    is_ours = function.__module__.startswith("lightning_dpx.")
+    if view is None or is_ours or name == "_NoopSaveInputs":  # The last only keeps its arguments.
         return apply(*args, **kwargs)
-    args, kwargs = with_plain((args, kwargs))
+    run = partial(_apply_replicated, function, apply)
+    view.replicated_calls += 1
+    try:
+        return run(*args, **kwargs) if view.run_kernel is None else view.run_kernel(name, run, args, kwargs)
+    finally:
+        view.replicated_calls -= 1
+
+
+def _apply_replicated(function: Any, apply: Callable[..., Any], /, *args: Any, **kwargs: Any) -> object:
+    name = function.__name__
+    args, kwargs = with_plain(with_replicas(args, kwargs) or (args, kwargs))
     first = first_of(Sliced, (args, kwargs))
     if first is None:
         return _checked(name, apply(*args, **kwargs), args)
-    if first.replica is not None:
-        return run_replicated(apply, args, kwargs)
     view = first.view_
     view.aliases.catch_up()
     if view.names is not None:
@@ -228,7 +239,7 @@ def _grad(func: Any, outputs: Sequence[Any], inputs: Sequence[Any], grad_outputs
         if own[0] is None:
             return None
         result = tensor.like(Parts(own, tensor.local.devices) if type(tensor.local) is Parts else own[0])
-        return result.gathered("autograd.grad") if view.is_replicated else result
+        return result.gathered("autograd.grad") if tensor.replica is not None else result
 
     return tuple(map(result_for, inputs))
 

@@ -1,40 +1,59 @@
 """Turn what a process has loaded into the global batch."""
 
 import dataclasses
-from collections.abc import Mapping, MutableMapping, Sequence
+from collections.abc import Collection, Mapping, MutableMapping, Sequence
 from typing import Any
 
 from torch import Tensor
 
 from lightning_dpx.comm.group import VIEW
-from lightning_dpx.data.cutting import map_leaves, row_dim
+from lightning_dpx.data.cutting import cut_dims, map_leaves, row_dim, tensors_in
 from lightning_dpx.errors import ViewError
 from lightning_dpx.view import dispatch, origins  # noqa: F401  The first gives the tensors their operations.
-from lightning_dpx.view.fallback import cut_from, replica_of
-from lightning_dpx.view.sliced import Sliced
+from lightning_dpx.view.sliced import Sliced, cut_from
 from lightning_dpx.view.split import Rows, Split
 from lightning_dpx.view.view import View
 
 
-def from_unsliced(batch: object, rows: Mapping[int, Rows], view: View) -> object:
-    """Cut a batch of which this process has all rows. ``rows`` are by the batch's size.
-
-    A sliced tensor of an earlier view is taken over as it is.
-    """
+def from_unsliced(batch: object, sizes: Collection[int], view: View) -> object:
+    """Cut a batch of which this process has all rows. ``sizes`` are those of the loaders' batches."""
 
     def cut(tensor: Tensor) -> Tensor:
+        dim = next(dims)
         if type(tensor) is Sliced and tensor.replica is None:
-            tensor.view_.aliases.catch_up([tensor.local])
-            taken_over = Sliced(tensor.local, tensor.split_, view)
-            taken_over.layout_ = tensor.layout_
-            return taken_over
-        full = replica_of(tensor) if type(tensor) is Sliced else tensor
-        if (dim := row_dim(full, rows)) is None:
-            return full
-        split = Split(dim, rows[full.shape[dim]])
-        return cut_from(full, split.take(full), split, view)
+            return _taken_over(tensor, view)
+        if dim is None:
+            return tensor
+        split = Split(dim, view.rows_of(tensor.shape[dim]))
+        return cut_from(tensor, split.take(tensor), split, view)
 
+    tensors = tensors_in(batch)
+    if any(type(each) is Sliced and each.replica is not None for each in tensors):
+        batch = map_leaves(batch, _replica_if_gathered)
+        tensors = tensors_in(batch)
+    dims = iter(cut_dims(batch, tensors, sizes))
     return _with_origins(map_leaves(batch, cut), view)
+
+
+def taken_over(batch: object, view: View) -> object:
+    """Move a batch's sliced tensors from an earlier view to this one, and cut nothing."""
+
+    def move(tensor: Tensor) -> Tensor:
+        tensor = _replica_if_gathered(tensor)
+        return _taken_over(tensor, view) if type(tensor) is Sliced else tensor
+
+    return _with_origins(map_leaves(batch, move), view)
+
+
+def _replica_if_gathered(x: Tensor) -> Tensor:
+    return x.replica if type(x) is Sliced and x.replica is not None else x
+
+
+def _taken_over(x: Sliced, view: View) -> Sliced:
+    x.view_.aliases.catch_up([x.local])
+    moved = Sliced(x.local, x.split_, view)
+    moved.layout_ = x.layout_
+    return moved
 
 
 def _with_origins(batch: object, view: View, path: str = "") -> object:
@@ -57,13 +76,13 @@ def _with_origins(batch: object, view: View, path: str = "") -> object:
     return batch
 
 
-def from_cut(batch: object, dims: Sequence[int | None], rows: Rows, view: View) -> object:
-    """Wrap the rows of a batch that another rank has collated, and then cut along ``dims``."""
-    remaining = iter(dims)
+def from_cut(batch: object, cuts: Sequence[tuple[int, int] | None], view: View) -> object:
+    """Wrap the rows of a batch that another rank has collated. ``cuts`` has each tensor's dimension and length."""
+    remaining = iter(cuts)
 
     def wrap(tensor: Tensor) -> Tensor:
-        dim = next(remaining)
-        return tensor if dim is None else Sliced(tensor, Split(dim, rows), view)
+        cut = next(remaining)
+        return tensor if cut is None else Sliced(tensor, Split(cut[0], view.rows_of(cut[1])), view)
 
     return _with_origins(map_leaves(batch, wrap), view)
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from lightning_dpx.view import autograd, origins
 from lightning_dpx.view.arguments import first_of, leaves
-from lightning_dpx.view.fallback import name_of, run_gathered, run_replicated, with_global_shapes
+from lightning_dpx.view.fallback import name_of, run_gathered, with_global_shapes, with_replicas
 from lightning_dpx.view.pending import Pending, with_plain
 from lightning_dpx.view.rules import (
     along,
@@ -38,6 +38,8 @@ FAMILIES = (along, attention, attributes, autograd, draws, indexing, layers, los
 _OF_AUTOGRAD = frozenset(func for func, rule in RULES.items() if rule.__module__ == autograd.__name__)
 # The results of the other families are new tensors, whatever their operands' strides.
 _FOLLOW_STRIDES = frozenset(each.__name__ for each in (along, attributes, draws, indexing, pointwise, shapes))
+# Plain operands of these may give only a shape or a type, and so may be uninitialized.
+_IGNORE_VALUES = frozenset(each.__name__ for each in (attributes, autograd, shapes))
 _CLOSED = State.CLOSED
 
 # On pending sums. Those that wait can neither fail on some values, nor draw.
@@ -68,8 +70,8 @@ def on_sliced(cls: type, func: Any, kinds: Sequence[type], args: Sequence[Any] =
     if first is None:
         return run_gathered(name_of(func), func, args, kwargs)
     view = first.view_
-    if first.replica is not None and not view.backwards and func not in _OF_AUTOGRAD:
-        return run_replicated(func, args, kwargs)
+    if view.has_replicas and func not in _OF_AUTOGRAD and (replaced := with_replicas(args, kwargs)):
+        return func(*replaced[0], **replaced[1])
     if view.aliases.in_use:
         rows = [each.local for each in leaves((args, kwargs)) if type(each) is Sliced]
         view.aliases.catch_up(rows, is_assignment=func is Tensor.__setitem__)
@@ -78,6 +80,7 @@ def on_sliced(cls: type, func: Any, kinds: Sequence[type], args: Sequence[Any] =
     if (rule := RULES.get(func)) is not None and kwargs.get("out") is None:
         if view.state is _CLOSED and first.replica is None:
             view.check_open()
+        origin = view.sums.origin
         try:
             result = rule(func, *args, **kwargs)
         except NoRuleError:
@@ -90,6 +93,8 @@ def on_sliced(cls: type, func: Any, kinds: Sequence[type], args: Sequence[Any] =
         else:
             if first.split_.rows.are_thin and rule.__module__ in _FOLLOW_STRIDES:
                 follow_layout(result, func, args, kwargs)
+            if view.operands is not None and rule.__module__ not in _IGNORE_VALUES:
+                view.operands.note(leaves((args, kwargs)), origin)
             return result
     if is_written_in_python(func):
         return _body_of(func)(*args, **kwargs)

@@ -12,10 +12,9 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from lightning_dpx.errors import DPXError, is_out_of_memory
 from lightning_dpx.view.aliases import GatheredCopy, share_memory
-from lightning_dpx.view.layout import Layout, with_strides
-from lightning_dpx.view.sliced import Sliced
-from lightning_dpx.view.split import Split
-from lightning_dpx.view.view import View
+from lightning_dpx.view.arguments import leaves
+from lightning_dpx.view.layout import with_strides
+from lightning_dpx.view.sliced import Sliced, cut_from
 
 
 def name_of(func: Any) -> str:
@@ -52,18 +51,11 @@ def replica_of(x: Sliced) -> Tensor:
     return x.gathered("a replicated view") if x.replica is None else x.replica
 
 
-def run_replicated(func: Callable[..., object], args: Sequence[object], kwargs: dict[str, object]) -> object:
-    """Run an operation once the view has gathered its live tensors."""
-    args, kwargs = tree_map_only(Sliced, replica_of, (args, kwargs))
-    return func(*args, **kwargs)
-
-
-def cut_from(full: Tensor, local: Tensor, split: Split, view: View) -> Sliced:
-    """Make the sliced tensor whose rows ``local`` have been taken from ``full``."""
-    sliced = Sliced(local, split, view)
-    if split.rows.are_thin and not full.is_contiguous():
-        sliced.layout_ = Layout(full.stride(), int(local.storage_offset()))
-    return sliced
+def with_replicas(args: Sequence[object], kwargs: dict[str, object]) -> tuple[Any, Any] | None:
+    """The arguments, with the tensors that the view has gathered for good in their places. None if there are none."""
+    if not any(type(each) is Sliced and each.stands_for_replica() for each in leaves((args, kwargs))):
+        return None
+    return tree_map_only(Sliced, lambda x: x.replica if x.stands_for_replica() else x, (args, kwargs))
 
 
 def sliced_again(result: Tensor, operand: Sliced) -> Tensor:
@@ -91,6 +83,9 @@ def run_gathered(
         return copies[id(x)][1].tensor
 
     args, kwargs = tree_map_only(Sliced, gather, (args, kwargs))
+    for x, _ in copies.values():
+        x.view_.fallbacks += 1
+        x.view_.policy.note_gather()
     result = func(*args, **kwargs)
 
     if is_custom or isinstance(func, torch._ops.OpOverload | torch._ops.OpOverloadPacket):  # A kernel may write unseen.

@@ -65,10 +65,18 @@ def _add_hook(tensor: Tensor, hook: Hook) -> Any:
         return _REGISTER_HOOK(tensor, hook)
 
 
+def _as_plain_if_solo(value: Any) -> Any:
+    """To the other ranks, a tensor of a view of one device is a plain one, and so its gradient is partial."""
+    if type(value) is not Sliced or not value.view_.is_solo:
+        return value
+    return value.local if value.replica is None else value.replica
+
+
 def _observed(view: View | None, tensor: Tensor) -> tuple[Tensor, View | None]:
     """Return the tensor to put a hook on, and the view over whose ranks its gradient then has to be summed."""
     if view is not None and view.is_replicated:
         view.late_hooks += 1
+    tensor = _as_plain_if_solo(tensor)
     if type(tensor) is Sliced:
         check_observable(tensor)
         if is_on_rows(tensor) and not (tensor.view_.is_closed and tensor.replica is not None):
@@ -153,8 +161,9 @@ def pass_module_hooks(view: View, run: Callable[..., Any], attach: Callable[[Any
     """
     view.late_hooks += view.is_replicated
     values = with_plain(list(args))
-    if not view.backwards:
-        values = [each.replica if type(each) is Sliced and each.replica is not None else each for each in values]
+    values = [each.replica if type(each) is Sliced and each.stands_for_replica() else each for each in values]
+    if any(type(each) is Sliced and each.view_.is_solo for each in values):
+        raise ViewError("A module has a backward hook, in a step in which only some ranks have run a layer.")
     places = [place for place, each in enumerate(values) if isinstance(each, Tensor)]
     tensors = [values[place] for place in places]
     owns = [parts_of(each.local) if type(each) is Sliced else [each] for each in tensors]
@@ -220,7 +229,7 @@ def with_true_gradients(
     for tensor, earlier in zip(view.retained, held):
         fresh = None if tensor.grad is None else true_gradient(view, tensor.grad)
         tensor.grad = earlier if fresh is None else fresh if earlier is None else earlier + fresh
-    if view.is_replicated:
+    if view.has_replicas:
         view.gather_again("gradients")
 
 

@@ -10,7 +10,7 @@ from functools import cache
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightning_dpx.comm.rank import Rank
 from lightning_dpx.view.sliced import Sliced
@@ -32,6 +32,11 @@ def of_weights(rank: Rank) -> Names:
         # The tensors are kept, so that no other gets one's `id`.
         _known[rank] = {id(each): of_text(name) for name, each in named}, [each for _, each in named]
     return _known[rank][0]
+
+
+def of_layer(layer: nn.Module, names: Names | None) -> int:
+    """The origin of a replicated tensor that is cut for this layer."""
+    return 0 if names is None else sum(names.get(id(each), 0) for each in layer._parameters.values())
 
 
 @cache

@@ -19,6 +19,7 @@ from lightning_dpx.view.wrapper import WrapperTensor, new_wrapper
 if TYPE_CHECKING:
     from lightning_dpx.view.view import View
 
+_saving_hooks = torch._C._autograd._top_saved_tensors_default_hooks
 _COPIES = ("_to_copy", "clone", "detach", "alias")  # What torch.tensor and torch.as_tensor call, past Python.
 
 
@@ -42,6 +43,7 @@ class Sliced(WrapperTensor):
     replica: Tensor | None = None  # All rows.
     node: object = None  # While this is the `grad_fn` of `replica`, all of its gradient reaches `local`.
     has_aliases = False
+    is_replica_in_checkpoint = False
     gradient: Tensor | None = None  # Gathered from the rows.
 
     @staticmethod
@@ -73,9 +75,20 @@ class Sliced(WrapperTensor):
         """Gather all rows of this tensor, or of other ``rows`` in its shape, such as its gradient."""
         view = self.view_
         view.check_open()
-        full = join_rows(self.local if rows is None else rows, self.split_, view.rank, self.tag(doing))
-        view.note_gather(doing, full, self.split_.rows)
-        return full
+        return join_rows(self.local if rows is None else rows, self.split_, view.rank, self.tag(doing))
+
+    def stands_for_replica(self) -> bool:
+        """Whether operations get ``replica`` in its place.
+
+        A checkpointed forward runs again in the backward, and must then get what it got at first.
+        """
+        if self.replica is None:
+            return False
+        if self.view_.backwards:
+            return self.is_replica_in_checkpoint
+        if _saving_hooks(False) is not None:
+            self.is_replica_in_checkpoint = True
+        return True
 
     def global_layout(self) -> Layout:
         """Work out the strides and the offset that this tensor has on one device."""
@@ -113,3 +126,11 @@ class Sliced(WrapperTensor):
 
 
 _new_sliced = Sliced.__new__
+
+
+def cut_from(full: Tensor, local: Tensor, split: Split, view: "View") -> Sliced:
+    """Make the sliced tensor whose rows ``local`` have been taken from ``full``."""
+    sliced = Sliced(local, split, view)
+    if split.rows.are_thin and not full.is_contiguous():
+        sliced.layout_ = Layout(full.stride(), int(local.storage_offset()))
+    return sliced

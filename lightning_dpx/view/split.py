@@ -1,12 +1,14 @@
 """Which part of a tensor a process holds."""
 
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 from weakref import WeakSet
 
 import torch
 from torch import Tensor
 
+from lightning_dpx.data.cutting import even_sizes
 from lightning_dpx.view.layout import Layout
 from lightning_dpx.view.parts import Parts, on_each_device
 
@@ -14,7 +16,7 @@ _WITH_ALL_ROWS: WeakSet[torch.UntypedStorage] = WeakSet()  # Storages in which a
 
 
 class Rows:
-    """How many of a batch's rows each device has, in order."""
+    """How many of a tensor's rows each device has, in order."""
 
     def __init__(self, sizes: Sequence[int], rank: int, devices: Sequence[torch.device] = ()) -> None:
         """``devices`` are given where this process drives them all."""
@@ -47,6 +49,12 @@ class Rows:
 
     def __hash__(self) -> int:
         return self.total
+
+
+@lru_cache(4096)
+def even_rows(total: int, count: int, rank: int, devices: tuple[torch.device, ...]) -> Rows:
+    """Share ``total`` rows between ``count`` devices, as the loaders share a batch."""
+    return Rows(even_sizes(total, count), rank, devices)
 
 
 class Split(NamedTuple):

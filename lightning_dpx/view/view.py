@@ -2,54 +2,68 @@
 
 import contextlib
 import gc
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from enum import Enum, auto
+from functools import partial
+from typing import Any
 
+import torch
 from torch import Tensor
 
-from lightning_dpx.comm.group import VIEW
+from lightning_dpx.comm.group import VIEW, SoloGroup
 from lightning_dpx.comm.rank import Forward, Rank
-from lightning_dpx.errors import IdleDevicesWarning, Notes, ViewError
-from lightning_dpx.view import origins
+from lightning_dpx.errors import Notes, ViewError
+from lightning_dpx.view import origins, rejoining
+from lightning_dpx.view.agreement import ReplicatedOperands
 from lightning_dpx.view.aliases import AliasTracker
+from lightning_dpx.view.cut_policy import CutPolicy
 from lightning_dpx.view.pending import Sums
 from lightning_dpx.view.replicate import Description, Key, by_key, describe, replicate
-from lightning_dpx.view.sliced import Sliced
-from lightning_dpx.view.split import Rows
+from lightning_dpx.view.sliced import Sliced, cut_from
+from lightning_dpx.view.split import Rows, Split, even_rows
 from lightning_dpx.view.wrapper import LiveTensors
-
-__all__ = ["Sliced", "State", "View"]
-
-_MUCH = 2**20  # Elements in one gather, from which it is said.
 
 
 class State(Enum):
-    """The life of a view, in this order."""
+    """The life of a view."""
 
     SHARDED = auto()  # Each rank works on its own rows.
-    REPLICATED = auto()  # All live tensors have been gathered, and no operation needs the other ranks.
+    # All live tensors have been gathered, so that the ranks may part ways. Meeting at a layer ends that.
+    REPLICATED = auto()
     CLOSED = auto()  # The step has ended.
 
 
 class View:
     """The sliced tensors and pending sums of one global batch, from its transfer to the end of its step."""
 
-    def __init__(self, rank: Rank, notes: Notes) -> None:
+    def __init__(self, rank: Rank, notes: Notes, devices: Sequence[torch.device] = ()) -> None:
+        """``devices`` are given where this process drives several."""
         # Its exchanges are no part of the step's own account of its slice.
         self.rank = Rank(rank.group, rank.device, rank.module, forward=Forward())
         self.group = rank.group
+        self.devices = tuple(devices)
         self.notes = notes
         self.live: LiveTensors[Sliced] = LiveTensors()
         self.state = State.SHARDED
         self.aliases = AliasTracker()
         self.sums = Sums(rank.group, self.aliases)
+        self.policy = CutPolicy()
         self.names = origins.of_weights(rank) if rank.group.size > 1 else None  # Only processes need origins.
-        self.on_gather: Callable[[Tensor], None] | None = None
-        self.has_hooks = False  # On sliced tensors. They may keep a gradient.
-        self.late_hooks = 0  # Added once the view was replicated, when the ranks may have parted ways.
-        self.retained: list[Tensor] = []  # Plain tensors on which `retain_grad` was called.
+        self.operands: ReplicatedOperands | None = None  # While they are being compared between the ranks.
+        self.run_kernel: Callable[..., Any] | None = None  # While a meter counts the work.
+        self.fallbacks = 0  # Operations so far that have run on gathered operands.
+        self.replicated_calls = 0  # Custom functions that are running on plain tensors, in which nothing is cut.
+        self.is_in_forward = False
+        self.backwards = 0  # That are running.
         self.start: Tensor | None = None  # Of the step's backward, until that runs.
-        self.backwards = 0  # That are running. They work on local rows, also in a replicated view.
+        self.retained: list[Tensor] = []  # Plain tensors on which `retain_grad` was called.
+        self.has_hooks = False  # On sliced tensors. They may keep a gradient.
+
+        # Once code has asked for its rank:
+        self.has_replicas = False
+        self.late_hooks = 0  # Added while the ranks may have parted ways.
+        self.solo: View | None = None  # Takes the cuts if they have. It is a view of one device, on each rank.
+        self.is_solo = False
 
     @property
     def is_replicated(self) -> bool:
@@ -76,32 +90,67 @@ class View:
         if self.is_closed:
             raise ViewError("This tensor holds one rank's rows of a batch whose step has ended.")
 
-    def note_gather(self, doing: str, full: Tensor, rows: Rows) -> None:
-        if self.on_gather is not None:
-            self.on_gather(full)
-        if len(rows.sizes) > 1 and full.numel() >= _MUCH:
-            self.notes.warn(
-                f"gathering for {doing}",
-                f"The global view gathers a tensor of shape {list(full.shape)} for {doing}, and then works on all of "
-                "it. The result is the same, but this bounds the speed-up.",
-                IdleDevicesWarning,
-            )
+    def compare_operands(self) -> None:
+        """From here to the end of the forward, check that the ranks have the plain operands alike."""
+        if self.names is not None and self.operands is None:
+            self.operands = ReplicatedOperands(self.names)
+
+    # Cutting
+
+    def rows_of(self, length: int) -> Rows:
+        """How a dimension of this length is shared evenly between the devices."""
+        return even_rows(length, len(self.devices) or self.group.size, self.group.rank, self.devices)
+
+    def cut(self, x: Tensor, dim: int) -> Sliced:
+        """Cut a replicated tensor that the user's code may still use. A write to the result is refused."""
+        split = Split(dim, self.rows_of(x.shape[dim]))
+        if self.operands is not None:
+            self.operands.note([x], self.sums.origin)
+        self.policy.lengths.add(split.length)
+        sliced = cut_from(x, split.take(x), split, self)
+        self.aliases.forbid_writes(sliced.local)
+        return sliced
+
+    def to_cut_in(self) -> "View":
+        """The view that shares the work from this layer on: this one, unless the ranks have parted ways."""
+        if self.state is State.SHARDED:
+            return self
+        is_due = self.group.before_next_exchange is not None
+        if self.group.size == 1 or (is_due and rejoining.meet_at_layer(self.group, self.rank.device)):
+            self.state = State.SHARDED
+            self.compare_operands()
+            return self
+        if self.solo is None:  # With plain tensors, the draws would differ from those of one device.
+            self.solo = View(Rank(SoloGroup(), self.rank.device, self.rank.module), self.notes)
+            self.solo.policy = self.policy
+            self.solo.is_solo = self.solo.has_replicas = True
+        return self.solo.to_cut_in()
+
+    # Gathering
 
     def gather_live_tensors(self, doing: str) -> bool:
-        """Gather every tensor that is still alive. From here on no operation needs the other ranks.
+        """Gather every tensor that is still alive, so that no operation needs the other ranks.
 
         False if some are alive on some ranks only. Those stand for their own rows from here on.
         """
-        if self.state is not State.SHARDED or self.backwards:
+        if self.is_closed or self.backwards:
             return True
+        self.policy.note_gather()
+        if self.is_replicated:
+            return self.solo is None or self.solo.gather_live_tensors(doing)
         self.sums.resolve()
         self.aliases.catch_up()
         are_alike = self.gather_again(doing)
         self.state = State.REPLICATED
+        self.has_replicas = True
+        if self.is_in_forward and self.group.size > 1:
+            self.group.before_next_exchange = partial(rejoining.meet_elsewhere, self.group)
         return are_alike
 
     def gather_again(self, doing: str) -> bool:
         """Gather the live tensors and their gradients. A backward adds to both, so this follows each one."""
+        if self.solo is not None:
+            self.solo.gather_again(doing)
         alive, by_rank = self._alive(doing)
         if not _have_same_keys(by_rank):  # The garbage collector may have been quicker on some ranks.
             alive.clear()
@@ -122,6 +171,9 @@ class View:
 
     def close(self) -> None:
         """End the step, and turn what has been gathered into plain tensors, in place."""
+        if self.solo is not None:
+            self.solo.gather_live_tensors("what outlives the step")
+            self.solo.close()
         self.sums.close()
         self.state = State.CLOSED
         self.aliases = self.sums.aliases = AliasTracker()

@@ -58,7 +58,8 @@ def on_slices(attend, sizes, dtype):
     for rank in range(len(sizes)):
         torch.manual_seed(0)
         view = View(Rank(SoloGroup(), x.device, None), Notes(speaks=True))
-        result = attend(from_unsliced(x, {5: Rows(sizes, rank)}, view), bias).local
+        view.rows_of = lambda _, rank=rank: Rows(sizes, rank)
+        result = attend(from_unsliced(x, [5], view), bias).local
         gradients = torch.autograd.grad(result.float().mean((1, 2, 3)).sum(), (x, bias), allow_unused=True)
         results.append((result.detach(), *gradients))
     outputs, *gradients = zip(*results)

@@ -19,6 +19,8 @@ def selector(option="auto", earlier=None):
 class Scripted:
     """Each run calls the next of `actions`, and adds to `state` if there is one."""
 
+    line = "model.py:7"
+
     def __init__(self, selector, *actions, state=None):
         self.selector, self.actions, self.state = selector, list(actions), state
         self.views, self.snapshots = [], 0
@@ -45,7 +47,7 @@ class Scripted:
 
 def raising(kind, text="it fails"):
     def action():
-        raise kind(text)
+        raise kind(text, "Mend it.", "train.py:3") if kind is NeedsSlicesError else kind(text)
 
     return action
 
@@ -67,8 +69,10 @@ def test_a_failed_probe_is_undone_and_runs_on_slices(capsys):
     chooser = selector()
     batch = run(chooser, raising(NeedsSlicesError, "of a test"), state=[])
     assert (batch.views, batch.state) == (["global", "slice"], ["step"])
-    assert chooser.choice == ViewChoice("slice", "of a test", has_run=True)
-    assert "training takes slices, because of a test" in capsys.readouterr().out
+    assert chooser.choice == ViewChoice("slice", "of a test (train.py:3)", has_run=True)
+    said = capsys.readouterr().out
+    assert said.startswith("dpx: training takes slices, because of a test (train.py:3). So dropout")
+    assert said.endswith("depend on the device count. Mend it.\n")
 
 
 def test_a_view_error_counts_also_if_it_is_caught_or_replaced():

@@ -17,7 +17,6 @@ import torchmetrics as tm
 from ranks import assert_all_fail, on_ranks, outcomes
 from torch import nn
 from torch.distributed import all_reduce
-from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, DistributedSampler, default_collate
 from toys import Net, PlainSGD, assert_matches_stock, assert_same, fit, loader, report, rows, trainer, with_loss
 
@@ -135,18 +134,6 @@ def collated(samples):
     return default_collate(samples)
 
 
-class Graphs:
-    def __init__(self, samples):
-        self.fields = default_collate(samples)
-
-    def __getitem__(self, index):
-        return self.fields[index]
-
-
-def recomputed(self, batch, loss):
-    return checkpoint(self, batch[0].repeat(200, 1).requires_grad_(), use_reentrant=True).square().mean()
-
-
 def sharded():
     return DataLoader(rows(16), 4, sampler=DistributedSampler(rows(16), 2, int(dist.get_rank())))
 
@@ -154,7 +141,7 @@ def sharded():
 # The model, its loader, and words of the reason.
 FOR_SLICES = {
     "a collective": (lambda: Stateful(box_count), loader, "all_reduce"),
-    "labels by rank": (lambda: Stateful(negatives), loader, "get_rank"),
+    "labels by rank": (lambda: Stateful(negatives), loader, "uses its rank (test_auto.py:"),
     "the rank, in a helper": (lambda: Stateful(lambda s, b, loss: loss + Helper().rank_of(s)), loader, "global_rank"),
     "a kept rank": (lambda: KeptRank(lambda s, b, loss: loss * (1 + s.kept_rank)), loader, "losses differ"),
     "a log by a kept rank": (
@@ -173,8 +160,6 @@ FOR_SLICES = {
     "after an optimizer step": (Manual, loader, "global_rank"),
     "a collective at the epoch's end": (Gathering, loader, "all_gather_object"),
     "a transfer hook": (Transferring, loader, "data_ptr"),
-    "no rows": (Stateful, lambda: loader(collate_fn=Graphs), "no tensor with a row"),
-    "mostly whole": (lambda: Stateful(recomputed, width=100), loader, "run replicated"),
     "sharded": (Stateful, lambda: sharded, "shards the train loader"),
 }
 
@@ -210,11 +195,6 @@ def test_code_for_ranks_gets_the_run_of_slices_and_its_first_step_counts_once():
             assert auto["seen"] == slices["seen"], name
             assert [auto["metrics"][key] for key in ("calls", "sizes", "global calls")] == [2, 2, 2], name
         assert runs["a collective at the epoch's end"][0]["metrics"]["ids"] == 6
-
-
-def test_one_device_judges_the_work_as_several_do():
-    (one,) = on_ranks(lambda: run(FOR_SLICES["mostly whole"][0], loader, "auto", devices=1, max_steps=1))
-    assert "run replicated" in one["plan"].view_reason
 
 
 class Friendly(Stateful):
@@ -270,7 +250,7 @@ def test_training_and_evaluation_choose_apart_and_metrics_count_each_row_once():
 
     for plan, logged, afterwards in on_ranks(go, 2):
         assert (plan.view, plan.evaluation_view) == ("global", "slice")
-        assert "in validation slices, because validation_step reads global_rank" in str(plan)
+        assert "in validation slices, because the step uses its global_rank" in str(plan)
         assert logged == afterwards == 2 * (120 + 15)
 
 
@@ -286,7 +266,7 @@ def test_a_late_read_of_the_rank_is_said_and_the_run_goes_on_with_slices():
     reads_rank = late(lambda s, b, loss: loss + 0 * Helper().rank_of(s))
     finished = on_ranks(lambda: run(reads_rank, late_data, "auto", max_epochs=1), 2)[0]
     assert list(map(len, finished["seen"])) == [8, 8, 4, 4]
-    assert "goes on with slices, because the step reads global_rank" in finished["warnings"][0]
+    assert "goes on with slices, because the step uses its global_rank" in finished["warnings"][0]
 
 
 class Stateless(PlainSGD):

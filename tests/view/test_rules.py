@@ -36,7 +36,8 @@ def test_the_operator_check_finds_wrong_values_and_gradients():
 def sliced(whole, sizes=None, rank=0):
     """As one rank sees it. Without others, only what is local works."""
     view = View(Rank(SoloGroup(), torch.device("cpu"), None), Notes(speaks=False))
-    return from_unsliced(whole, {len(whole): Rows(sizes or [len(whole)], rank)}, view)
+    view.rows_of = lambda _: Rows(sizes or [len(whole)], rank)
+    return from_unsliced(whole, [len(whole)], view)
 
 
 @pytest.mark.parametrize(

@@ -14,8 +14,7 @@ from lightning_dpx.errors import Notes
 from lightning_dpx.view import rng
 from lightning_dpx.view.autograd import watching_autograd
 from lightning_dpx.view.batch import from_unsliced
-from lightning_dpx.view.noise import cutting_noise
-from lightning_dpx.view.split import Rows
+from lightning_dpx.view.layer_inputs import LayerInputs
 from lightning_dpx.view.view import View
 from view import test_models
 from view.test_rules import sliced
@@ -50,9 +49,9 @@ def cost(step, batch):
 def shares(step, batch):
     own = [each[: ROWS // RANKS].clone() for each in batch]
     view = View(Rank(Mirror(), torch.device("cpu"), None), Notes(speaks=False))
-    rows = {ROWS: Rows([ROWS // RANKS] * RANKS, 0)}
-    sliced_batch = [each.like(each.local.clone()) for each in from_unsliced(batch, rows, view)]
-    with cutting_noise(view, rows), watching_autograd(lambda: view):
+    view.policy.lengths.add(ROWS)
+    sliced_batch = [each.like(each.local.clone()) for each in from_unsliced(batch, [ROWS], view)]
+    with LayerInputs(view).cutting(), watching_autograd(lambda: view):
         viewed = cost(step, sliced_batch)
     return [ours / slices for ours, slices in zip(viewed, cost(step, own))]
 

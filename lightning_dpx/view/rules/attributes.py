@@ -37,7 +37,10 @@ def _takes_only_its_type(func: Any, x: Sliced, *args: object, **kwargs: object) 
 
 @rule("data_ptr untyped_storage storage __dlpack__")
 def _address(func: Any, x: Sliced, *args: object, **kwargs: object) -> None:
-    raise ViewError(f"{func.__name__} asks for the memory of a tensor of the batch, as a custom kernel does.")
+    raise ViewError(
+        f"{func.__name__} asks for the memory of a tensor of the batch, as a custom kernel does. "
+        "Declare how the kernel maps rows, with lightning_dpx.local_map."
+    )
 
 
 @rule(torch.numel, "nelement")

@@ -118,7 +118,7 @@ def dims_of(x: Tensor, dims: Any) -> list[int]:
 
 def maybe_leaf(x: Sliced) -> Sliced:
     """Mark rows that may have become a leaf of the graph. Other leaves have their gradients summed."""
-    if x.local.requires_grad:
+    if x.local.requires_grad and not x.view_.is_solo:
         vars(x.local)[HOLDS_ROWS] = True
     return x
 

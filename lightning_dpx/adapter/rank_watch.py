@@ -148,8 +148,9 @@ class RankWatch:
             return value
         if name == "world_size":
             return 1
+        answer = step.give_rank(name, value)
         self._before_asking_if_first()
-        return step.give_rank(name, value)
+        return answer
 
     # Collectives
 

@@ -200,7 +200,8 @@ class GlobalStep(Step[GlobalReport]):
 
     @override
     def give_rank(self, name: str, rank: int) -> int:
-        if self._phase is not _Phase.FORWARD:
+        may_be_in_own_branch = rank == 0 and self.view.has_replicas  # If it is not, the other ranks will tell.
+        if self._phase is not _Phase.FORWARD or may_be_in_own_branch:
             return rank
         asked = AskedRank(rank)
         remedy = "The step sees all rows and a world size of 1, so it needs its rank only to compare it with 0."

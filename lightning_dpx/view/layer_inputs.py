@@ -56,6 +56,10 @@ class LayerInputs:
         # By layer and shape. A checkpointed forward runs again in the backward, and must cut as it did at first.
         self._cut_in: dict[tuple[nn.Module, torch.Size], View | None] = {}
 
+    @property
+    def has_cut(self) -> bool:
+        return any(self._cut_in.values())
+
     @contextmanager
     def cutting(self) -> Iterator[None]:
         with nn.modules.module.register_module_forward_pre_hook(self._before_layer):

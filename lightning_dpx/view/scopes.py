@@ -54,7 +54,7 @@ class Scopes:
         view = self._view
         start, view.start = view.start, None
         with with_true_gradients(view, [] if start is None else [start], exchanged=parameters):
-            if view.is_in_forward:  # A manual backward.
+            if view.is_in_forward or not self._layer_inputs.has_cut:  # The first is a manual backward.
                 yield
             else:
                 with self._layer_inputs.cutting():

@@ -29,7 +29,7 @@ def after(action, loss=loss):
 
 def prints(model, batch):
     if model.global_rank == 0:
-        model.seen.append(f"rank {model.global_rank == 0}: {batch[0].mean()}")
+        model.seen.append(f"rank {model.global_rank}: {batch[0].mean()}")
 
 
 def draws(model, batch):

@@ -63,11 +63,15 @@ def run_cases(cases, kind, devices, **settings):
 
 
 def assert_shared(cases, others=(), most_share=MOST_SHARE, **settings):
-    """Two ranks give the one-device run and share its arithmetic. `others` are more pairs of a kind and a count."""
+    """Two ranks give the one-device run and share its arithmetic. `others` are more pairs of a kind and a count.
+
+    Returns the reports by name: those of one device, and then each rank's.
+    """
     (one,) = run_cases(cases, "ddp", 1, **settings)
-    wrong = []
+    wrong, every = [], [one]
     for kind, devices in (("ddp", 2), *others):
         for runs in run_cases(cases, kind, devices, **settings):
+            every.append(runs)
             for name, run in runs.items():
                 try:
                     plan = run["plan"]
@@ -79,3 +83,4 @@ def assert_shared(cases, others=(), most_share=MOST_SHARE, **settings):
                 except AssertionError as error:
                     wrong.append(f"{name}, on {devices} of {kind}: {str(error)[:600]}")
     assert not wrong, "\n".join(wrong)
+    return every

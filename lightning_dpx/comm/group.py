@@ -71,6 +71,10 @@ class Group(ABC):
         """Sum the ranks' stacks and keep this rank's row: the transpose of ``all_gather``."""
         return torch.stack([part[self.rank].to(stacked.device) for part in self.exchange(tag, stacked)]).sum(0)
 
+    def swap_rows(self, tag: str, rows: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
+        """Send each rank in turn its count of ``rows``, and join those that arrive: an all-to-all of uneven parts."""
+        return torch.cat([theirs[self.rank].to(rows.device) for theirs in self.exchange(tag, rows.split(list(sent)))])
+
     def start_all_reduce(self, tag: str, tensor: Tensor) -> Callable[[], Tensor]:
         """Begin to sum the ranks' tensors. The group may overwrite this one."""
         total = self.all_gather(tag, tensor).sum(0, dtype=tensor.dtype)

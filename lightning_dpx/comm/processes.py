@@ -86,6 +86,18 @@ class ProcessGroup(ControlGroup):
         return rows.sum(0)
 
     @override
+    def swap_rows(self, tag: str, rows: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
+        arrived = rows.new_empty(sum(received), *rows.shape[1:])
+        if self.broken:
+            return arrived.zero_()
+        outbox = _as_bytes(rows.resolve_conj().resolve_neg().contiguous())
+        swap = partial(dist.all_to_all_single, _as_bytes(arrived), outbox, list(received), list(sent))
+        self._polls_until = time.monotonic() + _POLLING_SECONDS * rows.is_cpu
+        self.wait(self._start_tagged(tag, swap, rows), tag)
+        self._polls_until = 0.0
+        return arrived
+
+    @override
     def start_all_reduce(self, tag: str, tensor: Tensor) -> Callable[[], Tensor]:
         if tensor.dtype not in _SUMMED_TYPES or (tensor.is_cpu and tensor.nbytes <= _INLINE_BYTES):
             return super().start_all_reduce(tag, tensor)

@@ -109,6 +109,7 @@ class GlobalStep(Step[GlobalReport]):
         if self.view is not self._loop_view:
             batch = from_unsliced(batch, self._sizes, self.view)
         self.view.policy.lengths.update(self._sizes)
+        self.view.policy.batch_sizes = self._sizes if self._loop_view.live.made else ()
         logs = self._enter_step(rank, MicroBatch(batch, 0, self.loaded.size))
         self._phase = _Phase.FORWARD
         with self._scopes.in_forward():

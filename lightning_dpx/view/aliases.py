@@ -5,7 +5,7 @@ back before the rows are next used. A write that cannot be passed on raises a ``
 """
 
 from collections.abc import Callable, Hashable, Iterable
-from weakref import WeakSet
+from weakref import WeakSet, getweakrefcount
 
 import torch
 from torch import Tensor
@@ -22,6 +22,12 @@ def share_memory(one: Tensor, other: Tensor) -> bool:
 def _references(tensor: Tensor) -> int:
     """How many tensors and arrays use its memory."""
     return int(torch._C._storage_Use_Count(tensor.untyped_storage()._cdata))
+
+
+def has_other_users(tensor: Tensor) -> bool:
+    """Whether a view, an array, a graph or a weak reference would miss it if this tensor became another."""
+    owns_memory = tensor.untyped_storage().resizable() and _references(tensor) == 2  # With the storage's own.
+    return not owns_memory or tensor._use_count() > 1 or getweakrefcount(tensor) > 0
 
 
 def _version(tensor: Tensor) -> int:

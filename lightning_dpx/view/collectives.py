@@ -42,6 +42,24 @@ class _AsPartial(torch.autograd.Function):
         return _Total.apply(gradient, *ctx.arguments, None), None, None
 
 
+class _Swap(torch.autograd.Function):
+    """An all-to-all of rows. Its gradient is the one in the other direction."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, sent: list[int], received: list[int], group: Group, tag: str) -> Tensor:
+        ctx.arguments = received, sent, group, f"{tag}, backward"
+        return group.swap_rows(tag, rows.detach(), sent, received)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None, None]:
+        return _Swap.apply(gradient, *ctx.arguments), None, None, None, None
+
+
+def swap_rows(rows: Tensor, sent: list[int], received: list[int], group: Group, tag: str) -> Tensor:
+    """Send each rank in turn its count of ``rows``, and join those that arrive."""
+    return _Swap.apply(rows, sent, received, group, tag)
+
+
 def _is_tracked(tensor: Tensor) -> bool:
     return tensor.requires_grad and torch.is_grad_enabled()
 

@@ -4,6 +4,8 @@ The decision reads only global shapes, in the order of the step's layers. So it 
 the draws that follow it.
 """
 
+from collections.abc import Sequence
+
 from torch import Tensor
 
 _FEW_ELEMENTS = 64  # Below this, the exchange that ends a cut costs more than the layers do.
@@ -17,6 +19,7 @@ class CutPolicy:
 
     def __init__(self) -> None:
         self.lengths: set[int] = set()  # Of the dimensions along which this step's tensors are cut.
+        self.batch_sizes: Sequence[int] = ()  # If the batch has come in rows, and not as graphs or lists.
         self._spare = 0  # Elements of side inputs that may still stay replicated.
 
     def note_shared_input(self, x: Tensor, length: int) -> None:

@@ -26,6 +26,8 @@ from lightning_dpx.view.rules import (
     losses,
     pointwise,
     products,
+    recurrent,
+    scatters,
     shapes,
 )
 from lightning_dpx.view.rules.table import RULES, NoRuleError, is_written_in_python, named
@@ -33,7 +35,21 @@ from lightning_dpx.view.sliced import Sliced
 from lightning_dpx.view.thin import follow_layout
 from lightning_dpx.view.view import State
 
-FAMILIES = (along, attention, attributes, autograd, draws, indexing, layers, losses, pointwise, products, shapes)
+FAMILIES = (
+    along,
+    attention,
+    attributes,
+    autograd,
+    draws,
+    indexing,
+    layers,
+    losses,
+    pointwise,
+    products,
+    recurrent,
+    scatters,
+    shapes,
+)
 # These need the rows' graph, also in a replicated view.
 _OF_AUTOGRAD = frozenset(func for func, rule in RULES.items() if rule.__module__ == autograd.__name__)
 # The results of the other families are new tensors, whatever their operands' strides.

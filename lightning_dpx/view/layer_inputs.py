@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
 
 from lightning_dpx.view import origins
 from lightning_dpx.view.sliced import Sliced
@@ -68,7 +69,9 @@ class LayerInputs:
     def _before_layer(self, layer: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
         if not args or not has_weights(layer):
             return None
-        x = given = args[0]
+        given = args[0]
+        is_packed = type(given) is PackedSequence
+        x = given.data if is_packed else given
         if type(x) is Sliced:
             if not x.stands_for_replica():
                 self._view.policy.note_shared_input(x, x.split_.length)
@@ -76,14 +79,15 @@ class LayerInputs:
             x = x.replica
         if type(x) is not Tensor or not self._can_cut(x):
             return None
-        dim = next((dim for dim in row_dims(layer, x.ndim) if x.shape[dim] > 1), None)
+        dim = next((dim for dim in ([0] if is_packed else row_dims(layer, x.ndim)) if x.shape[dim] > 1), None)
         view = None if dim is None else self._view_for(layer, x, dim)
         if view is None or dim is None:
             return None
         view.sums.origin = origins.of_layer(layer, self._view.names)
         sliced = view.cut(x, dim)
         view.policy.note_shared_input(x, x.shape[dim])
-        return tuple(sliced if each is given else each for each in args)
+        cut = given._replace(data=sliced) if is_packed else sliced
+        return tuple(cut if each is given else each for each in args)
 
     def _can_cut(self, x: Tensor) -> bool:
         is_dense = x.layout == torch.strided and not (x.is_nested or x.is_meta)

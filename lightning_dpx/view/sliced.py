@@ -1,6 +1,7 @@
 """The sliced tensor: it has the global shape, and holds this process's rows."""
 
 import math
+import weakref
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
@@ -66,6 +67,15 @@ class Sliced(WrapperTensor):
     def like(self, local: Tensor, split: Split | None = None) -> "Sliced":
         """Wrap the local result of an operation on this tensor."""
         return _new_sliced(Sliced, local, split or self.split_, self.view_)
+
+    def in_place_of(self, plain: Any) -> "Sliced":
+        """Turn a plain tensor into this new one, and return it. The reverse of ``become``."""
+        made = self.view_.live.made
+        made.pop()  # A tensor with a weak reference cannot be swapped.
+        with torch._C.DisableTorchFunctionSubclass():
+            torch.utils.swap_tensors(plain, self)
+        made.append(weakref.ref(plain))
+        return plain
 
     def tag(self, doing: str) -> str:
         """Name an exchange of this tensor, so that ranks notice if they mean different ones."""

@@ -32,6 +32,15 @@ class Rows:
         start = sum(self.sizes[:index])
         return range(start, start + self.sizes[index])
 
+    def resized(self, sizes: Sequence[int]) -> "Rows":
+        """Other rows on the same devices."""
+        return Rows(sizes, self.rank, self.devices)
+
+    @property
+    def ranges(self) -> list[range]:
+        """Each device's rows."""
+        return [self._range_of(index) for index in range(len(self.sizes))]
+
     def each(self, func: Callable[..., Any], /, *args: Any) -> Any:
         """Call ``func`` for each of this process's devices, with the range of its rows and then the arguments."""
         if not self.devices:

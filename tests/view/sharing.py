@@ -1,6 +1,9 @@
 """Check that a model gives the one-device run under the global view, and that two ranks share its arithmetic."""
 
+import math
 import warnings
+from contextlib import contextmanager
+from unittest import mock
 
 import lightning.pytorch as pl
 import torch
@@ -10,6 +13,7 @@ from torch.utils.flop_counter import flop_registry
 from toys import assert_same, report, trainer
 
 from lightning_dpx import DPXWarning
+from lightning_dpx.view.sliced import Sliced
 
 MOST_SHARE = 0.6
 
@@ -44,6 +48,19 @@ class Arithmetic(TorchDispatchMode):
         return result
 
 
+@contextmanager
+def gathers():
+    """List the size and the cause of each gather of a sliced tensor."""
+    gather, found = Sliced.gathered, []
+
+    def noted(x, doing, *args):
+        found.append((x.numel(), doing))
+        return gather(x, doing, *args)
+
+    with mock.patch.object(Sliced, "gathered", noted):
+        yield found
+
+
 def run_cases(cases, kind, devices, **settings):
     """Fit each case, which makes a model and its loaders. Returns each rank's reports by name."""
 
@@ -51,18 +68,18 @@ def run_cases(cases, kind, devices, **settings):
         fitted = trainer(kind, devices, {"seed": 0, "view": "auto"}, **{"max_epochs": 1, **settings})
         pl.seed_everything(0, verbose=False)
         model, *loaders = make()
-        with warnings.catch_warnings(record=True) as caught, Arithmetic() as arithmetic:
+        with warnings.catch_warnings(record=True) as caught, Arithmetic() as arithmetic, gathers() as gathered:
             warnings.simplefilter("always")
             fitted.fit(model, *loaders)
         said = [str(each.message) for each in caught if issubclass(each.category, DPXWarning)]
-        return report(fitted, model) | {"warnings": said, "arithmetic": arithmetic.total}
+        return report(fitted, model) | {"warnings": said, "arithmetic": arithmetic.total, "gathers": gathered}
 
     return on_ranks(
         lambda: {name: one(make) for name, make in cases.items()}, devices if kind == "ddp" else 1, timeout=280
     )
 
 
-def assert_shared(cases, others=(), most_share=MOST_SHARE, **settings):
+def assert_shared(cases, others=(), most_share=MOST_SHARE, most_gathered=math.inf, **settings):
     """Two ranks give the one-device run and share its arithmetic. `others` are more pairs of a kind and a count.
 
     Returns the reports by name: those of one device, and then each rank's.
@@ -80,6 +97,8 @@ def assert_shared(cases, others=(), most_share=MOST_SHARE, **settings):
                     assert_same(run, one[name])
                     share = run["arithmetic"] / one[name]["arithmetic"]
                     assert kind == "dp" or share <= most_share, f"a share of {share:.2f}"
+                    large = {each for each in run["gathers"] if each[0] > most_gathered}
+                    assert kind == "dp" or not large, f"gathers of {large}"
                 except AssertionError as error:
                     wrong.append(f"{name}, on {devices} of {kind}: {str(error)[:600]}")
     assert not wrong, "\n".join(wrong)

@@ -47,7 +47,7 @@ def _along(position: int, default: int | None = None) -> Callable[..., Any]:
 
 rule(
     "softmax _safe_softmax log_softmax cumsum cumprod logsumexp logcumsumexp argmax argmin var std var_mean std_mean "
-    "prod nansum nanmean median gather scatter scatter_ scatter_add scatter_add_ narrow select count_nonzero"
+    "prod nansum nanmean median gather narrow select count_nonzero"
 )(_along(0))
 rule("sort argsort")(_along(0, default=-1))
 rule("unbind")(_along(0, default=0))

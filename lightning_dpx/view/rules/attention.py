@@ -1,15 +1,28 @@
-"""Attention, where the sliced dimension is one of the batch's."""
+"""Attention, on tensors that are cut by samples, by heads or, as in one packed row, by tokens."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lightning_dpx.view import fused_masks
-from lightning_dpx.view.rules.table import first_sliced, from_right, need, only_sliced, part, result_from_right, rule
+from lightning_dpx.view import fused_masks, rng, routes
+from lightning_dpx.view.rules.table import (
+    first_sliced,
+    from_right,
+    has_own_rows,
+    need,
+    only_sliced,
+    part,
+    plain,
+    result_from_right,
+    rule,
+)
 from lightning_dpx.view.sliced import Sliced
+from lightning_dpx.view.split import Split
 
 _DROPOUT_RATE = 7  # Among the arguments of multi_head_attention_forward, after the value.
 
@@ -42,6 +55,8 @@ def _attention(
 ) -> Sliced:
     x = first_sliced([query, key, value, attn_mask])
     split = from_right(x)
+    if x is query and split.dim == -2 and has_own_rows(x):
+        return _of_tokens(x, key, value, attn_mask, dropout_p, is_causal, **how)
     need(split.dim < (-3 if how.get("enable_gqa") else -2))
     need(query.ndim == key.ndim == value.ndim)  # If they broadcast, an empty slice gets another graph.
     operands = query, key, value, attn_mask
@@ -50,7 +65,7 @@ def _attention(
         if split.dim == -4:  # The fused kernels' batch.
             dropout = fused_masks.plan_dropout(operands, dropout_p, is_causal, how, x.view_.notes)
         if dropout is None:
-            return first_sliced([_in_steps(*operands, dropout_p, is_causal, **how)])
+            return first_sliced([_in_steps(*operands, partial(F.dropout, p=dropout_p), is_causal, **how)])
     parts = [part(each, split) for each in operands]
     if dropout is None and all(split.rows.sizes):
         return result_from_right(x, func(*parts, 0.0, is_causal, **how), split)
@@ -61,6 +76,76 @@ def _attention(
         return func(*own, 0.0, is_causal, **how) if dropout is None else dropout.attend(rows, split, *own)
 
     return result_from_right(x, split.rows.each(of_rows, *parts), split)
+
+
+def _of_tokens(query: Sliced, key: Tensor, value: Tensor, mask: Tensor | None, *args: Any, **how: Any) -> Sliced:
+    """Attention on a row that is cut by tokens. A mask on the host tells which keys each device needs.
+
+    Otherwise the devices exchange tokens for heads, which keeps the fused kernels and shares a causal row evenly.
+    """
+    need(query.ndim == key.ndim == value.ndim == 4 and len(query) == len(key) == len(value))
+    need(query.split_.outer == query.split_.inner == 1 and key.shape[:3] == value.shape[:3] and key.numel())
+    mask = None if mask is None else plain(mask, "a mask")[(None,) * (4 - mask.ndim)]
+    heads = query.shape[1]
+    if heads == 1 or (mask is not None and mask.is_cpu):
+        return _on_nearby_keys(query, key, value, mask, *args, **how)
+
+    need(key.shape[1] == heads or (how.pop("enable_gqa", False) and heads % key.shape[1] == 0))
+    by_heads = Split(0, query.view_.rows_of(heads))  # In the batch's place, where the kernels' dropout can be cut.
+
+    def exchanged(x: Tensor) -> Sliced:
+        x = x if x.shape[1] == heads else x.repeat_interleave(heads // x.shape[1], 1)
+        return query.like(part(x.transpose(0, 1), by_heads), by_heads)
+
+    mask = None if mask is None else mask.transpose(0, 1)
+    how["enable_gqa"] = False
+    result = F.scaled_dot_product_attention(*map(exchanged, (query, key, value)), mask, *args, **how)
+    return query.like(part(result.transpose(0, 1), query.split_))
+
+
+def _keys_seen(mask: Tensor | None, queries: range, keys: int) -> range:
+    """The stretch of keys that a mask shows to some queries. One to which it shows none may weigh all alike."""
+    if mask is None or not queries:
+        return range(keys if queries else 0)
+    own = mask.detach()[:, :, queries.start : queries.stop]
+    own = own.view(torch.uint8) if own.dtype == torch.bool else own
+    hidden = torch.finfo(own.dtype).min / 2 if own.is_floating_point() else 0
+    if own.amax(3).amin() <= hidden:
+        return range(keys)
+    seen = (own.amax((0, 1, 2)) <= hidden).logical_not().nonzero()
+    return range(int(seen[0]), int(seen[-1]) + 1)
+
+
+def _on_nearby_keys(
+    query: Sliced, key: Tensor, value: Tensor, mask: Tensor | None, rate: float, is_causal: bool, **how: Any
+) -> Sliced:
+    """Each device keeps its queries. Under a block-causal mask it fetches only the start of its first document."""
+    rows, keys = query.split_.rows, key.shape[2]
+    need(not (is_causal and mask is not None) and 0 <= rate < 1)
+    if is_causal:
+        mask = torch.ones(1, 1, query.shape[2], keys, dtype=torch.bool, device=query.device).tril()
+    mask = None if mask is None else mask.expand(-1, -1, query.shape[2], keys)
+    seen = {own: _keys_seen(mask if query.is_cpu else None, own, keys) for own in rows.ranges}
+    index = torch.cat([torch.arange(seen[own].start, seen[own].stop, device="cpu") for own in rows.ranges])
+    nearby = Split(2, rows.resized([len(seen[own]) for own in rows.ranges]))
+
+    def fetched(x: Tensor) -> Tensor:
+        if type(x) is Sliced and x.split_.dim == 2:
+            return routes.take(x, index, nearby)
+        full = plain(x, "keys")
+        return rows.make(lambda own: full.narrow(2, seen[own].start, len(seen[own])))
+
+    def of_rows(own: range, kept: Tensor | None, mask: Any, *inputs: Tensor) -> Tensor:
+        window = ..., slice(seen[own].start, seen[own].stop)
+        mask = None if mask is None else mask[:, :, own.start : own.stop][window]
+        if not own:
+            return _of_no_rows(2, *inputs, mask)
+        if kept is None:
+            return F.scaled_dot_product_attention(*inputs, mask, **how)
+        return _in_steps(*inputs, mask, lambda weights: (weights * kept[window]).div_(1 - rate), False, **how)
+
+    kept = rng.kept(query, rate, torch.Size([*query.shape[:3], keys])) if rate else None
+    return query.like(rows.each(of_rows, kept, mask, query.local, fetched(key), fetched(value)))
 
 
 def _of_no_rows(dim: int, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
@@ -82,7 +167,7 @@ def _in_steps(
     key: Tensor,
     value: Tensor,
     mask: Tensor | None,
-    rate: float,
+    drop: Callable[[Tensor], Tensor],
     is_causal: bool,
     scale: float | None = None,
     enable_gqa: bool = False,
@@ -94,7 +179,7 @@ def _in_steps(
     if is_causal:
         mask = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).tril()
     if mask is None:
-        return F.dropout(scores.softmax(-1), rate).to(value.dtype) @ value
+        return drop(scores.softmax(-1)).to(value.dtype) @ value
     scores = scores.masked_fill(~mask, -math.inf) if mask.dtype == torch.bool else scores + mask
     weights = torch._safe_softmax(scores, -1)
-    return F.dropout(weights, rate).to(value.dtype) @ value
+    return drop(weights).to(value.dtype) @ value

@@ -1,11 +1,11 @@
 """Layers that treat rows alone, and BatchNorm, which does not."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from lightning_dpx.sync.batch_statistics import global_batch_norm
 from lightning_dpx.view.parts import Parts, parts_of
@@ -13,7 +13,6 @@ from lightning_dpx.view.rules.table import map_results, need, only_sliced, part,
 from lightning_dpx.view.sliced import Sliced
 
 _OF_NORMS = ("running_mean", "running_var", "weight", "bias")
-_GATES = {"LSTM": 4, "GRU": 3, "RNN_TANH": 1, "RNN_RELU": 1}
 
 
 def _leaves_alone(dimensions: Callable[..., int]) -> Callable[..., Any]:
@@ -86,68 +85,3 @@ def _batch_norm(func: Any, x: Tensor, *running: Tensor | None, training: bool, *
     mean, variance = running
     results = global_batch_norm(x.view_.rank, x.tag("BatchNorm"), parts_of(x.local), mean, variance, **kwargs)
     return x.like(Parts(results, x.local.devices) if type(x.local) is Parts else results[0])
-
-
-@rule("lstm gru rnn_tanh rnn_relu")
-def _recurrent(
-    func: Any,
-    x: Tensor,
-    state: Any,
-    weights: Sequence[Tensor],
-    has_biases: bool,
-    layers: int,
-    dropout: float,
-    training: bool,
-    both_ways: bool,
-    batch_first: bool,
-) -> tuple[Tensor, ...]:
-    """With dropout between them, the layers run one at a time. So they do in evaluation, on the same weight buffers."""
-    x = only_sliced(x)
-    need(isinstance(weights, list))  # A packed sequence has other arguments.
-    need(x.split_.dim == (0 if batch_first else 1))
-    of_state = x.split_.at(1)
-    state = map_results(state, lambda each: part(each, of_state).contiguous())  # As cuDNN wants it.
-    at_once = 1 if dropout else layers
-    ways = 1 + both_ways
-    weights_of_layer = len(weights) // layers
-    if at_once < layers and x.is_cuda and _are_in_one_buffer(weights):
-        for first in range(0, len(weights), weights_of_layer):
-            _flatten_layer(func.__name__.upper(), weights[first : first + weights_of_layer], has_biases, both_ways)
-    last_states = []
-    for first in range(0, layers, at_once):
-        if first:
-            x = only_sliced(F.dropout(x, dropout, training))
-        own_state = map_results(state, lambda each, first=first: each[first * ways : (first + at_once) * ways])  # type: ignore[misc]
-        own_weights = weights[first * weights_of_layer : (first + at_once) * weights_of_layer]
-        output, *last = func(
-            x.local, own_state, own_weights, has_biases, at_once, 0.0, training, both_ways, batch_first
-        )
-        x = x.like(output)
-        last_states.append(last)
-    return x, *(x.like(torch.cat(each), of_state) for each in zip(*last_states))
-
-
-def _are_in_one_buffer(weights: Sequence[Tensor]) -> bool:
-    """Whether ``flatten_parameters`` has laid out these weights for one call of cuDNN over all layers."""
-    are_parameters = all(type(weight) is nn.Parameter for weight in weights)
-    return are_parameters and len({weight.untyped_storage().data_ptr() for weight in weights}) == 1
-
-
-def _flatten_layer(mode: str, weights: Sequence[Tensor], has_biases: bool, both_ways: bool) -> None:
-    """Move one layer's weights into a buffer of their own. Otherwise cuDNN copies them into one at each call."""
-    by_input, by_hidden = weights[:2]
-    hidden = len(by_hidden) // _GATES[mode]
-    projection = 0 if by_hidden.shape[1] == hidden else by_hidden.shape[1]
-    with torch.inference_mode(False):
-        layer = nn.RNNBase(
-            mode,
-            by_input.shape[1],
-            hidden,
-            bias=has_biases,
-            bidirectional=both_ways,
-            proj_size=projection,
-            device="meta",
-        )
-        for name, weight in zip(dict(layer.named_parameters()), weights):
-            setattr(layer, name, weight)
-        layer.flatten_parameters()

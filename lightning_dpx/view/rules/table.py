@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lightning_dpx.view.routes import recut
 from lightning_dpx.view.sliced import Sliced
 from lightning_dpx.view.split import Split
 
@@ -72,6 +73,14 @@ def only_sliced(x: object, others: Iterable[object] = ()) -> Sliced:
     return x
 
 
+def has_own_rows(x: Sliced) -> bool:
+    """Whether a tensor is cut by nodes, tokens or the like, and not by the samples of an ordinary batch.
+
+    What is picked across such a batch is replicated. That is rarely much, and decides which numbers a seed gives.
+    """
+    return x.split_.rows.total not in x.view_.policy.batch_sizes
+
+
 def plain(value: Any, doing: str) -> Any:
     """Gather an operand if it is sliced."""
     return value.gathered(doing) if type(value) is Sliced else value
@@ -87,6 +96,8 @@ def part(value: Any, split: Split) -> Any:
     broadcasts = split.dim < 0 and (dim < 0 or value.shape[dim] == 1)
     need(broadcasts or (dim < value.ndim and value.shape[dim] == split.length))
     need(not value.is_sparse)
+    if type(value) is Sliced and not broadcasts and value.view_.group.size > 1:
+        return recut(value, split.at(dim))
     full = plain(value, "operands that are sliced in different ways")
     if broadcasts:
         return full

@@ -37,7 +37,7 @@ def content_checksum(value: object, crc: int = 0, depth: int = 6, pick: Callable
         parts = value.values()
     elif isinstance(value, list | tuple):
         parts = value
-    elif dataclasses.is_dataclass(value):
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
         parts = [getattr(value, field.name) for field in dataclasses.fields(value)]
     elif hasattr(value, "tobytes"):  # Images.
         parts = [value.tobytes()]

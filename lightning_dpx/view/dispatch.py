@@ -93,7 +93,8 @@ def on_sliced(cls: type, func: Any, kinds: Sequence[type], args: Sequence[Any] =
         view.aliases.catch_up(rows, is_assignment=func is Tensor.__setitem__)
     if view.names is not None:
         view.sums.origin = origins.of_call(func, args, kwargs, view.names)
-    if (rule := RULES.get(func)) is not None and kwargs.get("out") is None:
+    rule = RULES.get(func) or RULES.get(getattr(func, "_qualified_op_name", None))
+    if rule is not None and kwargs.get("out") is None:
         if view.state is _CLOSED and first.replica is None:
             view.check_open()
         origin = view.sums.origin

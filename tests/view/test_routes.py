@@ -10,6 +10,7 @@ from lightning_dpx.comm.group import SoloGroup
 from lightning_dpx.comm.rank import Rank
 from lightning_dpx.comm.threads import ReplicaThreads, ThreadGroup
 from lightning_dpx.errors import Notes
+from lightning_dpx.view import routes
 from lightning_dpx.view.sliced import Sliced
 from lightning_dpx.view.split import Rows, Split
 from lightning_dpx.view.view import View
@@ -84,6 +85,8 @@ CALLS = {
     "a sum": lambda x: zeros(x).scatter_reduce(0, spread(x), x, "sum"),
     "scatter_": lambda x: x.new_zeros(9, 4).scatter_(0, (8 - torch.arange(ROWS))[:, None].expand(-1, 4), x),
     "assignment": into(lambda x: x.new_ones(9, 4), lambda y, x: y.__setitem__(torch.arange(ROWS) * 4 % 9, x)),
+    "assignment of a plain row": into(lambda x: x * x, lambda y, x: y.__setitem__(INDEX[:1], zeros(x)[:1])),
+    "assignment of nothing": into(lambda x: x * x, lambda y, x: y.__setitem__(INDEX[:0], zeros(x)[:0])),
     "causal attention": attention(is_causal=True),
     "two heads": attention(2, 2),
     "one head": attention(1, 1, is_causal=True),
@@ -140,6 +143,35 @@ def test_values_and_two_derivatives_on_uneven_and_empty_slices(name, threads):
         torch.testing.assert_close(on_rank(sizes, SoloGroup(), [CPU] * 3), expected, atol=1e-12, rtol=1e-12)
         results, *gradients = zip(*threads.run(lambda rank, sizes=sizes: on_rank(sizes, threads.groups[rank])))
         torch.testing.assert_close((results[-1], *map(sum, gradients)), expected, atol=1e-12, rtol=1e-12)
+
+
+@pytest.mark.parametrize("name", ["index_select", "scatter_add_", "vectors"])
+def test_all_rows_travel_for_an_index_that_the_host_does_not_read(name, threads, monkeypatch):
+    monkeypatch.setattr(routes, "_route", lambda *_: None)
+    test_values_and_two_derivatives_on_uneven_and_empty_slices(name, threads)
+
+
+@pytest.mark.parametrize("name", ["neighbours", "index_add_, twice", "a mean", "grouped heads", "blocks"])
+def test_under_autocast_in_inference_mode(name, threads):
+    def run(wrap):
+        with torch.inference_mode(), torch.autocast("cpu"):
+            return CALLS[name](F.linear(wrap(values().float()), torch.eye(4)))
+
+    results = threads.run(lambda rank: run(lambda x: cut(x, [4, 0, 3], threads.groups[rank])).local)
+    expected = run(lambda x: x)
+    torch.testing.assert_close(torch.cat(results, 2 if expected.ndim == 4 else 0), expected)
+
+
+def test_a_shift_stays_a_view_once_all_is_gathered(threads):
+    def on_rank(rank):
+        base = (cut(values(), [1, 3, 3], threads.groups[rank]) * 1).T.contiguous()
+        shifted = base[:, 2:].T[:-1]
+        base.view_.gather_live_tensors("the test")
+        shifted.zero_()
+        return base + 0
+
+    expected = values().T.clone().index_fill(1, torch.arange(2, 6), 0)
+    torch.testing.assert_close(threads.run(on_rank), [expected] * 3)
 
 
 def test_only_the_rows_across_a_cut_travel(threads, monkeypatch):

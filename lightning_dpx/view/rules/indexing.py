@@ -128,7 +128,7 @@ def _get(func: Any, x: Tensor, index: Any) -> Tensor:
 
 @rule(Tensor.__setitem__)
 def _set(func: Any, x: Tensor, index: Any, value: Any) -> None:
-    if _is_positions(index, 1) and type(value) is Sliced:
+    if _is_positions(index, 1) and isinstance(value, Tensor) and (type(x) is not Sliced or x.split_.dim == 0):
         assign_rows(x, index, value)
         return
     x = only_sliced(x)

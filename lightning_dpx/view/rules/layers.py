@@ -8,9 +8,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_dpx.sync.batch_statistics import global_batch_norm
+from lightning_dpx.view import routes
 from lightning_dpx.view.parts import Parts, parts_of
-from lightning_dpx.view.rules.table import map_results, need, only_sliced, part, rule
+from lightning_dpx.view.rules.table import RULES, map_results, need, only_sliced, part, plain, rule
 from lightning_dpx.view.sliced import Sliced
+from lightning_dpx.view.split import Split
 
 _OF_NORMS = ("running_mean", "running_var", "weight", "bias")
 
@@ -60,6 +62,27 @@ def _grid_sample(func: Any, x: Tensor, grid: Tensor, **kwargs: object) -> Sliced
     x = only_sliced(x)
     need(x.split_.dim == 0)
     return x.like(func(x.local, part(grid, x.split_), **kwargs))
+
+
+def _of_regions(func: Any, x: Tensor, regions: Tensor, *args: object) -> Any:
+    """torchvision's pooling of regions, each on its image's device. The host waits to learn which that is."""
+    x = only_sliced(x)
+    regions = plain(regions, "regions")
+    images = regions[:, 0].cpu().long()
+    need(x.split_ == (0, x.split_.rows, 1, 1) and (images.diff() >= 0).all())
+    need(((images >= 0) & (images < len(x))).all())
+    rows = x.split_.rows
+    split = Split(0, rows.resized(routes.owners(x.split_)[images].bincount(minlength=len(rows.sizes)).tolist()))
+
+    def of_images(own: range, local: Tensor, regions: Tensor) -> Any:
+        return func(local, torch.cat([regions[:, :1] - own.start, regions[:, 1:]], 1), *args)
+
+    results = map_results(rows.each(of_images, x.local, split.cut(regions)), lambda local: x.like(local, split))
+    return results if len(images) > 1 else map_results(results, lambda each: plain(each, "a region"))
+
+
+# By name, since torchvision is not imported.
+RULES.update({f"torchvision::{name}": _of_regions for name in ("roi_align", "roi_pool", "ps_roi_align", "ps_roi_pool")})
 
 
 @rule(F.instance_norm)

@@ -8,7 +8,7 @@ from torch import Tensor
 from lightning_dpx.view import origins, routes
 from lightning_dpx.view.aliases import has_other_users
 from lightning_dpx.view.rules.along import along_others
-from lightning_dpx.view.rules.table import dims_of, has_own_rows, need, only_sliced, part, plain, rule, writing
+from lightning_dpx.view.rules.table import dims_of, first_sliced, has_own_rows, need, part, plain, rule, writing
 from lightning_dpx.view.sliced import Sliced
 from lightning_dpx.view.split import Split
 
@@ -35,7 +35,7 @@ def _sliced_in_place(x: Tensor, items: Sliced, table: Split) -> Sliced:
 
 def _at_owners(items: Sliced, index: Tensor, table: Split) -> tuple[Tensor, Tensor]:
     """Bring each item to the device that has its row. Returns the local index and the local items."""
-    need(index.is_cpu and table.outer == 1 and len(index) and 0 <= index.min() <= index.max() < table.length)
+    need(index.is_cpu and table.outer == 1 and ((index >= 0) & (index < table.length)).all())
     owners = routes.owners(table)[index]
     order = owners.argsort(stable=True)
     sizes = owners.bincount(minlength=len(table.rows.sizes)).tolist()
@@ -83,8 +83,11 @@ def _scatter(func: Any, x: Tensor, dim: int, index: Tensor, *args: Any, **how: A
 
 def assign_rows(x: Tensor, index: Tensor, items: Tensor) -> None:
     """``x[index] = items``, as when a detector puts its regions from several levels in order."""
-    items = only_sliced(items, [index])
-    need(items.split_.dim == 0)
+    first = first_sliced([items, x])
+    need(type(index) is not Sliced and first.split_.dim == 0 and has_own_rows(first) and items.ndim)
+    if type(items) is not Sliced:
+        split = Split(0, first.view_.rows_of(len(items)))
+        items = first.like(split.cut(items), split)
     table = _table_of(x, items, index)
     own_index, own = _at_owners(items, index, table)
     writing(_sliced_in_place(x, items, table))[own_index] = own

@@ -96,7 +96,7 @@ def part(value: Any, split: Split) -> Any:
     broadcasts = split.dim < 0 and (dim < 0 or value.shape[dim] == 1)
     need(broadcasts or (dim < value.ndim and value.shape[dim] == split.length))
     need(not value.is_sparse)
-    if type(value) is Sliced and not broadcasts and value.view_.group.size > 1:
+    if type(value) is Sliced and not broadcasts and value.view_.group.size == len(split.rows.sizes) > 1:
         return recut(value, split.at(dim))
     full = plain(value, "operands that are sliced in different ways")
     if broadcasts:

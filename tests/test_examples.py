@@ -35,6 +35,14 @@ def test_one_device_and_two_end_alike(name):
     assert result(run_script(EXAMPLES / name, 2)) == pytest.approx(result(run_script(EXAMPLES / name, 1)), abs=1e-9)
 
 
+@pytest.mark.slow
+def test_graph_net():
+    pytest.importorskip("torch_geometric")
+    one, two = (result(run_script(EXAMPLES / "graph_net.py", devices, 200)) for devices in (1, 2))
+    assert two == pytest.approx(one, abs=1e-9)
+    assert one < 1.1  # The best constant guess gives that.
+
+
 def test_notebook_dp():
     output = run_script(EXAMPLES / "notebook_dp.py")
     assert "The same run on 1 and 3 devices" in output

@@ -14,7 +14,8 @@ from lightning_dpx.comm.rank import Rank
 from lightning_dpx.data.combining import combine
 from lightning_dpx.data.cutting import map_leaves
 from lightning_dpx.data.sliced_loader import GlobalBatch, MicroBatch, UserBatch
-from lightning_dpx.errors import NeedsSlicesError, line_of, users_line
+from lightning_dpx.data.slicing import RowRange
+from lightning_dpx.errors import IdleDevicesWarning, NeedsSlicesError, ViewError, line_of, users_line
 from lightning_dpx.step.asked_rank import AskedRank
 from lightning_dpx.step.backward import Backward
 from lightning_dpx.step.base import Batch, Pass, Step, StepCall, StepContext
@@ -23,9 +24,10 @@ from lightning_dpx.step.losses import loss_of
 from lightning_dpx.step.selector import Selector
 from lightning_dpx.sync.report import KEEPS_ROWS, NEEDS_SLICES, MicroBatchReport, StepFlags
 from lightning_dpx.view.autograd import start_of_backward
-from lightning_dpx.view.batch import from_cut, from_slice, from_unsliced, taken_over
+from lightning_dpx.view.batch import MetadataError, from_cut, from_slice, from_unsliced, taken_over
 from lightning_dpx.view.meter import Meter
 from lightning_dpx.view.scopes import Scopes
+from lightning_dpx.view.subclasses import with_class_of, without_class
 from lightning_dpx.view.view import View
 from lightning_dpx.view_choice import Reason
 
@@ -75,7 +77,7 @@ class GlobalStep(Step[GlobalReport]):
         """One loader's batch, in which every rank seems to have all rows."""
         batch = loaded.micro_batches[0][0].batch
         if self._selector.is_probing:  # Another run may need it as it was.
-            batch = map_leaves(batch, Tensor.clone)
+            batch = map_leaves(batch, lambda tensor: with_class_of(tensor, without_class(tensor).clone()))
         view = self._loop_view
         sizes = [loaded.size] if loaded.size > 1 else []  # Every rank has a single row, if only as its stand-in.
         self._sizes += sizes
@@ -84,7 +86,14 @@ class GlobalStep(Step[GlobalReport]):
         elif loaded.form == "unsliced" or not sizes or len(view.rows_of(loaded.size).sizes) == 1:
             batch = from_unsliced(batch, sizes, view)
         else:
-            batch = from_slice(batch, view.rows_of(loaded.size), view)
+            try:
+                batch = from_slice(batch, view.rows_of(loaded.size), view)
+            except MetadataError as error:
+                if loaded.load is None:
+                    raise ViewError(str(error)) from None
+                remedy = "So every rank loads all of them again. With any collate_fn of your own, each is loaded once."
+                view.notes.warn("metadata of a batch", f"{error} {remedy}", IdleDevicesWarning)
+                batch = from_unsliced(loaded.load([RowRange(0, loaded.size)])[0], sizes, view)
         return replace(loaded, micro_batches=[[MicroBatch(batch, 0, loaded.size)]], recut=None)
 
     @override

@@ -32,6 +32,7 @@ from lightning_dpx.view.pending import Pending, with_plain
 from lightning_dpx.view.rules.attributes import DATA
 from lightning_dpx.view.rules.table import only_sliced, part, plain, rule
 from lightning_dpx.view.sliced import Sliced
+from lightning_dpx.view.subclasses import without_class
 from lightning_dpx.view.view import View
 
 _TAG = f"{VIEW} autograd.grad"
@@ -76,7 +77,7 @@ def start_of_backward(loss: Tensor, view: View) -> Tensor:
     if type(loss) is Pending and loss.plain is None:
         view.start = loss.known()
     else:
-        loss = with_plain(loss)
+        loss = without_class(with_plain(loss))  # A subclass would turn the view off in the backward.
         view.start = as_complete(replica_of(loss) if type(loss) is Sliced else loss, view.group, f"{VIEW} loss")
     return view.start
 

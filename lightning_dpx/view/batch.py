@@ -12,7 +12,12 @@ from lightning_dpx.errors import ViewError
 from lightning_dpx.view import dispatch, origins  # noqa: F401  The first gives the tensors their operations.
 from lightning_dpx.view.sliced import Sliced, cut_from
 from lightning_dpx.view.split import Rows, Split
+from lightning_dpx.view.subclasses import inside, is_subclass, with_class_of, without_class
 from lightning_dpx.view.view import View
+
+
+class MetadataError(Exception):
+    """A tensor of a slice has attributes, and only collating all rows can tell those of the global batch."""
 
 
 def from_unsliced(batch: object, sizes: Collection[int], view: View) -> object:
@@ -28,6 +33,9 @@ def from_unsliced(batch: object, sizes: Collection[int], view: View) -> object:
         return cut_from(tensor, split.take(tensor), split, view)
 
     tensors = tensors_in(batch)
+    if any(is_subclass(type(each)) for each in tensors):
+        bare = iter(tensors_in(from_unsliced(map_leaves(batch, without_class), sizes, view)))
+        return map_leaves(batch, lambda tensor: with_class_of(tensor, next(bare)))
     if any(type(each) is Sliced and each.replica is not None for each in tensors):
         batch = map_leaves(batch, _replica_if_gathered)
         tensors = tensors_in(batch)
@@ -39,8 +47,8 @@ def taken_over(batch: object, view: View) -> object:
     """Move a batch's sliced tensors from an earlier view to this one, and cut nothing."""
 
     def move(tensor: Tensor) -> Tensor:
-        tensor = _replica_if_gathered(tensor)
-        return _taken_over(tensor, view) if type(tensor) is Sliced else tensor
+        bare = _replica_if_gathered(without_class(tensor))
+        return with_class_of(tensor, _taken_over(bare, view) if type(bare) is Sliced else bare)
 
     return _with_origins(map_leaves(batch, move), view)
 
@@ -60,8 +68,8 @@ def _with_origins(batch: object, view: View, path: str = "") -> object:
     """Give each tensor its key or place in the batch as its origin, since a dict's order may differ between ranks."""
     if view.names is None:
         return batch
-    if type(batch) is Sliced:
-        batch.origin = origins.of_text(path)
+    if type(tensor := inside(batch)) is Sliced:
+        tensor.origin = origins.of_text(path)
     elif isinstance(batch, Mapping) or dataclasses.is_dataclass(batch):
         fields = (
             batch
@@ -107,9 +115,12 @@ def from_slice(batch: Any, rows: Rows, view: View) -> object:
         if _is_texts(field):
             texts.append(field[: rows.own])
             return field
-        if not isinstance(field, Tensor) or row_dim(field, [max(1, rows.own)]) != 0:
+        bare = without_class(field)
+        if not isinstance(bare, Tensor) or row_dim(bare, [max(1, rows.own)]) != 0:
             raise ViewError(f"The rows of the {type(field).__name__} in this batch cannot be told.")
-        return Sliced(field if rows.own else field[:0], Split(0, rows), view)
+        if bare is not field and vars(field):
+            raise MetadataError(f"The {type(field).__name__} in this batch has attributes, which depend on all rows.")
+        return with_class_of(field, Sliced(bare if rows.own else bare[:0], Split(0, rows), view))
 
     batch = _with_origins(map_leaves(batch, wrap, _is_field), view)
     if not texts:

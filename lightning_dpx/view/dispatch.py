@@ -32,6 +32,7 @@ from lightning_dpx.view.rules import (
 )
 from lightning_dpx.view.rules.table import RULES, NoRuleError, is_written_in_python, named
 from lightning_dpx.view.sliced import Sliced
+from lightning_dpx.view.subclasses import is_subclass, run_as_subclass
 from lightning_dpx.view.thin import follow_layout
 from lightning_dpx.view.view import State
 
@@ -81,6 +82,8 @@ def on_sliced(cls: type, func: Any, kinds: Sequence[type], args: Sequence[Any] =
     """``Sliced.__torch_function__``: run a rule on the local rows, or else gather the operands."""
     kwargs = kwargs or {}
     if len(kinds) > 1:
+        if any(map(is_subclass, kinds)) and func not in _OF_AUTOGRAD:
+            return run_as_subclass(func, kinds, args, kwargs)
         args, kwargs = with_plain((args, kwargs))
     first = args[0] if args and type(args[0]) is Sliced else first_of(Sliced, (args, kwargs))
     if first is None:
@@ -121,6 +124,8 @@ def on_sliced(cls: type, func: Any, kinds: Sequence[type], args: Sequence[Any] =
 def on_pending(cls: type, func: Any, kinds: Sequence[type], args: Sequence[Any] = (), kwargs: Any = None) -> object:
     """``Pending.__torch_function__``: defer an operation that cannot fail, and else exchange the sums first."""
     kwargs = kwargs or {}
+    if len(kinds) > 1 and any(map(is_subclass, kinds)) and func not in _OF_AUTOGRAD:
+        return run_as_subclass(func, kinds, args, kwargs)
     first = args[0] if args and type(args[0]) is Pending else None
     in_place = func in _WAITS_IN_PLACE
     if in_place or func in _WAITS:

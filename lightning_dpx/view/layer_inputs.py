@@ -15,6 +15,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from lightning_dpx.view import origins
 from lightning_dpx.view.sliced import Sliced
+from lightning_dpx.view.subclasses import with_class_of, without_class
 from lightning_dpx.view.view import View
 
 _LOOKS_AT_ALL_ROWS = (nn.Embedding, nn.EmbeddingBag, nn.LayerNorm, nn.RMSNorm, torch.jit.ScriptModule)
@@ -71,7 +72,7 @@ class LayerInputs:
             return None
         given = args[0]
         is_packed = type(given) is PackedSequence
-        x = given.data if is_packed else given
+        x = given.data if is_packed else without_class(given)
         if type(x) is Sliced:
             if not x.stands_for_replica():
                 self._view.policy.note_shared_input(x, x.split_.length)
@@ -84,7 +85,7 @@ class LayerInputs:
         if view is None or dim is None:
             return None
         view.sums.origin = origins.of_layer(layer, self._view.names)
-        sliced = view.cut(x, dim)
+        sliced = with_class_of(given, view.cut(x, dim))
         view.policy.note_shared_input(x, x.shape[dim])
         cut = given._replace(data=sliced) if is_packed else sliced
         return tuple(cut if each is given else each for each in args)

@@ -16,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 from lightning_dpx.errors import IdleDevicesWarning, users_line
 from lightning_dpx.view.arguments import leaves
 from lightning_dpx.view.sliced import Sliced
+from lightning_dpx.view.subclasses import inside
 from lightning_dpx.view.view import View
 
 _PRODUCTS = re.compile(
@@ -70,8 +71,8 @@ class Meter(TorchFunctionMode):
         fallbacks = view.fallbacks
         counted = self._shared + self._replicated.total() if is_kernel else 0
         result = func(*args, **kwargs)
-        operands = [each for each in leaves((args, kwargs)) if isinstance(each, Tensor)]
-        results = [each for each in leaves([result]) if isinstance(each, Tensor)]
+        operands = [inside(each) for each in leaves((args, kwargs)) if isinstance(each, Tensor)]
+        results = [inside(each) for each in leaves([result]) if isinstance(each, Tensor)]
         if not (operands and results):
             return result
         work = _work(operands, results, is_product=is_kernel or bool(_PRODUCTS.fullmatch(name)))

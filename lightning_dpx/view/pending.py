@@ -17,6 +17,7 @@ from lightning_dpx.errors import ViewError
 from lightning_dpx.view.aliases import AliasTracker, share_memory
 from lightning_dpx.view.arguments import leaves, mapped
 from lightning_dpx.view.collectives import as_complete, as_partial, known_total, sum_over_ranks
+from lightning_dpx.view.subclasses import inside
 from lightning_dpx.view.wrapper import LiveTensors, WrapperTensor, new_wrapper
 
 _SMALL = 32  # Elements of a tensor that may wait.
@@ -56,6 +57,9 @@ class Pending(WrapperTensor):
             if self.node is not None and self._has_other_readers():
                 self.sums.aliases.freeze(self.plain, "A sum over the batch")
         return self.plain
+
+    def as_subclass(self, cls: Any) -> Any:
+        return self.as_plain().as_subclass(cls)
 
     def _has_other_readers(self) -> bool:
         """Whether a write to ``plain`` would have to change the graph of a view, or a retained gradient."""
@@ -109,7 +113,8 @@ def _is_tracked(value: object) -> bool:
 
 
 def with_plain(values: Any) -> Any:
-    return mapped(values, lambda each: each.as_plain() if type(each) is Pending else each)
+    """The values, with pending sums as plain tensors, and carriers unwrapped."""
+    return mapped(values, lambda each: each.as_plain() if type(each) is Pending else inside(each))
 
 
 class _Operation(NamedTuple):

@@ -21,6 +21,7 @@ from lightning_dpx.view.pending import Sums
 from lightning_dpx.view.replicate import Description, Key, by_key, describe, replicate
 from lightning_dpx.view.sliced import Sliced, cut_from
 from lightning_dpx.view.split import Rows, Split, even_rows
+from lightning_dpx.view.subclasses import release_carriers
 from lightning_dpx.view.wrapper import LiveTensors
 
 
@@ -185,6 +186,8 @@ class View:
             if tensor.replica is not None:
                 is_leaf = tensor.replica.is_leaf or (tensor.keeps_gradient and tensor.local.is_leaf)
                 tensor.become(tensor.replica, tensor.replica_gradient(), is_leaf=is_leaf)
+        if survivors:
+            release_carriers()
 
 
 def _have_same_keys(by_rank: list[dict[Key, Description]]) -> bool:

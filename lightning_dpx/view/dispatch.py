@@ -24,6 +24,7 @@ from lightning_dpx.view.rules import (
     indexing,
     layers,
     losses,
+    pieces,
     pointwise,
     products,
     recurrent,
@@ -45,6 +46,7 @@ FAMILIES = (
     indexing,
     layers,
     losses,
+    pieces,
     pointwise,
     products,
     recurrent,
@@ -54,7 +56,7 @@ FAMILIES = (
 # These need the rows' graph, also in a replicated view.
 _OF_AUTOGRAD = frozenset(func for func, rule in RULES.items() if rule.__module__ == autograd.__name__)
 # The results of the other families are new tensors, whatever their operands' strides.
-_FOLLOW_STRIDES = frozenset(each.__name__ for each in (along, attributes, draws, indexing, pointwise, shapes))
+_FOLLOW_STRIDES = frozenset(each.__name__ for each in (along, attributes, draws, indexing, pieces, pointwise, shapes))
 # Plain operands of these may give only a shape or a type, and so may be uninitialized.
 _IGNORE_VALUES = frozenset(each.__name__ for each in (attributes, autograd, shapes))
 _CLOSED = State.CLOSED

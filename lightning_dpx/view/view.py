@@ -49,6 +49,7 @@ class View:
         self.aliases = AliasTracker()
         self.sums = Sums(rank.group, self.aliases)
         self.policy = CutPolicy()
+        self.repeated: dict[int, Split] = {}  # By length, where rows are repeated, as for beams. A cut follows these.
         self.names = origins.of_weights(rank) if rank.group.size > 1 else None  # Only processes need origins.
         self.operands: ReplicatedOperands | None = None  # While they are being compared between the ranks.
         self.run_kernel: Callable[..., Any] | None = None  # While a meter counts the work.
@@ -104,7 +105,7 @@ class View:
 
     def cut(self, x: Tensor, dim: int) -> Sliced:
         """Cut a replicated tensor that the user's code may still use. A write to the result is refused."""
-        split = Split(dim, self.rows_of(x.shape[dim]))
+        split = self.repeated.get(x.shape[dim], Split(dim, self.rows_of(x.shape[dim]))).at(dim)
         if self.operands is not None:
             self.operands.note([x], self.sums.origin)
         self.policy.lengths.add(split.length)

@@ -31,6 +31,9 @@ class Mirror(Group):
     def start(self, tag, value):
         return lambda: [value] * RANKS
 
+    def swap_rows(self, tag, rows, sent, received):
+        return rows.new_zeros(sum(received), *rows.shape[1:])
+
 
 def cost(step, batch):
     """The arithmetic of a forward, and the bytes that it keeps for the backward."""
@@ -50,6 +53,7 @@ def shares(step, batch):
     own = [each[: ROWS // RANKS].clone() for each in batch]
     view = View(Rank(Mirror(), torch.device("cpu"), None), Notes(speaks=False))
     view.policy.lengths.add(ROWS)
+    view.policy.batch_sizes = [ROWS]
     sliced_batch = [each.like(each.local.clone()) for each in from_unsliced(batch, [ROWS], view)]
     with LayerInputs(view).cutting(), watching_autograd(lambda: view):
         viewed = cost(step, sliced_batch)
@@ -79,11 +83,7 @@ def test_architectures_from_transformers():
         model, _ = test_models.from_transformers(*each)()
         model.parts[0].config.layerdrop = 0
         found[each[0]] = shares(lambda batch, model=model: model.step(model, batch, *model.parts), batch)
-    # The first repeats its table of positions for the global batch, and the second's experts run whole.
-    assert [name for name, ratios in found.items() if max(ratios) > 1.3] == [
-        "DebertaV2ForMaskedLM",
-        "MixtralForCausalLM",
-    ]
+    assert [name for name, ratios in found.items() if max(ratios) > 1.3] == []
 
 
 def test_a_draw_makes_only_this_ranks_numbers(monkeypatch):

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from lightning_dpx.view.rules.pointwise import on_parts
-from lightning_dpx.view.rules.table import dims_of, map_results, need, only_sliced, part, rule, writing
+from lightning_dpx.view.rules.table import dims_of, first_sliced, map_results, need, only_sliced, part, rule, writing
 from lightning_dpx.view.sliced import Sliced
 
 
@@ -27,19 +27,20 @@ def along_others(func: Any, x: Tensor, dims: object, args: tuple[Any, ...], kwar
         return x
     without_them = split.at(split.dim - sum(dim < split.dim for dim in named))
     results = func(x.local, *parts, **named_parts)
-    return map_results(results, lambda result: x.like(result, split if result.ndim == x.ndim else without_them))
+    return map_results(results, lambda result: x.like(result, split if result.ndim >= x.ndim else without_them))
 
 
 def _dims_given(args: tuple[Any, ...], kwargs: dict[str, Any], position: int, default: int | None) -> object:
     if len(args) > position:
         return args[position]
-    return next((kwargs[name] for name in ("dim", "dims", "axis") if name in kwargs), default)
+    return next((kwargs[name] for name in ("dim", "dims", "axis", "dimension") if name in kwargs), default)
 
 
 def _along(position: int, default: int | None = None) -> Callable[..., Any]:
     """For operations whose dimensions are the argument at ``position``, after the tensor."""
 
-    def apply(func: Any, x: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+    def apply(func: Any, x: Any = None, /, *args: Any, **kwargs: Any) -> Any:
+        x = kwargs.pop("input", x)
         return along_others(func, x, _dims_given(args, kwargs, position, default), args, kwargs)
 
     return apply
@@ -50,15 +51,23 @@ rule(
     "prod nansum nanmean median gather narrow select count_nonzero"
 )(_along(0))
 rule("sort argsort")(_along(0, default=-1))
-rule("unbind")(_along(0, default=0))
-rule("topk")(_along(1, default=-1))
-rule("split split_with_sizes")(_along(1, default=0))
+rule(Tensor.unfold)(_along(0))
+rule("topk diff")(_along(1, default=-1))
 rule("norm roll", torch.linalg.norm, torch.linalg.vector_norm)(_along(1))
 
 
 @rule("flip")
 def _flip(func: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
     return along_others(func, x, args if len(args) > 1 else _dims_given(args, kwargs, 0, None), args, kwargs)
+
+
+@rule("take_along_dim")
+def _take_along(func: Any, input: Tensor, indices: Tensor, dim: int | None = None) -> Tensor:
+    if dim is None:
+        return func(input.flatten(), indices.flatten(), 0)
+    x = first_sliced([input, indices])
+    need(input.ndim == indices.ndim and x.split_.dim not in dims_of(x, dim))
+    return on_parts(func, (input, indices, dim), {})
 
 
 @rule("glu")

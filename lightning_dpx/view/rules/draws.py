@@ -77,3 +77,20 @@ def _fill_with_bits(func: Any, x: Tensor, p: float = 0.5) -> Sliced:
 def _bernoulli(func: Any, x: Sliced) -> Sliced:
     need(x.dtype.is_floating_point)
     return x.like((rng.uniform(x, torch.promote_types(x.dtype, torch.float32)) < x.local).to(x.dtype))
+
+
+@rule("multinomial")
+def _multinomial(func: Any, x: Tensor, num_samples: int, replacement: bool = False, *, generator: Any = None) -> Sliced:
+    """torch's own method, with its numbers: the largest weights win, each divided by an exponential draw.
+
+    Every rank draws for all rows, which takes no exchange and much less time than the weights did.
+    """
+    x = only_sliced(x)
+    need(x.ndim == 2 and x.split_.dim == 0 and x.dtype.is_floating_point)
+    need(0 < num_samples <= (1 if replacement else x.shape[1]))
+    weights = x.local.detach()
+    are_valid = (weights.isfinite() & (weights >= 0)).all() & weights.any(1).all()
+    torch._assert_async(are_valid, "probability tensor contains either `inf`, `nan` or element < 0, or sums to 0")
+    draws = torch.empty(x.shape, dtype=x.dtype, device=x.device).exponential_(generator=generator)
+    scores = weights / x.split_.cut(draws)
+    return x.like(scores.argmax(1, keepdim=True) if num_samples == 1 else scores.topk(num_samples)[1])

@@ -8,6 +8,7 @@ from torch import Tensor
 from lightning_dpx.view import routes
 from lightning_dpx.view.layout import Layout
 from lightning_dpx.view.parts import parts_of
+from lightning_dpx.view.rules.pieces import first_row
 from lightning_dpx.view.rules.scatters import assign_rows
 from lightning_dpx.view.rules.table import (
     dims_of,
@@ -75,6 +76,8 @@ def _selected(x: Sliced, index: Tensor) -> Sliced:
     keeps_shape = index.shape == (x.shape[dim],) and x.ndim > 1
     need(x.is_floating_point() and index.numel() and len(index) > 1 and (keeps_shape or has_own_rows(x)))
     items = x.split_ if keeps_shape else Split(dim, x.view_.rows_of(len(index)), inner=index.numel() // len(index))
+    if x.split_.inner > 1 and index.ndim == 1 and len(index) % x.shape[dim] == 0:  # As each token for its k experts.
+        items = x.split_._replace(inner=x.split_.inner * len(index) // x.shape[dim])
     result = x.like(routes.take(x, plain(index, "an index").flatten(), items), items)
     return result if index.ndim == 1 else only_sliced(result.unflatten(dim, index.shape))
 
@@ -97,6 +100,22 @@ def _narrowed(x: Sliced, window: slice) -> Sliced:
     return result
 
 
+def _picked_in_each_row(x: Sliced, rows: Tensor, *others: Tensor) -> Tensor:
+    """``x[arange(len(x))[:, None], columns]``. The host does not read ``rows`` on a GPU, as it would have to wait."""
+    only_sliced(x, [rows])
+    need(x.split_.dim == 0 and rows.is_cpu and all(each.ndim <= rows.ndim for each in others))
+    need(len(rows) == len(x) and torch.equal(rows.flatten(), torch.arange(len(x), device="cpu")))
+    parts = [part(each, x.split_.at(-rows.ndim)) for each in others]
+
+    def of_rows(_: range, local: Tensor, *own: Tensor) -> Tensor:
+        return local[(torch.arange(len(local), device=local.device).view(len(local), *rows.shape[1:]), *own)]
+
+    result = x.like(x.split_.rows.each(of_rows, x.local, *parts))
+    # Pooled features are replicated, which decides the numbers that a seed gives their dropout.
+    is_pooled = x.is_floating_point() and rows.ndim == 1 and x.ndim > 1 + len(others)
+    return result.gathered("pooling") if is_pooled else result
+
+
 def _masked(x: Tensor, mask: Tensor) -> Tensor:
     """Each rank keeps what the mask leaves of its rows, and all learn how much that is."""
     first = first_sliced([mask, x])
@@ -116,6 +135,10 @@ def _get(func: Any, x: Tensor, index: Any) -> Tensor:
     if type(index) is Sliced and type(x) is not Sliced and _is_positions(index):  # A table.
         return index.like(x[index.local])
     x = only_sliced(x)
+    if type(index) is int and index == 0 == x.split_.dim:
+        return first_row(x)
+    if type(index) is tuple and len(index) > 1 and all(map(_is_positions, index)) and index[0].ndim and index[1].ndim:
+        return _picked_in_each_row(x, *index)
     local_index, split, across = _beside_the_rows(x, index)
     result = x.like(x.local[local_index], split)
     if across is None:

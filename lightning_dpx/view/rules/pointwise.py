@@ -5,7 +5,16 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from lightning_dpx.view.rules.table import first_sliced, from_right, need, part, result_from_right, rule, writing
+from lightning_dpx.view.rules.table import (
+    first_sliced,
+    from_right,
+    need,
+    only_sliced,
+    part,
+    result_from_right,
+    rule,
+    writing,
+)
 from lightning_dpx.view.sliced import Sliced
 
 _NAMES = """
@@ -61,6 +70,12 @@ def _activation(func: Any, x: Sliced, /, *args: object, **kwargs: object) -> Sli
 def _where(func: Any, /, *args: object, **kwargs: object) -> Sliced:
     need(len(args) + len(kwargs) == 3)  # With a condition alone, it lists positions.
     return on_parts(func, args, kwargs)
+
+
+@rule("isin")
+def _isin(func: Any, elements: object, test_elements: object, **kwargs: object) -> Sliced:
+    x = only_sliced(elements, [test_elements])
+    return x.like(func(x.local, test_elements, **kwargs))
 
 
 @rule(torch.broadcast_tensors)

@@ -3,9 +3,19 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from lightning_dpx.view.rules.table import first_sliced, from_right, need, part, plain, result_from_right, rule
+from lightning_dpx.view.rules.table import (
+    first_sliced,
+    from_right,
+    need,
+    only_sliced,
+    part,
+    plain,
+    result_from_right,
+    rule,
+)
 from lightning_dpx.view.sliced import Sliced
 
 
@@ -60,3 +70,19 @@ def _spelled_out(letters: str, ndim: int) -> str:
     unnamed = ndim - len(letters.replace("...", ""))
     need(0 <= unnamed <= 10 and ("..." in letters or not unnamed))
     return letters.replace("...", "".join(map(str, reversed(range(unnamed)))))
+
+
+@rule("_grouped_mm")
+def _grouped_mm(func: Any, x: Tensor, weights: Tensor, offs: Any = None, bias: None = None, **how: object) -> Sliced:
+    """Each run of rows meets its own matrix, as in a mixture of experts. ``offs`` tells where each run ends."""
+    x = only_sliced(x, [weights])
+    split = x.split_
+    need(x.ndim == 2 and weights.ndim == 3 and split.dim == 0 and split.outer == 1)
+    need(offs is not None and bias is None)
+
+    def of_rows(rows: range, local: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
+        if not rows:  # It has to depend on both, so that this rank meets the others in the backward.
+            return func(F.pad(local, (0, 0, 0, 1)), weights, torch.ones_like(ends), **how)[:0]
+        return func(local, weights, (ends - rows.start * split.inner).clamp(0, len(local)), **how)
+
+    return x.like(split.rows.each(of_rows, x.local, weights, plain(offs, "the ends of groups")))

@@ -24,7 +24,7 @@ def _table_of(x: Tensor, items: Sliced, index: Tensor) -> Split:
     return x.split_
 
 
-def _sliced_in_place(x: Tensor, items: Sliced, table: Split) -> Sliced:
+def sliced_in_place(x: Tensor, items: Sliced, table: Split) -> Sliced:
     """Turn a plain target, such as new zeros, into a sliced tensor. No other tensor may use its memory."""
     if type(x) is Sliced:
         return x
@@ -71,13 +71,13 @@ def _scatter(func: Any, x: Tensor, dim: int, index: Tensor, *args: Any, **how: A
 
     is_in_place = func.__name__.endswith("_")
     if "add" in func.__name__ or ("sum" in (*args[1:], how.get("reduce")) and how.get("include_self", True)):
-        x = _sliced_in_place(x, items, table) if is_in_place else x
+        x = sliced_in_place(x, items, table) if is_in_place else x
         sums = routes.add_up(items, index, table, lambda zeros, own_index: run(zeros, own_index, items.local))
         return x.add_(items.like(sums, table)) if is_in_place else x + items.like(sums, table)
     own = _at_owners(items, index, table)  # A maximum shares its gradient between ties, and so needs them together.
     if not is_in_place:
         return items.like(run(part(x, table), *own), table)
-    run(writing(_sliced_in_place(x, items, table)), *own)
+    run(writing(sliced_in_place(x, items, table)), *own)
     return x
 
 
@@ -90,4 +90,17 @@ def assign_rows(x: Tensor, index: Tensor, items: Tensor) -> None:
         items = first.like(split.cut(items), split)
     table = _table_of(x, items, index)
     own_index, own = _at_owners(items, index, table)
-    writing(_sliced_in_place(x, items, table))[own_index] = own
+    writing(sliced_in_place(x, items, table))[own_index] = own
+
+
+@rule("index_copy_")
+def _index_copy(func: Any, x: Tensor, dim: int, index: Tensor, source: Tensor) -> Sliced:
+    x = only_sliced(x, [index])
+    need(source.ndim == x.ndim and index.ndim == 1)
+    if dims_of(x, dim) == [0] == [x.split_.dim]:
+        assign_rows(x, index, source)
+        return x
+    need(dims_of(x, dim) != [x.split_.dim])
+    own = part(source, x.split_)
+    func(writing(x), dim, index, own)
+    return x

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from lightning_dpx.view.rules import pieces
 from lightning_dpx.view.rules.along import along_others
 from lightning_dpx.view.rules.table import NoRuleError, dims_of, first_sliced, need, only_sliced, part, rule
 from lightning_dpx.view.sliced import Sliced
@@ -110,6 +111,8 @@ def _repeat_interleave(func: Any, x: Tensor, repeats: object, dim: int | None = 
     split = x.split_
     if dims_of(x, dim) == [split.dim]:
         split = split._replace(inner=split.inner * repeats)
+        x.view_.repeated[split.length] = split
+        x.view_.policy.lengths.add(split.length)
     return x.like(x.local.repeat_interleave(repeats, dim), split)
 
 
@@ -117,6 +120,9 @@ def _repeat_interleave(func: Any, x: Tensor, repeats: object, dim: int | None = 
 def _stack(func: Any, tensors: Sequence[Tensor], dim: int = 0) -> Sliced:
     x = first_sliced(tensors)
     need(all(each.shape == x.shape for each in tensors))
+    if (tokens := pieces.joined(tensors, dim)) is not None:
+        need(tokens.split_.inner % len(x) == 0)
+        return only_sliced(tokens.unflatten(0, (len(tensors), len(x))))
     local = func([part(each, x.split_) for each in tensors], dim)
     return x.like(local, x.split_.at(x.split_.dim + (dim % local.ndim <= x.split_.dim)))
 
@@ -125,6 +131,8 @@ def _stack(func: Any, tensors: Sequence[Tensor], dim: int = 0) -> Sliced:
 def _cat(func: Any, tensors: Sequence[Tensor], dim: int = 0) -> Sliced:
     x = first_sliced(tensors)
     split = x.split_
+    if (result := pieces.joined(tensors, dim)) is not None:
+        return result
     need(all(each.ndim == x.ndim or each.shape == (0,) for each in tensors))  # torch passes over the latter.
     filled = [each for each in tensors if each.shape != (0,)]
     need(all(each.shape[split.dim] == split.length for each in filled))
@@ -137,7 +145,9 @@ def _chunk(func: Any, x: Tensor, chunks: int, dim: int = 0) -> Any:
     x = only_sliced(x)
     if dims_of(x, dim) != [x.split_.dim]:
         return along_others(func, x, dim, (chunks, dim), {})
-    need(chunks > 0 and x.split_.outer % chunks == 0)  # Then it undoes a `cat`.
-    split = x.split_._replace(outer=x.split_.outer // chunks)
+    need(chunks > 0)
+    if x.split_.outer % chunks:
+        return pieces.split_rows(x, [len(each) for each in torch.empty(x.shape, device="meta").chunk(chunks, dim)])
+    split = x.split_._replace(outer=x.split_.outer // chunks)  # It undoes a `cat`.
     by_chunk = x.local.unflatten(split.dim, (chunks, -1))
     return tuple(x.like(by_chunk.select(split.dim, number), split) for number in range(chunks))

@@ -78,7 +78,7 @@ def has_own_rows(x: Sliced) -> bool:
 
     What is picked across such a batch is replicated. That is rarely much, and decides which numbers a seed gives.
     """
-    return x.split_.rows.total not in x.view_.policy.batch_sizes
+    return x.split_.rows.total not in x.view_.policy.batch_sizes or (x.ndim == 2 and x.split_.inner > 1)
 
 
 def plain(value: Any, doing: str) -> Any:

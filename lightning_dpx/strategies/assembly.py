@@ -41,6 +41,7 @@ from lightning_dpx.strategies.planning import Topology, make_plan
 from lightning_dpx.sync.lazy_layers import seed_lazy_layers
 from lightning_dpx.sync.metrics import Metrics
 from lightning_dpx.view.autograd import watching_autograd
+from lightning_dpx.view.generation import watch_generation
 
 
 @dataclass(eq=False)
@@ -165,6 +166,7 @@ class Assembly:
             self._patches.enter_context(
                 watching_autograd(lambda: None if steps.current is None else steps.current.view)
             )
+            watch_generation(module, self._patches)
         steps.hooks.scan(trainer)
         seed_lazy_layers(module, self._seeds.call, parallelism.home.device, self._patches)
         parallelism.set_up(self._patches, training=self.trains, manual_optimization=is_manual)

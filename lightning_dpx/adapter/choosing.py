@@ -4,14 +4,13 @@ import builtins
 import inspect
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from operator import itemgetter
 
 import torch
 from torch import nn
 
 from lightning_dpx.adapter.hooks import batch_hooks_of, has_compiled_steps, hook_holders, is_users
 from lightning_dpx.adapter.lightning_types import Trainer
-from lightning_dpx.adapter.reading import Reading, definition_of, own_names
+from lightning_dpx.adapter.reading import Reading, own_names
 from lightning_dpx.checkpoint.entry import Entry
 from lightning_dpx.parallel.base import Parallelism
 from lightning_dpx.parallel.replicas import is_compiled
@@ -29,6 +28,8 @@ _OTHER_STAGES = {
     "validate": ("train", "fit", "test", "predict"),
     "test": ("train", "fit", "validation", "predict"),
 }
+
+Hooks = Sequence[tuple[str, object]]  # With their names.
 
 
 @dataclass
@@ -105,35 +106,46 @@ def look_at_code(trainer: Trainer, selectors: Selectors) -> None:
         if not isinstance(inspect.getattr_static(holder, name, None), property)
         if is_users(hook := getattr(holder, name, None))
     ]
+    collective = _collective_in(hooks, holders)
     for stage, selector in stages.items():
-        for name, hook in sorted(hooks, key=itemgetter(0)):
-            if selector.is_probing and (reason := _for_ranks(stage, name, hook, hooks, holders)):
-                selector.report(reason._replace(line=definition_of(hook)))
+        if reason := collective or _results_by_rank(stage, hooks, holders):
+            selector.report(reason)
 
 
-def _for_ranks(
-    stage: str, name: str, hook: object, hooks: Sequence[tuple[str, object]], holders: Sequence[object]
-) -> Reason | None:
-    """A reason to take a hook for written for ranks. It runs after the steps, when it is too late to take slices.
+def _collective_in(hooks: Hooks, holders: Sequence[object]) -> Reason | None:
+    """A collective after the steps would count each row once a rank, and by then it is too late for slices."""
 
-    The first of ``holders`` is the module.
-    """
-    own = Reading([hook], holders, follows_objects=False)
-    if "_batch_" in name and own.compares_with_one(_SIZES):  # It will read 1, and take its path for one device.
+    def asks_for_one_device(name: str, hook: object) -> bool:
+        """A batch hook will read a world size of 1."""
+        return "_batch_" in name and Reading([hook], holders, follows_objects=False).compares_with_one(_SIZES)
+
+    others = [hook for name, hook in hooks if not asks_for_one_device(name, hook)]
+    reading = Reading(others, holders, follows_objects=True)
+    if not (names := sorted(function.__name__ for function in reading.functions if is_collective(function))):
         return None
-    functions = Reading([hook], holders, follows_objects=True).functions
-    if collectives := sorted(function.__name__ for function in functions if is_collective(function)):
-        return Reason(f"{name} calls the collective {collectives[0]}", NO_COLLECTIVE)
-    if name == f"on_{stage}_epoch_end" and not own.names.isdisjoint(_SIZES):
-        return Reason(f"{name} reads world_size", "Every rank has the results of all rows, so leave it out.")
-    if name not in (f"on_{stage}_epoch_end", f"on_{stage}_end") or not own.uses_beyond_comparing(_RANKS):
+    return Reason(f"a hook calls the collective {names[0]}", NO_COLLECTIVE, reading.line_that_names(names))
+
+
+def _results_by_rank(stage: str, hooks: Hooks, holders: Sequence[object]) -> Reason | None:
+    """A reason to think that a stage's last hooks expect each rank's own results. The first holder is the module."""
+
+    def reading(*beginnings: str) -> Reading:
+        return Reading([hook for name, hook in hooks if name.startswith(beginnings)], holders, follows_objects=False)
+
+    remedy = "Every rank has the results of all rows, so use those of rank 0 as they are."
+    if line := reading(f"on_{stage}_epoch_end").line_that_names(_SIZES):
+        return Reason("a hook at the epoch's end reads world_size", remedy, line)
+    at_end = reading(f"on_{stage}_epoch_end", f"on_{stage}_end")
+    if not at_end.uses_beyond_comparing(_RANKS):
         return None
-    # Training's last hooks often only print the rank, so there they must also name something that the steps fill.
-    in_steps = Reading([each for name, each in hooks if "_batch_" in name], holders, follows_objects=False).names
-    shared = own.names & (in_steps | own_names(getattr(holders[0], "training_step", None)))
-    if stage != "train" or any(_holds_results(each, holders) for each in shared):
-        return Reason(f"{name} works with each rank's own results", "Use those of rank 0, which has all rows.")
-    return None
+    if stage == "train":  # Its last hooks often only print the rank, so they must also name what the steps fill.
+        in_steps = reading("on_before_batch_transfer", "on_after_batch_transfer", "on_train_batch").names
+        shared = at_end.names & (in_steps | own_names(getattr(holders[0], "training_step", None)))
+        if not any(_holds_results(name, holders) for name in shared):
+            return None
+    return Reason(
+        "a hook at the epoch's end works with each rank's own results", remedy, at_end.line_that_names(_RANKS)
+    )
 
 
 def _holds_results(name: str, holders: Sequence[object]) -> bool:

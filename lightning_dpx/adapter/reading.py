@@ -40,7 +40,10 @@ def own_names(function: Any) -> set[str]:
 
 def definition_of(function: Any) -> str:
     """Where a function begins, as "train.py:42"."""
-    code = getattr(inspect.unwrap(function), "__code__", None)
+    return _line_of(getattr(inspect.unwrap(function), "__code__", None))
+
+
+def _line_of(code: CodeType | None) -> str:
     return "" if code is None else f"{os.path.basename(code.co_filename)}:{code.co_firstlineno}"
 
 
@@ -152,6 +155,11 @@ class Reading:
         """Whether one of these is read for more than asking if it is 0."""
         afters = self._after_reading(names)
         return not all(_loads(each, 0) or "_IF_" in each.opname or each.opname in _TRUTH for each in afters)
+
+    def line_that_names(self, names: Collection[str]) -> str:
+        """Where a function begins that names one of these, in the project if it can be. Empty if there is none."""
+        codes = [code for code in self.codes if not set(code.co_names).isdisjoint(names)]
+        return _line_of(min(codes, key=lambda code: is_installed(code.co_filename), default=None))
 
     def compares_with_one(self, names: Collection[str]) -> bool:
         return any(_loads(each, 1) for each in self._after_reading(names))

@@ -67,7 +67,7 @@ class LayerInputs:
         with nn.modules.module.register_module_forward_pre_hook(self._before_layer):
             yield
 
-    def _before_layer(self, layer: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
+    def _before_layer(self, layer: nn.Module, args: tuple[Any, ...]) -> Any:
         if not args or not has_weights(layer):
             return None
         given = args[0]

@@ -158,7 +158,7 @@ FOR_SLICES = {
     "a caught failure": (lambda: Stateful(with_fallback), loader, "data_ptr"),
     "TorchScript": (lambda: Stateful(scripted), loader, "past Python"),
     "after an optimizer step": (Manual, loader, "global_rank"),
-    "a collective at the epoch's end": (Gathering, loader, "all_gather_object"),
+    "a collective at the epoch's end": (Gathering, loader, "all_gather_object (test_auto.py:"),
     "a transfer hook": (Transferring, loader, "data_ptr"),
     "sharded": (Stateful, lambda: sharded, "shards the train loader"),
 }

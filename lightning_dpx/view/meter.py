@@ -117,5 +117,5 @@ def _work(operands: Sequence[Tensor], results: Sequence[Tensor], *, is_product: 
     if is_product and len(sizes) > 1:
         # For matrices, m x k, k x n and m x n give m k n. For the others it is near enough.
         return max(math.sqrt(sizes[-2] * sizes[-1] * largest), sizes[-1])
-    is_view = all(type(each) is not Sliced and each._is_view() for each in results)
+    is_view = all(type(each) is Tensor and each._is_view() for each in results)
     return 0 if is_view or results[0] is operands[0] else _FOR_EACH_ELEMENT * largest

@@ -1,11 +1,14 @@
-"""Matrix products, where the sliced dimension is not summed over."""
+"""Matrix products."""
 
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lightning_dpx.view.fallback import sliced_again
+from lightning_dpx.view.pending import with_plain
 from lightning_dpx.view.rules.table import (
     first_sliced,
     from_right,
@@ -19,8 +22,14 @@ from lightning_dpx.view.rules.table import (
 from lightning_dpx.view.sliced import Sliced
 
 
+def _summed(x: Sliced, term: Tensor) -> Tensor:
+    """Add up the devices' terms of a product over the rows, as a weight's gradient in a custom backward is."""
+    total = x.view_.sums.add(term, partial(x.tag, "product"))
+    return sliced_again(with_plain(total), x) if total.shape == x.shape else total
+
+
 @rule("matmul __matmul__ mm bmm")
-def _matmul(func: Any, left: Tensor, right: Tensor) -> Sliced:
+def _matmul(func: Any, left: Tensor, right: Tensor) -> Tensor:
     x = first_sliced([left, right])
     split = from_right(x)
     if x is left and right.ndim == 1:
@@ -29,6 +38,9 @@ def _matmul(func: Any, left: Tensor, right: Tensor) -> Sliced:
     need(left.ndim > 1 and right.ndim > 1)
     if split.dim < -2:
         return result_from_right(x, func(part(left, split), part(right, split)), split)
+    if x is left and type(right) is Sliced and (split.dim, from_right(right).dim) == (-1, -2):
+        need(x.dtype.is_floating_point and right.shape[-2] == split.length)
+        return _summed(x, func(x.local, part(right, split.at(-2))))
     need(x is left and split.dim == -2)  # Own rows against all of the other's, as in a contrastive loss.
     return result_from_right(x, func(x.local, plain(right, "matmul")), split)
 
@@ -43,7 +55,7 @@ def _add_product(func: Any, bias: Tensor, left: Tensor, right: Tensor, **factors
 
 
 @rule(torch.einsum)
-def _einsum(func: Any, equation: object, *operands: Any) -> Sliced:
+def _einsum(func: Any, equation: object, *operands: Any) -> Tensor:
     operands = tuple(operands[0]) if len(operands) == 1 and isinstance(operands[0], list | tuple) else operands
     need(isinstance(equation, str) and "->" in equation)
     inputs, output = str(equation).replace(" ", "").split("->")
@@ -51,7 +63,8 @@ def _einsum(func: Any, equation: object, *operands: Any) -> Sliced:
     x = first_sliced(operands)
     letters = next(letters for letters, operand in named if operand is x)
     letter = _spelled_out(letters, x.ndim)[x.split_.dim]
-    need(letter in output or (letter.isdigit() and "..." in output))
+    is_kept = letter in output or (letter.isdigit() and "..." in output)
+    need(is_kept or (x.dtype.is_floating_point and all(type(each) is Sliced for each in operands)))
 
     parts = []
     for letters, operand in named:
@@ -62,7 +75,7 @@ def _einsum(func: Any, equation: object, *operands: Any) -> Sliced:
         else:
             parts.append(plain(operand, "einsum"))
     local = func(equation, *parts)
-    return x.like(local, x.split_.at(_spelled_out(output, local.ndim).index(letter)))
+    return x.like(local, x.split_.at(_spelled_out(output, local.ndim).index(letter))) if is_kept else _summed(x, local)
 
 
 def _spelled_out(letters: str, ndim: int) -> str:

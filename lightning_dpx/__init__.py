@@ -19,6 +19,7 @@ from lightning_dpx.plan import Plan
 from lightning_dpx.strategies.factory import BINDINGS
 from lightning_dpx.supervision.sweeps import travel_with_hydra_jobs
 from lightning_dpx.sync.gather import gather_batch
+from lightning_dpx.view.local_map import local_map
 
 if TYPE_CHECKING:
     from lightning_dpx import pytorch_lightning
@@ -37,6 +38,7 @@ __all__ = [
     "gather_batch",
     "latest_checkpoint",
     "load_weights",
+    "local_map",
     "pytorch_lightning",
     "verify",
 ]

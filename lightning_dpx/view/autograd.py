@@ -1,54 +1,56 @@
 """Follow the parts of autograd that pass ``__torch_function__`` by: custom functions, hooks and own backwards."""
 
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 from torch.autograd.function import BackwardCFunction, Function
 from torch.nn import Module
-from torch.utils._pytree import tree_map_only
 from torch.utils.hooks import BackwardHook
 
 from lightning_dpx.comm.group import VIEW
 from lightning_dpx.errors import ViewError
 from lightning_dpx.patching import attributes_set
-from lightning_dpx.view import gradients, origins
-from lightning_dpx.view.arguments import first_of
+from lightning_dpx.view import gradients
+from lightning_dpx.view.arguments import first_of, mapped
 from lightning_dpx.view.collectives import (
     as_complete,
     as_partial,
     complete_gradient_edge,
     counted_once,
-    with_complete_gradient,
 )
-from lightning_dpx.view.fallback import replica_of, run_gathered, sliced_again, with_replicas
+from lightning_dpx.view.fallback import replica_of
+from lightning_dpx.view.following import current, following, is_followed
+from lightning_dpx.view.functions import apply_function, as_operands, run_replicated
 from lightning_dpx.view.gradients import is_on_rows, true_gradient, with_true_gradients
+from lightning_dpx.view.local_map import declaration_of, run_declared
 from lightning_dpx.view.parts import Parts, parts_of
 from lightning_dpx.view.pending import Pending, with_plain
 from lightning_dpx.view.rules.attributes import DATA
 from lightning_dpx.view.rules.table import only_sliced, part, plain, rule
 from lightning_dpx.view.sliced import Sliced
-from lightning_dpx.view.subclasses import without_class
+from lightning_dpx.view.subclasses import inside, without_class
 from lightning_dpx.view.view import View
 
 _TAG = f"{VIEW} autograd.grad"
 _FUNCTION: Any = torch.autograd.function._SingleLevelFunction
+_PASS_TENSORS_ON = ("_NoopSaveInputs", "BackwardHookFunction")  # torch's own, for checkpoints and modules' hooks.
 _APPLY_ON_TENSORS = BackwardHook._apply_on_tensors
 _WARN_OF_OLD_HOOK = Module._maybe_warn_non_full_backward_hook
 
-CurrentView = Callable[[], View | None]
-
 
 @contextmanager
-def watching_autograd(current: CurrentView) -> Iterator[None]:
-    """Replace torch's entry points to autograd with ones that know the ``current`` view."""
-    run = partial(_run_backward, current, torch.autograd._engine_run_backward)
-    apply: Any = classmethod(partial(_apply, current))
+def watching_autograd(of_step: Callable[[], View | None]) -> Iterator[None]:
+    """Replace torch's entry points to autograd with ones that know the view of the step under way."""
+    run = partial(_run_backward, torch.autograd._engine_run_backward)
+    apply: Any = classmethod(_apply)
     with ExitStack() as stack:
+        stack.enter_context(following(of_step))
         stack.enter_context(attributes_set(torch.autograd, {"_engine_run_backward": run}))
         _replace(stack, Tensor, "register_hook", lambda tensor, hook: gradients.register_hook(current(), tensor, hook))
         _replace(stack, Tensor, "retain_grad", lambda tensor: gradients.retain_grad(current(), tensor))
@@ -78,46 +80,27 @@ def start_of_backward(loss: Tensor, view: View) -> Tensor:
         view.start = loss.known()
     else:
         loss = without_class(with_plain(loss))  # A subclass would turn the view off in the backward.
-        view.start = as_complete(replica_of(loss) if type(loss) is Sliced else loss, view.group, f"{VIEW} loss")
+        view.start = as_complete(_replica_if_sliced(loss), view.group, f"{VIEW} loss")
     return view.start
 
 
 # Custom functions
 
 
-def _apply(current: CurrentView, function: Any, /, *args: Any, **kwargs: Any) -> object:
-    """Run a custom function on gathered tensors. On sliced ones it would work on the rows without a graph."""
+def _apply(function: Any, /, *args: Any, **kwargs: Any) -> object:
+    """``Function.apply``. torch's own would let a body work on the rows without a graph."""
     apply = super(_FUNCTION, function).apply
-    name = function.__name__
     view = current()
-    is_ours = function.__module__.startswith("lightning_dpx.")
-    if view is None or is_ours or name == "_NoopSaveInputs":  # The last only keeps its arguments.
+    if view is None or function.__module__.startswith("lightning_dpx.") or function.__name__ in _PASS_TENSORS_ON:
         return apply(*args, **kwargs)
-    run = partial(_apply_replicated, function, apply)
-    view.replicated_calls += 1
-    try:
-        return run(*args, **kwargs) if view.run_kernel is None else view.run_kernel(name, run, args, kwargs)
-    finally:
-        view.replicated_calls -= 1
-
-
-def _apply_replicated(function: Any, apply: Callable[..., Any], /, *args: Any, **kwargs: Any) -> object:
-    name = function.__name__
-    args, kwargs = with_plain(with_replicas(args, kwargs) or (args, kwargs))
-    first = first_of(Sliced, (args, kwargs))
-    if first is None:
-        return _checked(name, apply(*args, **kwargs), args)
-    view = first.view_
-    view.aliases.catch_up()
-    if view.names is not None:
-        view.sums.origin = origins.of_call(function, args, kwargs, view.names)
-
-    def agreed(result: Tensor) -> Tensor:  # Its backward need not be linear.
-        if type(result) is Sliced:
-            return result
-        return sliced_again(with_complete_gradient(result, first.view_.group, first.tag(name)), first)
-
-    return tree_map_only(Tensor, agreed, _checked(name, run_gathered(name, apply, args, kwargs, is_custom=True), args))
+    args, kwargs = as_operands(args, kwargs)
+    if not is_followed(view, args, kwargs):
+        return apply(*args, **kwargs)
+    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+        return run_replicated(view, function.__name__, apply, args, kwargs)  # With its own `vmap` and `jvp`.
+    if view.may_cut and (declared := declaration_of(function)):
+        return run_declared(view, declared, function, partial(_apply, function), args, kwargs)
+    return apply_function(view, function, args, kwargs)
 
 
 def _refuse_unwatched(view: View | None, node: object) -> None:
@@ -128,16 +111,6 @@ def _refuse_unwatched(view: View | None, node: object) -> None:
         raise ViewError(
             f"{name}.apply was bound before the run, and would cut the graph. Call it as {name}.apply(...)."
         )
-
-
-def _checked(name: str, results: object, given: Sequence[object]) -> object:
-    for result in results if isinstance(results, tuple) else (results,):
-        if type(result) in (Sliced, Pending) and not any(result is each for each in given):
-            raise ViewError(
-                f"The autograd function {name} uses a tensor of the batch that is not among its arguments, which would "
-                "cut the graph. Pass it as one, or give checkpoint() use_reentrant=False."
-            )
-    return results
 
 
 # Hooks of modules
@@ -163,26 +136,37 @@ def _refuse_old_hook(view: View | None, module: Module, *args: Any) -> None:
 # Backwards of the user's own
 
 
-def _run_backward(
-    current: CurrentView, run: Callable[..., Any], outputs: Any, seeds: Any, *args: Any, **kwargs: Any
-) -> object:
+def _run_backward(run: Callable[..., Any], outputs: Any, seeds: Any, *args: Any, **kwargs: Any) -> object:
     view = current()
-    if view is None or view.is_closed or view.backwards:  # Then the seeds are each rank's own already.
-        return run(outputs, seeds, *args, **kwargs)
-    outputs = tuple(plain(each, "backward") for each in with_plain(outputs))
-    seeds = tuple(_seed_of_plain(view, each) for each in with_plain(seeds))
+    if view is None or view.is_closed or view.is_in_engine:  # Then the seeds are each rank's own already.
+        return run(*mapped((outputs, seeds, *args), _replica_if_sliced), **kwargs)
+    view.aliases.catch_up()
+    outputs, seeds = _own_starts(view, with_plain(outputs), seeds)
     keeps_graph, makes_graph, inputs, *rest = args
     accumulates = kwargs["accumulate_grad"]
     known = tuple(_locals(inputs) if accumulates else _inputs_of_grad(inputs))
     if accumulates:
+        view.accumulations += 1
         gradients.exchange_held_gradients(view, inputs)
     with with_true_gradients(view, outputs):
         found = run(outputs, seeds, keeps_graph, makes_graph, known, *rest, **kwargs)
     return found if accumulates else tuple(_result_of_grad(view, *each) for each in zip(inputs, found))
 
 
-def _seed_of_plain(view: View, seed: Tensor | None) -> Tensor | None:
-    return None if seed is None else counted_once(plain(seed, "backward"), view.group)
+def _replica_if_sliced(value: Any) -> Any:
+    return replica_of(value) if type(value) is Sliced else value
+
+
+def _own_starts(view: View, outputs: Sequence[Any], seeds: Sequence[Any]) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+    """The tensors from which this rank's backward starts, and their gradients, from the true ones."""
+    starts: list[tuple[Any, Any]] = []
+    for output, seed in zip(map(inside, outputs), map(inside, with_plain(seeds)), strict=True):
+        if is_on_rows(output) and output.view_.group is view.group:
+            starts += zip(parts_of(output.local), parts_of(part(seed, output.split_)))
+        else:
+            own = None if seed is None else counted_once(plain(seed, "backward"), view.group)
+            starts.append((_replica_if_sliced(output), own))
+    return tuple(output for output, _ in starts), tuple(seed for _, seed in starts)
 
 
 def _inputs_of_grad(inputs: Sequence[Any]) -> list[Any]:
@@ -196,7 +180,8 @@ def _inputs_of_grad(inputs: Sequence[Any]) -> list[Any]:
 def _result_of_grad(view: View, tensor: Any, gradient: Tensor | None) -> Tensor | None:
     """Turn this rank's partial gradient of a plain tensor into what ``autograd.grad`` returns."""
     (known,) = _locals([tensor])
-    if gradient is None or (isinstance(known, Tensor) and known.is_leaf):  # A hook has summed it.
+    is_summed = isinstance(known, Tensor) and known.is_leaf and view.leaves.get(id(known), True)  # By a hook.
+    if gradient is None or is_summed:
         return gradient
     return as_partial(gradient, view.group, _TAG) if complete_gradient_edge(known) else true_gradient(view, gradient)
 
@@ -217,21 +202,11 @@ def _grad(func: Any, outputs: Sequence[Any], inputs: Sequence[Any], grad_outputs
     view = first_of(Sliced, (outputs, inputs)).view_
     if how.get("is_grads_batched"):
         raise ViewError("autograd.grad(is_grads_batched=True) has no rule.")
-    given = grad_outputs if isinstance(grad_outputs, tuple | list) else [grad_outputs] * len(outputs)
-    seeds: list[Tensor | None] = []
-    for output, seed in zip(outputs, with_plain(given)):
-        if not is_on_rows(output):
-            seeds.append(
-                _seed_of_plain(view, torch.ones_like(output) if seed is None and output.numel() == 1 else seed)
-            )
-        elif seed is None:
-            raise RuntimeError("grad can be implicitly created only for scalar outputs")
-        else:
-            seeds += parts_of(part(seed, output.split_))
     view.aliases.catch_up()
+    starts, seeds = _own_starts(view, outputs, _seeds_of(outputs, grad_outputs))
     known = _inputs_of_grad(inputs)
-    with with_true_gradients(view, _locals(outputs)):
-        found = iter(func(_locals(outputs), known, seeds, **how))
+    with with_true_gradients(view, starts):
+        found = iter(func(starts, known, seeds, **how))
 
     def result_for(tensor: Any) -> Tensor | None:
         if not is_on_rows(tensor):
@@ -246,12 +221,29 @@ def _grad(func: Any, outputs: Sequence[Any], inputs: Sequence[Any], grad_outputs
 
 
 @rule(Tensor.backward, torch.autograd.backward)
-def _backward(func: Any, outputs: Any, *args: object, inputs: Any = None, **kwargs: object) -> None:
-    """Run a backward from gathered outputs. The gradients of sliced inputs go to their rows."""
-    outputs, args, kwargs = tree_map_only(Sliced, replica_of, (outputs, args, kwargs))
-    if inputs is not None:
-        inputs = _locals([inputs] if isinstance(inputs, Tensor) else inputs)
-    func(outputs, *args, inputs=inputs, **kwargs)
+def _backward(func: Any, outputs: Any, *, create_graph: bool, retain_graph: Any, inputs: Any, **seeds: Any) -> None:
+    """Hand sliced tensors on to ``_run_backward``, which starts from their rows."""
+    outputs = _as_tuple(outputs)
+    (given,) = seeds.values()  # The two functions name it differently.
+    keeps_graph = create_graph if retain_graph is None else retain_graph
+    arguments = outputs, _seeds_of(outputs, given), keeps_graph, create_graph, _as_tuple(inputs)
+    torch.autograd._engine_run_backward(*arguments, allow_unreachable=True, accumulate_grad=True)
+
+
+def _as_tuple(tensors: Any) -> tuple[Any, ...]:
+    if isinstance(tensors, Tensor):
+        return (tensors,)
+    return tuple(tensors.values() if isinstance(tensors, Mapping) else tensors or ())
+
+
+def _seeds_of(outputs: Sequence[Any], given: Any) -> tuple[Any, ...]:
+    pairs = list(zip(outputs, _as_tuple(given) or [None] * len(outputs), strict=True))
+    for output, seed in pairs:
+        if seed is None and output.numel() != 1:
+            raise RuntimeError("grad can be implicitly created only for scalar outputs")
+        if seed is not None and seed.shape != output.shape:
+            raise RuntimeError(f"Mismatch in shape: a gradient has {seed.shape}, and its output {output.shape}.")
+    return tuple(torch.ones_like(output) if seed is None else seed for output, seed in pairs)
 
 
 @rule("grad")
@@ -268,6 +260,6 @@ def _set_gradient(func: Any, x: Sliced, value: Tensor | None) -> None:
     if x.replica is None:
         x.local.grad = None if value is None else part(value, x.split_).clone()
     elif x.keeps_gradient:
-        x.gradient = replica_of(value) if type(value) is Sliced else value
+        x.gradient = _replica_if_sliced(value)
     else:
-        x.replica.grad = replica_of(value) if type(value) is Sliced else value
+        x.replica.grad = _replica_if_sliced(value)

@@ -94,11 +94,6 @@ def as_complete(plain: Tensor, group: Group, tag: str) -> Tensor:
     return known_total(counted_once(plain, group), plain.detach(), group, tag)
 
 
-def with_complete_gradient(plain: Tensor, group: Group, tag: str) -> Tensor:
-    """Return the same plain tensor, whose gradient flows back complete on the first rank and as 0 on the others."""
-    return as_partial(as_complete(plain, group, tag), group, tag)
-
-
 def sum_over_ranks(term: Tensor, group: Group, tag: str) -> Tensor:
     """All-reduce the ranks' terms into a plain tensor."""
     if type(term) is Parts:

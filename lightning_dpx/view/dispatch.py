@@ -15,6 +15,8 @@ from torch import Tensor
 from lightning_dpx.view import autograd, origins
 from lightning_dpx.view.arguments import first_of, leaves
 from lightning_dpx.view.fallback import name_of, run_gathered, with_global_shapes, with_replicas
+from lightning_dpx.view.following import current
+from lightning_dpx.view.local_map import OPERATORS, declaration_of, run_declared
 from lightning_dpx.view.pending import Pending, with_plain
 from lightning_dpx.view.rules import (
     along,
@@ -120,6 +122,8 @@ def on_sliced(cls: type, func: Any, kinds: Sequence[type], args: Sequence[Any] =
             return result
     if is_written_in_python(func):
         return _body_of(func)(*args, **kwargs)
+    if isinstance(func, OPERATORS) and (declared := declaration_of(func)):
+        return run_declared(current() or view, declared, func, func, args, kwargs)
     return run_gathered(name_of(func), func, args, kwargs)
 
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from lightning_dpx.comm.group import VIEW
 from lightning_dpx.errors import ViewError
 from lightning_dpx.parallel.hooks import hooks_replaced
+from lightning_dpx.patching import attributes_set
 from lightning_dpx.view.collectives import counted_once, sum_over_ranks
 from lightning_dpx.view.parts import Parts, parts_of
 from lightning_dpx.view.pending import Pending, with_plain
@@ -214,14 +215,18 @@ def with_true_gradients(
     view: View, outputs: Sequence[Any], exchanged: Sequence[Tensor] | None = None
 ) -> Iterator[None]:
     """Run a backward from ``outputs`` in here. The strategy sums the gradients of the ``exchanged`` parameters."""
-    if view.backwards:
+    if view.is_in_engine:
         yield
         return
     view.aliases.catch_up()
+    is_nested = view.backwards > 0  # As a reentrant checkpoint's is. The outer one sees to parameters and to the rest.
     with ExitStack() as stack:
         stack.enter_context(view.running_backward())
         if view.group.size > 1:
-            _sum_at_leaves(view, outputs, exchanged, stack)
+            _sum_at_leaves(view, outputs, () if is_nested else exchanged, stack)
+        if is_nested:
+            yield
+            return
         held = [tensor.grad for tensor in view.retained]
         for tensor in view.retained:
             tensor.grad = None
@@ -238,7 +243,7 @@ def exchange_held_gradients(view: View, inputs: Sequence[Any]) -> None:
 
     While gradients accumulate, the true one is the mean of the ranks' ``.grad``.
     """
-    if view.group.size == 1 or view.rank.module is None:
+    if view.group.size == 1 or view.rank.module is None or view.backwards:
         return
     wanted = set(map(id, inputs))
     for parameter in view.rank.module.parameters():
@@ -248,7 +253,8 @@ def exchange_held_gradients(view: View, inputs: Sequence[Any]) -> None:
 
 
 def _sum_at_leaves(view: View, outputs: Sequence[Any], exchanged: Sequence[Tensor] | None, stack: ExitStack) -> None:
-    known = set(map(id, exchanged or ()))
+    outer = view.leaves
+    known = dict.fromkeys(map(id, exchanged or ()), False) | outer
     summed = {id(leaf): leaf for leaf in _leaves(outputs) if id(leaf) not in known and HOLDS_ROWS not in vars(leaf)}
     parameters = list(exchanged or ())
     if view.rank.module is not None and (summed or exchanged is None):
@@ -256,13 +262,15 @@ def _sum_at_leaves(view: View, outputs: Sequence[Any], exchanged: Sequence[Tenso
         for parameter in parameters:
             if exchanged is not None:
                 summed.pop(id(parameter), None)
+                known.setdefault(id(parameter), False)
             elif parameter.requires_grad and not torch.nn.parameter.is_lazy(parameter):
                 summed[id(parameter)] = parameter
     for leaf in {*summed.values(), *(each for each in parameters if each._backward_hooks)}:
-        if hooks := leaf._backward_hooks:
+        if (hooks := leaf._backward_hooks) and id(leaf) not in outer:
             stack.enter_context(hooks_replaced(hooks, lambda hook: partial(_on_true_gradient, view, hook)))
     for leaf in summed.values():
         stack.callback(_add_hook(leaf, partial(true_gradient, view)).remove)
+    stack.enter_context(attributes_set(view, {"leaves": known | dict.fromkeys(summed, True)}))
 
 
 def _leaves(outputs: Sequence[Any]) -> list[Tensor]:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
+from lightning_dpx.patching import attributes_set
 from lightning_dpx.view import origins
 from lightning_dpx.view.sliced import Sliced
 from lightning_dpx.view.subclasses import with_class_of, without_class
@@ -56,7 +57,7 @@ class LayerInputs:
         self._view = view
         self._thread = threading.get_ident()
         # By layer and shape. A checkpointed forward runs again in the backward, and must cut as it did at first.
-        self._cut_in: dict[tuple[nn.Module, torch.Size], View | None] = {}
+        self._cut_in: dict[tuple[object, torch.Size], View | None] = {}
 
     @property
     def has_cut(self) -> bool:
@@ -64,7 +65,8 @@ class LayerInputs:
 
     @contextmanager
     def cutting(self) -> Iterator[None]:
-        with nn.modules.module.register_module_forward_pre_hook(self._before_layer):
+        hook = nn.modules.module.register_module_forward_pre_hook(self._before_layer)
+        with hook, attributes_set(self._view, {"cut_input": self._cut}):
             yield
 
     def _before_layer(self, layer: nn.Module, args: tuple[Any, ...]) -> Any:
@@ -78,29 +80,37 @@ class LayerInputs:
                 self._view.policy.note_shared_input(x, x.split_.length)
                 return None
             x = x.replica
-        if type(x) is not Tensor or not self._can_cut(x):
+        if type(x) is not Tensor or x.is_nested:
             return None
         dim = next((dim for dim in ([0] if is_packed else row_dims(layer, x.ndim)) if x.shape[dim] > 1), None)
-        view = None if dim is None else self._view_for(layer, x, dim)
-        if view is None or dim is None:
+        sliced = None if dim is None else self._cut(layer, x, dim)
+        if sliced is None:
             return None
-        view.sums.origin = origins.of_layer(layer, self._view.names)
-        sliced = with_class_of(given, view.cut(x, dim))
-        view.policy.note_shared_input(x, x.shape[dim])
+        sliced = with_class_of(given, sliced)
         cut = given._replace(data=sliced) if is_packed else sliced
         return tuple(cut if each is given else each for each in args)
+
+    def _cut(self, layer: object, x: Tensor, dim: int) -> Sliced | None:
+        """Cut the input of a layer or of a declared kernel, unless it is to stay replicated."""
+        view = self._view_for(layer, x, dim) if self._can_cut(x) else None
+        if view is None:
+            return None
+        view.sums.origin = origins.of_layer(layer, self._view.names) if isinstance(layer, nn.Module) else 0
+        view.policy.note_shared_input(x, x.shape[dim])
+        return view.cut(x, dim)
 
     def _can_cut(self, x: Tensor) -> bool:
         is_dense = x.layout == torch.strided and not (x.is_nested or x.is_meta)
         is_transformed = torch._C._are_functorch_transforms_active() or torch._C._get_tracing_state() is not None
-        return x.is_floating_point() and is_dense and not is_transformed and threading.get_ident() == self._thread
+        is_of_step = self._view.backwards or threading.get_ident() == self._thread  # A GPU's backward has a thread.
+        return x.is_floating_point() and is_dense and not is_transformed and bool(is_of_step) and self._view.may_cut
 
-    def _view_for(self, layer: nn.Module, x: Tensor, dim: int) -> View | None:
+    def _view_for(self, layer: object, x: Tensor, dim: int) -> View | None:
         """The view in which to cut an input, or None to leave it replicated."""
         view = self._view
         key = layer, x.shape
         if view.backwards:
             return self._cut_in.get(key)
         is_cut = self._cut_in[key] is not None if key in self._cut_in else view.policy.should_cut(x, dim)
-        self._cut_in[key] = view.to_cut_in() if is_cut and not view.replicated_calls else None
+        self._cut_in[key] = view.to_cut_in() if is_cut else None
         return self._cut_in[key]

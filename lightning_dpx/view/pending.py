@@ -147,7 +147,7 @@ def _ratio(total: _Total, count: _Total | int, dtype: torch.dtype) -> Tensor:
     return (total.value / (count.value if isinstance(count, _Total) else count)).to(dtype)
 
 
-def _own_saving() -> torch.autograd.graph.saved_tensors_hooks:
+def own_saving() -> torch.autograd.graph.saved_tensors_hooks:
     """Keep what these operations save out of an activation checkpoint, outside which they may run."""
     return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)
 
@@ -234,7 +234,7 @@ class Sums:
         """Copy a plain operand, which may be changed before the operation runs."""
         if type(operand) is Pending or not isinstance(operand, Tensor):
             return operand
-        with _own_saving():
+        with own_saving():
             return as_complete(operand.clone(), self.group, f"{TAG}, operand {len(self._operations)}")
 
     # Catching up
@@ -299,7 +299,7 @@ class Sums:
         self._operations = []
         default_dtype = torch.get_default_dtype()
         is_inference = torch.is_inference_mode_enabled() and not any(each.has_graph for each in operations)
-        with torch.inference_mode(is_inference), torch.no_grad(), _own_saving():
+        with torch.inference_mode(is_inference), torch.no_grad(), own_saving():
             for func, args, kwargs, result, has_graph, own_dtype in operations:
                 if own_dtype != torch.get_default_dtype():
                     torch.set_default_dtype(own_dtype)

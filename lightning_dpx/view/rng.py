@@ -34,6 +34,22 @@ def draw_key() -> int:
     return int(torch.randint(2**62, (), device="cpu"))
 
 
+def states(device: torch.device) -> list[Tensor]:
+    """The states of torch's generators on the host and on a device. Reading them does not wait for the device."""
+    on_device = [] if device.type == "cpu" else [torch.get_device_module(device).get_rng_state(device)]
+    return [torch.get_rng_state(), *on_device]
+
+
+def set_states(earlier: list[Tensor], device: torch.device) -> None:
+    torch.set_rng_state(earlier[0])
+    for state in earlier[1:]:
+        torch.get_device_module(device).set_rng_state(state, device)
+
+
+def has_drawn(earlier: list[Tensor], device: torch.device) -> bool:
+    return not all(map(torch.equal, earlier, states(device)))
+
+
 def _mixed(counters: Tensor, key: int) -> Tensor:
     state = counters.mul_(_signed(_INCREMENT)).add_(key)
     for shift, factor in _ROUNDS:

@@ -20,7 +20,7 @@ from lightning_dpx.view.wrapper import WrapperTensor, new_wrapper
 if TYPE_CHECKING:
     from lightning_dpx.view.view import View
 
-_saving_hooks = torch._C._autograd._top_saved_tensors_default_hooks
+saving_hooks = torch._C._autograd._top_saved_tensors_default_hooks
 _COPIES = ("_to_copy", "clone", "detach", "alias")  # What torch.tensor and torch.as_tensor call, past Python.
 
 
@@ -96,7 +96,7 @@ class Sliced(WrapperTensor):
             return False
         if self.view_.backwards:
             return self.is_replica_in_checkpoint
-        if _saving_hooks(False) is not None:
+        if self.view_.is_in_function or saving_hooks(False) is not None:
             self.is_replica_in_checkpoint = True
         return True
 

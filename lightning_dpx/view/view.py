@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from enum import Enum, auto
 from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -23,6 +24,8 @@ from lightning_dpx.view.sliced import Sliced, cut_from
 from lightning_dpx.view.split import Rows, Split, even_rows
 from lightning_dpx.view.subclasses import release_carriers
 from lightning_dpx.view.wrapper import LiveTensors
+
+_KERNELS: WeakKeyDictionary[Notes, dict[object, Any]] = WeakKeyDictionary()
 
 
 class State(Enum):
@@ -54,12 +57,20 @@ class View:
         self.operands: ReplicatedOperands | None = None  # While they are being compared between the ranks.
         self.run_kernel: Callable[..., Any] | None = None  # While a meter counts the work.
         self.fallbacks = 0  # Operations so far that have run on gathered operands.
-        self.replicated_calls = 0  # Custom functions that are running on plain tensors, in which nothing is cut.
         self.is_in_forward = False
         self.backwards = 0  # That are running.
+        self.followed_backwards = 0  # Of those, how many are in a custom function's backward, which the view follows.
+        self.accumulations = 0  # The user's own backwards so far.
+        self.leaves: dict[int, bool] = {}  # Of the running backwards, by `id`, and whether a hook sums their gradient.
         self.start: Tensor | None = None  # Of the step's backward, until that runs.
         self.retained: list[Tensor] = []  # Plain tensors on which `retain_grad` was called.
         self.has_hooks = False  # On sliced tensors. They may keep a gradient.
+
+        # For custom functions and kernels:
+        self.is_in_function = False  # In a forward, which its backward may run again.
+        self.may_cut = True  # Not within a kernel that runs on all rows.
+        self.is_local = False  # A declared kernel is running on a device's rows, as plain tensors.
+        self.cut_input: Callable[[object, Tensor, int], Sliced | None] | None = None  # While the step's code runs.
 
         # Once code has asked for its rank:
         self.has_replicas = False
@@ -74,6 +85,16 @@ class View:
     @property
     def is_closed(self) -> bool:
         return self.state is State.CLOSED
+
+    @property
+    def is_in_engine(self) -> bool:
+        """Whether autograd is at work, with this rank's own gradients."""
+        return self.backwards > self.followed_backwards
+
+    @property
+    def kernels(self) -> dict[object, Any]:
+        """What this run has found out about its kernels."""
+        return _KERNELS.setdefault(self.notes, {})
 
     @contextlib.contextmanager
     def running_backward(self) -> Iterator[None]:

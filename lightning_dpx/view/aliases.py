@@ -27,7 +27,7 @@ def _references(tensor: Tensor) -> int:
 def has_other_users(tensor: Tensor) -> bool:
     """Whether a view, an array, a graph or a weak reference would miss it if this tensor became another."""
     owns_memory = tensor.untyped_storage().resizable() and _references(tensor) == 2  # With the storage's own.
-    return not owns_memory or tensor._use_count() > 1 or getweakrefcount(tensor) > 0
+    return not owns_memory or tensor._use_count() > 1 or getweakrefcount(tensor) > 0  # type: ignore[attr-defined]
 
 
 def _version(tensor: Tensor) -> int:

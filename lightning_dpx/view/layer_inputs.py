@@ -5,7 +5,7 @@ step tokenizes, images that it pads, the nodes of graphs, and the results of ope
 """
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -24,11 +24,11 @@ _SEQUENCE_LAYERS = (nn.RNNBase, nn.MultiheadAttention)
 _has_weights: dict[type, bool] = {}  # For the classes of which every layer has, or none.
 
 
-def row_dims(layer: Any, ndim: int) -> range:
-    """The dimensions of an input along which a layer with weights treats each row alone."""
+def row_dims(layer: Any, ndim: int) -> Sequence[int]:
+    """The dimensions of an input along which the devices can share a layer with weights, the best first."""
     if isinstance(layer, _SEQUENCE_LAYERS):
-        batch = 0 if layer.batch_first else 1
-        return range(batch, batch + (ndim == 3))
+        batch, time = (0, 1) if layer.batch_first else (1, 0)
+        return [] if ndim != 3 else [batch] if isinstance(layer, nn.RNNBase) else [batch, time]
     if isinstance(layer, nn.modules.conv._ConvNd):
         return range(ndim == len(layer.kernel_size) + 2)
     if isinstance(layer, nn.Linear | nn.RNNCellBase) or layer.weight.ndim == 2:

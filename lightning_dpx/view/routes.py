@@ -22,7 +22,7 @@ from lightning_dpx.view.split import Split
 class _Route(NamedTuple):
     """One rank's part in the exchange for an index."""
 
-    index: Tensor  # Of its own items, into its own rows followed by its halo.
+    places: Tensor  # Of its items' rows, among its own followed by its halo.
     lent: Tensor  # Its rows in the other ranks' halos.
     lent_sizes: list[int]  # By rank.
     halo_sizes: list[int]
@@ -81,7 +81,7 @@ def take(table: Sliced, index: Tensor, items: Split) -> Tensor:
         return take(table.like(table.local[:, None]), index, items)[:, 0]
     lent = table.local.index_select(dim, route.lent).movedim(dim, 0)
     halo = swap_rows(lent, route.lent_sizes, route.halo_sizes, table.view_.group, table.tag(route.name))
-    return torch.cat([table.local, halo.movedim(0, dim)], dim).index_select(dim, route.index)
+    return torch.cat([table.local, halo.movedim(0, dim)], dim).index_select(dim, route.places)
 
 
 def add_up(items: Sliced, index: Tensor, table: Split, add: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
@@ -99,7 +99,7 @@ def add_up(items: Sliced, index: Tensor, table: Split, add: Callable[[Tensor, Te
         terms = sums(table.length, items.split_.at(0).cut(index))
         return table.cut(sum_over_ranks(terms, group, items.tag("sums by an index")))
     sizes = [table.outer * table.rows.own * table.inner, sum(route.halo_sizes)]
-    own, halo = sums(sum(sizes), route.index)[..., None].split(sizes, dim)  # No empty vector, as in `take`.
+    own, halo = sums(sum(sizes), route.places)[..., None].split(sizes, dim)  # No empty vector, as in `take`.
     lent = swap_rows(halo.movedim(dim, 0), route.halo_sizes, route.lent_sizes, group, items.tag(route.name))
     return own.index_add(dim, route.lent, lent.movedim(0, dim)).squeeze(-1)
 

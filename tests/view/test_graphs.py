@@ -96,5 +96,6 @@ CASES = {
 }
 
 
+@pytest.mark.slow
 def test_each_is_the_one_device_run_with_dropout_and_is_shared():
     assert_shared(CASES, others=[("ddp", 3), ("dp", 2)], most_gathered=64)

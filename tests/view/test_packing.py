@@ -51,6 +51,19 @@ def own_transformer(heads, *, is_masked):
     return lambda: (Model(step, parts), texts(one_row))
 
 
+def torchs_encoder():
+    def step(model, batch):
+        documents = (batch["position_ids"][0] == 0).cumsum(0)
+        x = model.encoder(model.words(batch["input_ids"]), mask=~(documents[:, None] == documents).tril())
+        return F.cross_entropy(x[0], batch["input_ids"][0])
+
+    def parts():
+        layer = nn.TransformerEncoderLayer(WIDTH, 3, 48, batch_first=True)
+        return {"words": nn.Embedding(WORDS, WIDTH), "encoder": nn.TransformerEncoder(layer, 1)}
+
+    return Model(step, parts), texts(one_row)
+
+
 def recurrent(kind, step, collate, **options):
     def parts():
         layer = kind(WIDTH, WIDTH, 2, dropout=0.3, **options)
@@ -81,6 +94,7 @@ pack = partial(pack_sequence, enforce_sorted=False)
 CASES = {
     "blocks, three heads": own_transformer(3, is_masked=True),
     "causal": own_transformer(4, is_masked=False),
+    "torch's encoder": torchs_encoder,
     "packed words": recurrent(nn.LSTM, from_the_collator, pack),
     "packed features": recurrent(nn.GRU, of_features, lambda own: pack([F.one_hot(x, WIDTH).double() for x in own])),
     "packed in the step": recurrent(

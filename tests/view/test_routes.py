@@ -65,6 +65,7 @@ def recurrent(kind, lengths=LENGTHS, **options):
 
 
 ALONG_TIME = nn.GRU(1, 2).double()
+CELL = nn.LSTMCell(4, 2).double()
 CALLS = {
     "index_select": lambda x: x.index_select(0, INDEX),
     "index_select, second dimension": lambda x: x.T.index_select(-1, INDEX.int()),
@@ -97,6 +98,7 @@ CALLS = {
     "a hidden query": attention(attn_mask=torch.zeros(7, 7).double().masked_fill(~BLOCKS.tril(-1), LOWEST)),
     "LSTM": recurrent(nn.LSTM, bidirectional=True, proj_size=2),
     "GRU on two sequences": recurrent(nn.GRU, torch.tensor([3, 7])),
+    "a cell": lambda x: CELL(x, (torch.ones(ROWS, 2, dtype=x.dtype), x[:, :2]))[1],
     "RNN, cut along time": lambda x: ALONG_TIME(x[..., None])[0],
 }
 

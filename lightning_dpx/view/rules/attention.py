@@ -99,7 +99,7 @@ def _of_tokens(query: Sliced, key: Tensor, value: Tensor, mask: Tensor | None, *
 
     mask = None if mask is None else mask.transpose(0, 1)
     how["enable_gqa"] = False
-    result = F.scaled_dot_product_attention(*map(exchanged, (query, key, value)), mask, *args, **how)
+    result = F.scaled_dot_product_attention(exchanged(query), exchanged(key), exchanged(value), mask, *args, **how)
     return query.like(part(result.transpose(0, 1), query.split_))
 
 
@@ -135,14 +135,14 @@ def _on_nearby_keys(
         full = plain(x, "keys")
         return rows.make(lambda own: full.narrow(2, seen[own].start, len(seen[own])))
 
-    def of_rows(own: range, kept: Tensor | None, mask: Any, *inputs: Tensor) -> Tensor:
+    def of_rows(own: range, kept: Tensor | None, mask: Any, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         window = ..., slice(seen[own].start, seen[own].stop)
-        mask = None if mask is None else mask[:, :, own.start : own.stop][window]
+        inputs = query, key, value, None if mask is None else mask[:, :, own.start : own.stop][window]
         if not own:
-            return _of_no_rows(2, *inputs, mask)
+            return _of_no_rows(2, *inputs)
         if kept is None:
-            return F.scaled_dot_product_attention(*inputs, mask, **how)
-        return _in_steps(*inputs, mask, lambda weights: (weights * kept[window]).div_(1 - rate), False, **how)
+            return F.scaled_dot_product_attention(*inputs, **how)
+        return _in_steps(*inputs, lambda weights: (weights * kept[window]).div_(1 - rate), False, **how)
 
     kept = rng.kept(query, rate, torch.Size([*query.shape[:3], keys])) if rate else None
     return query.like(rows.each(of_rows, kept, mask, query.local, fetched(key), fetched(value)))

@@ -9,7 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lightning_dpx.view import routes
-from lightning_dpx.view.rules.table import has_own_rows, map_results, need, only_sliced, part, plain, rule
+from lightning_dpx.view.arguments import leaves
+from lightning_dpx.view.rules.table import first_sliced, has_own_rows, map_results, need, only_sliced, part, plain, rule
 from lightning_dpx.view.sliced import Sliced
 from lightning_dpx.view.split import Split
 
@@ -97,6 +98,14 @@ def _layers(
         x = x.like(output)
         last_states.append(last)
     return x, *(x.like(torch.cat(each), of_state) for each in zip(*last_states))
+
+
+@rule("lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell")
+def _cell(func: Any, x: Tensor, state: Any, *weights: Tensor | None) -> Any:
+    first = only_sliced(first_sliced(leaves([x, state])), weights)
+    need(first.split_.dim == 0)
+    own = partial(part, split=first.split_)
+    return map_results(func(own(x), map_results(state, own), *weights), first.like)
 
 
 @rule("_pack_padded_sequence")

@@ -8,7 +8,17 @@ from torch import Tensor
 from lightning_dpx.view import origins, routes
 from lightning_dpx.view.aliases import has_other_users
 from lightning_dpx.view.rules.along import along_others
-from lightning_dpx.view.rules.table import dims_of, first_sliced, has_own_rows, need, part, plain, rule, writing
+from lightning_dpx.view.rules.table import (
+    dims_of,
+    first_sliced,
+    has_own_rows,
+    need,
+    only_sliced,
+    part,
+    plain,
+    rule,
+    writing,
+)
 from lightning_dpx.view.sliced import Sliced
 from lightning_dpx.view.split import Split
 
@@ -56,18 +66,15 @@ def _scatter(func: Any, x: Tensor, dim: int, index: Tensor, *args: Any, **how: A
     line = [-1 if each == dim else 1 for each in range(items.ndim)]
     if not is_by_rows and items.ndim > 1:  # Its index has to be a vector that is expanded to the items' shape.
         need(type(index) is Tensor and index.shape == items.shape and index.numel())
-        need(
-            all(length == -1 or size == 1 or not step for length, size, step in zip(line, index.shape, index.stride()))
-        )
+        need(all(each == dim or size == 1 or not index.stride(each) for each, size in enumerate(index.shape)))
         index = index.as_strided([index.shape[dim]], [index.stride(dim)])
     need(index.ndim == 1 and index.dtype in (torch.int32, torch.int64))
     table = _table_of(x, items, index)
     index = plain(index, "an index")
 
     def run(target: Tensor, own_index: Tensor, own: Tensor) -> Tensor:
-        return func(
-            target, dim, own_index if is_by_rows else own_index.view(line).expand_as(own), own, *args[1:], **how
-        )
+        own_index = own_index if is_by_rows else own_index.view(line).expand_as(own)
+        return func(target, dim, own_index, own, *args[1:], **how)
 
     is_in_place = func.__name__.endswith("_")
     if "add" in func.__name__ or ("sum" in (*args[1:], how.get("reduce")) and how.get("include_self", True)):

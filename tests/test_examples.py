@@ -43,6 +43,17 @@ def test_graph_net():
     assert one < 1.1  # The best constant guess gives that.
 
 
+@pytest.mark.slow
+def test_lora():
+    pytest.importorskip("peft")
+    outputs = (run_script(EXAMPLES / "lora.py", devices, "--tiny") for devices in (1, 2))
+    one, two = (re.findall(r"(\S+) similarity, and \d+ of (\d+) dates right, such as (.*)", each) for each in outputs)
+    assert two == one
+    (before, _, _), (after, count, _) = two
+    assert float(after) > float(before) + 0.1
+    assert count == "40"
+
+
 def test_notebook_dp():
     output = run_script(EXAMPLES / "notebook_dp.py")
     assert "The same run on 1 and 3 devices" in output

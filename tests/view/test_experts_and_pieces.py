@@ -57,6 +57,30 @@ def test_mixtral_with_its_balancing_loss(monkeypatch):
         assert runs[6]["arithmetic"] <= 0.4 * one[6]["arithmetic"]
 
 
+class Quantizer(nn.Module):
+    """Its codebook is a moving average of the vectors that chose each code."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("codes", torch.randn(6, 8))
+
+    def forward(self, z):
+        choices = F.one_hot((z @ self.codes.T).argmax(1), 6).to(z.dtype)
+        quantized = choices @ self.codes
+        self.codes = 0.9 * self.codes + 0.1 * torch.einsum("nc,nd->cd", choices, z.detach()) / len(z)
+        return z + (quantized - z).detach()
+
+
+def test_products_that_sum_over_the_batch():
+    def step(model, batch):
+        z = F.dropout(model.words(batch)).flatten(0, 1)
+        return model.quantizer(z).square().mean() + (z.T @ z / len(z)).square().mean()
+
+    parts = lambda: {"words": nn.Embedding(20, 8), "quantizer": Quantizer()}  # noqa: E731
+    case = lambda: (Model(step, parts), DataLoader(range(8), 4, collate_fn=tokens))  # noqa: E731
+    assert_shared({"quantizer": case}, others=[("dp", 2)], most_gathered=0)
+
+
 def row_by_row(model, logits, ids):
     """As in trl's selective_log_softmax."""
     picked = torch.stack([row.log_softmax(-1).gather(-1, own[:, None])[:, 0] for row, own in zip(logits, ids)])
@@ -110,6 +134,7 @@ def test_losses_that_take_the_logits_apart():
     [
         lambda x: torch.stack([row.logsumexp(-1) for row in x]),
         lambda x: torch.cat([chunk.softmax(-1) for chunk in x.split([2, 3])]),
+        lambda x: torch.cat([chunk.sum(-1) for chunk in x.reshape(-1, 6).split(7)]).view(5, 4),
         lambda x: torch.cat([x, 2 * x]).split(5)[1],
         lambda x: (x[:, :, 0] > 0)[torch.arange(5)[:, None, None], torch.tensor([[[3, 1]]])],
         lambda x: x[torch.arange(5)[:, None], torch.arange(4), x.argmax(-1)],
@@ -130,5 +155,6 @@ def test_it_needs_no_other_rank_and_gives_torchs_numbers(change):
 @pytest.mark.usefixtures("_small_pieces")
 def test_pieces_on_torchs_samples():
     names = ["split", "split_with_sizes", "chunk", "unbind", "take_along_dim", "index_copy", "diff", "unfold", "isin"]
+    names += ["einsum", "matmul", "mm"]
     (found,) = on_ranks(lambda: operators.check(cases_each=10, names=names), timeout=280)
     assert found.failures == []

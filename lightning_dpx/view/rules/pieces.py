@@ -34,7 +34,8 @@ class _Stretch(Rows):
 
 
 def _need_large(x: Sliced, pieces: int) -> None:
-    need(x.ndim == 3 and x.dtype.is_floating_point and x.split_.dim == 0 and x.numel() >= pieces * LEAST_ELEMENTS)
+    are_tokens = x.ndim == 3 or (x.ndim == 2 and x.split_.inner > 1)
+    need(are_tokens and x.dtype.is_floating_point and x.split_.dim == 0 and x.numel() >= pieces * LEAST_ELEMENTS)
 
 
 def _view_of(x: Sliced, local: Tensor, split: Split, start: int) -> Sliced:
@@ -74,7 +75,7 @@ def _split(func: Any, x: Tensor, sizes: Any, dim: int = 0) -> Any:
 
 def _as_row(x: Sliced, row: int, local: Tensor, tokens: Split) -> Sliced:
     """A row is cut along its tokens, of which one device has all."""
-    need(x.split_.outer == 1 and x.shape[1] > 1)
+    need(x.shape[1] > 1)
     return _view_of(x, local, Split(0, _Stretch(tokens, range(row * x.shape[1], (row + 1) * x.shape[1]))), row)
 
 
@@ -85,6 +86,7 @@ def _unbind(func: Any, x: Tensor, dim: int = 0) -> Any:
     if dims_of(x, dim) != [split.dim]:
         return along_others(func, x, dim, (dim,), {})
     _need_large(x, len(x))
+    need(x.ndim == 3 and split.outer == 1)
 
     def own_rows(rows: range, local: Tensor) -> Sequence[Tensor]:
         nothing = local[:0].flatten(0, 1)  # It is in the graph, so that this rank meets the others in the backward.
@@ -98,7 +100,7 @@ def first_row(x: Sliced) -> Sliced:
     """``x[0]`` of flattened tokens, of which a mixture of experts asks only the size."""
     split = x.split_
     _need_large(x, split.rows.total)
-    need(split.inner > 1)
+    need(x.ndim == 3 and split.outer == 1 and split.inner > 1)
     local = split.rows.each(lambda rows, local: local[: int(0 in rows)].flatten(0, 1), x.local)
     return _as_row(x, 0, local, split._replace(inner=split.inner * x.shape[1]))
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, default_collate
 from torch.utils.data._utils.collate import default_collate_fn_map
+from torchmetrics import MeanAbsoluteError
 from toys import assert_matches_stock, assert_same, fit
 
 from view.sharing import Model, assert_shared
@@ -167,3 +168,38 @@ def test_monai():
     one, *ranks = assert_shared({"case": segmentation})
     assert [runs["case"]["seen"] for runs in ranks] == [one["case"]["seen"]] * 2
     assert one["case"]["seen"][0][1:] == (["scan 0", "scan 1", "scan 2", "scan 3"], "scan 1")
+
+
+class Watching(Keeping):
+    """Hands its tensors to what else a step may do with them."""
+
+    def __init__(self, asks):
+        super().__init__(0)
+        self.asks, self.error = asks, MeanAbsoluteError().set_dtype(torch.float64)
+
+    def on_after_batch_transfer(self, batch, dataloader_idx):
+        return batch[0] * 2, batch[1]
+
+    def training_step(self, batch, batch_idx):
+        x = batch[0].requires_grad_()
+        if self.asks and self.global_rank == 0:
+            self.seen.append(described(x[1:]))
+        logits = self.last(checkpoint(self.first, x, use_reentrant=True))
+        penalty = self.last(self.first(x)).tanh().sum()
+        (slope,) = torch.autograd.grad(penalty, x, create_graph=True)
+        loss = F.cross_entropy(logits, batch[1]) + slope.square().mean()
+        self.log_dict({"loss": loss, "error": self.error(logits[:, 0], batch[1])})
+        return {"loss": loss, "logits": logits.detach(), "copy": copy.deepcopy(x.detach().as_subclass(Tensor))}
+
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        self.seen += [described(batch[0]), round(outputs["logits"].sum().item() + outputs["copy"].sum().item(), 9)]
+
+    def on_train_epoch_end(self):
+        pass
+
+
+@pytest.mark.parametrize("asks", [False, True])
+def test_hooks_logs_and_gradients_of_a_subclass(asks):
+    setup = {"model": lambda: Watching(asks), "data": LOADERS["with attributes"], "max_epochs": 1}
+    run = assert_matches_stock("ddp", 2, {"view": "global"}, **setup)
+    assert run["seen"] == fit("stock", 1, **setup)["seen"]

@@ -74,7 +74,8 @@ class Detector(nn.Module):
             for (inputs, outputs), stride in zip(pairwise((3, 32, 64, 64, 128, 128, 128)), (2, 2, 1, 2, 1, 1))
             for layer in (nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False), nn.BatchNorm2d(outputs), nn.ReLU())
         ]
-        self.backbone = nn.Sequential(*blocks, nn.Dropout2d(0.1))
+        tower = [layer for _ in range(4) for layer in (nn.Conv2d(128, 128, 3, 1, 1), nn.ReLU())]
+        self.backbone = nn.Sequential(*blocks, nn.Dropout2d(0.1), *tower)
         self.classes, self.boxes = (nn.Conv2d(128, len(self.SIDES) * each, 3, 1, 1) for each in (CLASSES, 4))
 
     @staticmethod

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import DataLoader
 
+from lightning_dpx.view.rules import pieces
 from view.sharing import Model, assert_shared
 
 CHANNELS, SIDE = 8, 24
@@ -63,7 +64,8 @@ def test_regions_are_pooled_where_their_images_are():
 
 
 @pytest.mark.slow
-def test_torchvisions_detectors():
+def test_torchvisions_detectors(monkeypatch):
+    monkeypatch.setattr(pieces, "LEAST_ELEMENTS", 1000)  # So that RetinaNet's images stay on their devices.
     detection = pytest.importorskip("torchvision.models.detection", exc_type=ImportError)
 
     def case(kind, **options):
@@ -78,4 +80,4 @@ def test_torchvisions_detectors():
 
     cases = {"Faster R-CNN": case(detection.FasterRCNN, box_batch_size_per_image=8)}
     cases |= {kind.__name__: case(kind) for kind in (detection.RetinaNet, detection.FCOS)}
-    assert_shared(cases, others=[("ddp", 3)], most_gathered=4 * 336 * 4)  # Only the heads' four numbers an anchor.
+    assert_shared(cases, [("ddp", 3)], most_gathered=4 * 336 * 4)  # The heads' four numbers an anchor.

@@ -11,6 +11,8 @@ from lightning_dpx.comm.rank import Rank
 from lightning_dpx.comm.threads import ReplicaThreads, ThreadGroup
 from lightning_dpx.errors import Notes
 from lightning_dpx.view import routes
+from lightning_dpx.view.pending import Pending
+from lightning_dpx.view.rules import pieces
 from lightning_dpx.view.sliced import Sliced
 from lightning_dpx.view.split import Rows, Split
 from lightning_dpx.view.view import View
@@ -162,6 +164,32 @@ def test_under_autocast_in_inference_mode(name, threads):
     results = threads.run(lambda rank: run(lambda x: cut(x, [4, 0, 3], threads.groups[rank])).local)
     expected = run(lambda x: x)
     torch.testing.assert_close(torch.cat(results, 2 if expected.ndim == 4 else 0), expected)
+
+
+@pytest.mark.parametrize("devices", [(), [CPU] * 3])
+def test_a_loss_for_each_image_takes_no_exchange(devices, threads, monkeypatch):
+    monkeypatch.setattr(pieces, "LEAST_ELEMENTS", 1)
+    is_object = TARGETS > 0
+
+    def losses(x):
+        for logits in x[:, :, None] * torch.arange(1.0, ROWS + 1).double():
+            logits = logits.T
+            truth = torch.zeros_like(logits)
+            truth[is_object, TARGETS[is_object] - 1] = 1.0
+            yield (logits[is_object] - truth[is_object])[INDEX[1:5], 1:].square().sum()
+
+    def on_rank(group):
+        x = cut(leaf, [4, 3, 0], group, devices)
+        loss = sum(losses(x))
+        assert not x.view_.fallbacks and not getattr(group, "round", 0)
+        loss = loss.known() if type(loss) is Pending else loss
+        return loss, *torch.autograd.grad(loss, leaf)
+
+    leaf = values()
+    by_rank = [on_rank(SoloGroup())] if devices else threads.run(lambda rank: on_rank(threads.groups[rank]))
+    expected = sum(losses(leaf))
+    torch.testing.assert_close(by_rank[-1][0], expected)
+    torch.testing.assert_close(sum(each for _, each in by_rank), *torch.autograd.grad(expected, leaf))
 
 
 def test_a_shift_stays_a_view_once_all_is_gathered(threads):

@@ -8,7 +8,7 @@ from torch import Tensor
 from lightning_dpx.view import routes
 from lightning_dpx.view.layout import Layout
 from lightning_dpx.view.parts import parts_of
-from lightning_dpx.view.rules.pieces import first_row
+from lightning_dpx.view.rules.pieces import first_row, pick, picks_from_a_row
 from lightning_dpx.view.rules.scatters import assign_rows
 from lightning_dpx.view.rules.table import (
     dims_of,
@@ -130,6 +130,8 @@ def _masked(x: Tensor, mask: Tensor) -> Tensor:
 
 @rule(Tensor.__getitem__)
 def _get(func: Any, x: Tensor, index: Any) -> Tensor:
+    if picks_from_a_row(x, index):
+        return pick(x, index)
     if _is_mask(index):
         return _masked(x, index)
     if type(index) is Sliced and type(x) is not Sliced and _is_positions(index):  # A table.
@@ -151,6 +153,9 @@ def _get(func: Any, x: Tensor, index: Any) -> Tensor:
 
 @rule(Tensor.__setitem__)
 def _set(func: Any, x: Tensor, index: Any, value: Any) -> None:
+    if picks_from_a_row(x, index) and type(value) is not Sliced and not getattr(value, "requires_grad", False):
+        x.split_.rows.each(lambda own, local, *args: func(local, *args) if own else None, writing(x), index, value)
+        return
     if _is_positions(index, 1) and isinstance(value, Tensor) and (type(x) is not Sliced or x.split_.dim == 0):
         assign_rows(x, index, value)
         return

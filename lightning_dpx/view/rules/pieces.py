@@ -6,11 +6,12 @@ devices that have its rows, and the others have an empty one. Small tensors and 
 
 from collections.abc import Sequence
 from itertools import accumulate
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
 
+from lightning_dpx.view.arguments import leaves
 from lightning_dpx.view.layout import Layout
 from lightning_dpx.view.rules.along import along_others
 from lightning_dpx.view.rules.table import dims_of, need, only_sliced, rule
@@ -23,13 +24,14 @@ LEAST_ELEMENTS = 2**15  # Of a piece, which may well take an exchange of its own
 class _Stretch(Rows):
     """Some positions along the cut dimension of a tensor with the split ``source``."""
 
-    def __init__(self, source: Split, positions: range) -> None:
+    def __init__(self, source: Split, positions: range, *, is_row: bool = False) -> None:
         rows = source.rows
         own = [range(each.start * source.inner, each.stop * source.inner) for each in rows.ranges]
         sizes = [len(range(max(each.start, positions.start), min(each.stop, positions.stop))) for each in own]
         super().__init__(sizes, rows.rank, rows.devices)
         self.source = source
         self.positions = positions
+        self.is_row = is_row  # Then one device has all of it, on any device count.
         self.are_thin = True  # The local strides do not tell the global ones.
 
 
@@ -76,7 +78,8 @@ def _split(func: Any, x: Tensor, sizes: Any, dim: int = 0) -> Any:
 def _as_row(x: Sliced, row: int, local: Tensor, tokens: Split) -> Sliced:
     """A row is cut along its tokens, of which one device has all."""
     need(x.shape[1] > 1)
-    return _view_of(x, local, Split(0, _Stretch(tokens, range(row * x.shape[1], (row + 1) * x.shape[1]))), row)
+    positions = range(row * x.shape[1], (row + 1) * x.shape[1])
+    return _view_of(x, local, Split(0, _Stretch(tokens, positions, is_row=True)), row)
 
 
 @rule("unbind")
@@ -103,6 +106,27 @@ def first_row(x: Sliced) -> Sliced:
     need(x.ndim == 3 and split.outer == 1 and split.inner > 1)
     local = split.rows.each(lambda rows, local: local[: int(0 in rows)].flatten(0, 1), x.local)
     return _as_row(x, 0, local, split._replace(inner=split.inner * x.shape[1]))
+
+
+def picks_from_a_row(x: Tensor, index: object) -> TypeGuard[Sliced]:
+    """Whether plain masks or positions index a row, as a detector's loss does for each image.
+
+    That must take no exchange, or the devices would work on their rows in turn.
+    """
+    if type(x) is not Sliced or type(x.split_.rows) is not _Stretch or not x.split_.rows.is_row:
+        return False
+    tensors = [each for each in leaves([index]) if isinstance(each, Tensor)]
+    return any(each.ndim for each in tensors) and Sliced not in map(type, tensors)
+
+
+def pick(x: Sliced, index: Any) -> Tensor:
+    """``x[index]`` for a row. The result stays on the row's device."""
+    shape = torch.empty((), dtype=torch.bool, device=x.device).expand(x.shape)[index].shape
+    rows = x.split_.rows
+    source = Split(0, rows.resized([shape[0] if size else 0 for size in rows.sizes]))
+    local = rows.each(lambda own, local, at: local[at] if own else local.reshape(0, *shape[1:]), x.local, index)
+    result = x.like(local, Split(0, _Stretch(source, range(shape[0]), is_row=True)))
+    return result if shape[0] > 1 else result.gathered("indexing")  # A dimension of 1 could broadcast.
 
 
 def joined(tensors: Sequence[Tensor], dim: int) -> Sliced | None:

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import DataLoader
 
+from lightning_dpx.data.fingerprint import sparse_checksum
 from view.sharing import Model, assert_shared
 
 geometric = pytest.importorskip("torch_geometric")
@@ -99,3 +100,8 @@ CASES = {
 @pytest.mark.slow
 def test_each_is_the_one_device_run_with_dropout_and_is_shared():
     assert_shared(CASES, others=[("ddp", 3), ("dp", 2)], most_gathered=64)
+
+
+def test_graphs_have_a_checksum_of_their_content():
+    one, other = graph(5), graph(6)
+    assert sparse_checksum([one]) == sparse_checksum([one.clone()]) != sparse_checksum([other])

@@ -104,7 +104,7 @@ def without_class(value: Any) -> Any:
     return value.as_subclass(Tensor) if is_subclass(kind) else value
 
 
-def with_class_of(model: Tensor, tensor: Tensor) -> Tensor:
+def with_class_of(model: Tensor, tensor: Any) -> Any:
     """Give a sliced or plain tensor the class and the attributes of ``model``, if that is of a subclass."""
     if not is_subclass(type(model)):
         return tensor

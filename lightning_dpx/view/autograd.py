@@ -154,7 +154,10 @@ def _run_backward(run: Callable[..., Any], outputs: Any, seeds: Any, *args: Any,
 
 
 def _replica_if_sliced(value: Any) -> Any:
-    return replica_of(value) if type(value) is Sliced else value
+    if type(value) is not Sliced:
+        return value
+    with torch.enable_grad():  # A backward may start from it, within another.
+        return replica_of(value)
 
 
 def _own_starts(view: View, outputs: Sequence[Any], seeds: Sequence[Any]) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
@@ -260,6 +263,6 @@ def _set_gradient(func: Any, x: Sliced, value: Tensor | None) -> None:
     if x.replica is None:
         x.local.grad = None if value is None else part(value, x.split_).clone()
     elif x.keeps_gradient:
-        x.gradient = _replica_if_sliced(value)
+        x.gradient = replica_of(value) if type(value) is Sliced else value
     else:
-        x.replica.grad = _replica_if_sliced(value)
+        x.replica.grad = replica_of(value) if type(value) is Sliced else value

@@ -46,15 +46,18 @@ def as_operands(args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[tuple[Any,
     return tuple(map(_as_operand, args)), {name: _as_operand(value) for name, value in kwargs.items()}
 
 
+def run_metered(view: View, name: str, kernel: Callable[..., Any], args: Sequence[Any], kwargs: Any) -> Any:
+    return kernel(*args, **kwargs) if view.run_kernel is None else view.run_kernel(name, kernel, args, kwargs)
+
+
 def run_replicated(view: View, name: str, kernel: Callable[..., Any], args: Sequence[Any], kwargs: Any) -> Any:
-    """Run a kernel on all rows, with nothing cut within it, and let the meter count that."""
+    """Run a kernel on all rows, with nothing cut within it."""
 
     def run(*args: Any, **kwargs: Any) -> Any:
         with attributes_set(view, {"may_cut": False}):
             return run_gathered(name, kernel, args, kwargs, is_custom=True)
 
-    args = list(map(inside, args))
-    return run(*args, **kwargs) if view.run_kernel is None else view.run_kernel(name, run, args, kwargs)
+    return run_metered(view, name, run, list(map(inside, args)), kwargs)
 
 
 class _Form:
@@ -86,7 +89,8 @@ class _Form:
     def true_gradient(self, flat: Iterator[Any], view: View, tag: str) -> Any:
         if self.view is None or self.view.is_solo:  # To the other ranks, a tensor of a solo view is a plain one.
             own = next(flat)
-            flat = iter([own if own is None else sum_over_ranks(own.to_dense(), view.group, tag)])
+            is_gradient = own is not None and (own.is_floating_point() or own.is_complex())
+            flat = iter([sum_over_ranks(own.to_dense(), view.group, tag) if is_gradient else own])
         return self.take(flat, is_gradient=True)
 
     def own_gradients(self, gradient: Any, view: View) -> Sequence[Any]:
@@ -272,10 +276,10 @@ def _on_rows_if_possible(
         if is_final or changes != (view.accumulations, [each._version for each in tensors]):
             raise
         cause = str(getattr(error, "cause", error)).partition(". ")[0].rstrip(".")
-    if errors:
-        del errors[earlier:]
-    rng.set_states(states, view.rank.device)
-    results = replicated()
+        if errors:
+            del errors[earlier:]
+        rng.set_states(states, view.rank.device)
+        results = replicated()
     view.kernels[key] = None
     view.notes.warn(
         f"{method} of {function.__name__}",

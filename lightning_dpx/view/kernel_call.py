@@ -44,14 +44,13 @@ class KernelCall:
     def on_rows(self, arguments: Arguments) -> list[Any]:
         """The results for some rows, and last their count. That, a sum and a mean get a first dimension of 1."""
         first = arguments[self._first]
-        count = first.shape[self._dim]
-        is_empty = not count
+        is_empty = not first.shape[self._dim]
+        counts = None
         if is_empty:  # Few kernels take no rows, and every rank needs the same graph.
             arguments = arguments | {name: _with_stand_in(arguments[name], dim) for name, dim in self.dims.items()}
-        elif self._count is not None:
-            count = ask(self._count, arguments)
-        counts = first.new_zeros(1, dtype=widest_float(first.device)) + count
-        if (is_empty or self._count is not None) and torch.is_grad_enabled():
+        if is_empty or "mean" in (self._outputs if isinstance(self._outputs, tuple) else [self._outputs]):
+            count = first.shape[self._dim] if is_empty or self._count is None else ask(self._count, arguments)
+            counts = first.new_zeros(1, dtype=widest_float(first.device)) + count
             arguments = {name: _guarded(value, counts) for name, value in arguments.items()}
         with torch.cuda.device_of(first):  # Triton launches on the current device.
             results = self.results(arguments)
@@ -128,7 +127,7 @@ def _with_stand_in(empty: Tensor, dim: int) -> Tensor:
 
 def _guarded(value: Any, count: Tensor) -> Any:
     """Give an argument a gradient of 0 if the rows count for nothing. The kernel's may then be 0 / 0."""
-    if not (_is_plain(value) and value.requires_grad):
+    if not (_is_plain(value) and value.requires_grad and torch.is_grad_enabled()):
         return value
     value = value.view_as(value)
     value.register_hook(lambda gradient: None if gradient is None else gradient.where(count[0] > 0, 0))

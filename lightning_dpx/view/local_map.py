@@ -21,7 +21,7 @@ from lightning_dpx.view.arguments import leaves, mapped
 from lightning_dpx.view.collectives import join_rows
 from lightning_dpx.view.declarations import OF_LIBRARIES, Arguments, Declaration, Dim, Outputs, ask, names_read_by
 from lightning_dpx.view.following import current, is_followed
-from lightning_dpx.view.functions import as_operands, run_replicated, sliced_like
+from lightning_dpx.view.functions import as_operands, run_metered, run_replicated, sliced_like
 from lightning_dpx.view.kernel_call import REDUCED, KernelCall
 from lightning_dpx.view.pending import own_saving
 from lightning_dpx.view.rules.table import part, plain, writing
@@ -186,6 +186,11 @@ def run_declared(view: View, declared: Declaration, kernel: Any, run: Any, args:
         key: _own_rows(value, split.at(dims[key])) if key in dims else mapped(value, partial(plain, doing=name))
         for key, value in arguments.items()
     }
+
+    def on_own_rows(*_: object) -> Any:
+        with attributes_set(view, _LOCAL):
+            return split.rows.each(lambda _, own: call.on_rows(own), own)
+
     kind = declared, owner.is_solo, outputs, *dims.items(), *map(_kind_of, arguments.values())
     if kind not in view.kernels:
         view.kernels[kind] = _checked(view, call, first, own, name, is_ours=declared in OF_LIBRARIES.values())
@@ -195,7 +200,7 @@ def run_declared(view: View, declared: Declaration, kernel: Any, run: Any, args:
         owner.sums.origin = origin
         for each in written:
             writing(arguments[each])
-        columns = _run_locally(view, name, [first, *arguments.values()], split.rows.each, call, own)
+        columns = run_metered(view, name, on_own_rows, [first, *arguments.values()], {})
         if not rng.has_drawn(states, view.rank.device):
             if owner.operands is not None:
                 owner.operands.note(arguments.values(), origin)
@@ -245,9 +250,10 @@ def _own_rows(x: Tensor, split: Split) -> Any:
 
 
 def _can_move(arguments: Arguments, view: View) -> bool:
-    """Whether all of a process's devices can get the tensors. One within an object, such as a state, stays behind."""
+    """Whether all of a process's devices can get the tensors. One within an object, such as a layer, stays behind."""
     objects = [each for each in leaves(arguments) if len(set(view.devices)) > 1 and not isinstance(each, Tensor)]
-    return not any(isinstance(each, Tensor) for value in objects for each in getattr(value, "__dict__", {}).values())
+    held = (each for value in objects for each in leaves(getattr(value, "__dict__", {})))
+    return not any(isinstance(each, Tensor) for each in held)
 
 
 def _kind_of(value: Any) -> object:
@@ -255,14 +261,6 @@ def _kind_of(value: Any) -> object:
     if isinstance(value, Tensor):
         return value.ndim, torch.is_grad_enabled() and value.requires_grad
     return bool(value) if isinstance(value, int | float) else value is None
-
-
-def _run_locally(view: View, name: str, operands: list[Any], each: Any, call: KernelCall, own: Arguments) -> Any:
-    def run(*_: object) -> Any:
-        with attributes_set(view, _LOCAL):
-            return each(lambda _, own: call.on_rows(own), own)
-
-    return run() if view.run_kernel is None else view.run_kernel(name, run, operands, {})
 
 
 def _sliced(first: Sliced, local: Tensor, dim: int | None, written: dict[int, Sliced]) -> Tensor:

@@ -187,6 +187,18 @@ def of_a_subclass(model, z, batch):
     return (result + InMemory.apply(result)).as_subclass(torch.Tensor)
 
 
+def with_own_backward(model, z, batch):
+    in_checkpoint(model.block, z.detach().requires_grad_()).square().mean().backward()
+    return z @ model.block[0].weight.grad.clone()
+
+
+def parted(model, z, batch):
+    if model.trainer.is_global_zero:
+        with torch.no_grad():
+            model.block[0](z)
+    return Ramp.apply(in_checkpoint(model.block, z), 1)
+
+
 def with_hooks(model, z, batch):
     if not model.global_step:
         model.block[0].weight.register_hook(lambda gradient: gradient.clamp(-0.01, 0.01))
@@ -209,11 +221,13 @@ SHARED = {
     "reentrant, on a plain input": lambda model, z, _: z + in_checkpoint(model.block, model.up.sin()).mean(0),
     "reentrant, with a closure and a mean": with_mask_and_mean,
     "reentrant, after the rank": after_the_rank,
+    "reentrant, in the step's own backward": with_own_backward,
     "reentrant, with a weight's hook": with_hooks,
 }
 GATHERED = {
     "data_ptr": lambda model, z, _: InMemory.apply(z),
     "NumPy in the backward": lambda model, z, _: InNumPy.apply(z),
+    "after a layer that only rank 0 runs": parted,
     "a subclass": of_a_subclass,
     "a kernel in a checkpoint": lambda model, z, _: in_checkpoint(lambda z: model.block(InMemory.apply(z)), z),
 }
@@ -236,12 +250,13 @@ def cases(changes, rate=0.0, count=18):
     return {name: case(change) for name, change in changes.items()}
 
 
-@pytest.mark.parametrize(("kind", "devices"), [("ddp", 3), ("dp", 3)])
+@pytest.mark.parametrize(("kind", "devices"), [("ddp", 3), pytest.param("dp", 3, marks=pytest.mark.slow)])
 def test_functions_match_stock(kind, devices):
     own = cases(SHARED | GATHERED)
     assert_all_match(run_all(kind, devices, own, max_epochs=1), run_all("stock", 1, own, max_epochs=1))
 
 
+@pytest.mark.slow
 def test_functions_share_the_work_and_draw_alike():
     assert_shared(cases(SHARED, rate=0.3), others=[("dp", 2)])
 
@@ -255,6 +270,7 @@ def test_a_reentrant_checkpoint_draws_in_its_backward_as_in_its_forward():
     assert_same(runs["with"], runs["without"])
 
 
+@pytest.mark.slow
 def test_a_need_of_memory_that_shows_late_is_right_and_said():
     expected = run_cases(cases(HIDDEN), "stock", 1)[0]
     for name, run in run_cases(cases(HIDDEN), "ddp", 2)[0].items():
@@ -304,8 +320,7 @@ def test_functions_under_autocast_match_stock():
 
 
 def test_the_code_tells_of_kernels():
-    from scipy.ndimage import _nd_image as extension
-
+    extension = pytest.importorskip("scipy.ndimage._nd_image")
     scripted = torch.jit.ScriptFunction.__new__(torch.jit.ScriptFunction)
     kernels = [lambda ctx, x: extension.correlate(x), lambda ctx, x: scripted(x)]
     assert [needs_memory(function(each, Ramp.backward)) for each in kernels] == [True, True]

@@ -1,5 +1,6 @@
 """Declared kernels run on each device's rows, and a wrong declaration is refused."""
 
+import os
 from functools import partial
 
 import numpy as np
@@ -14,7 +15,7 @@ from toys import assert_same, loader
 from lightning_dpx import DPXError, local_map
 from view.runs import assert_all_match, run_all
 from view.sharing import Model, assert_shared, run_cases
-from view.test_functions import cases, doubled_in_memory, function
+from view.test_functions import cases, doubled_in_memory, function, parts
 
 
 def as_kernel(*tensors):
@@ -149,7 +150,7 @@ CHANGES = {
 }
 
 
-@pytest.mark.parametrize(("kind", "devices"), [("ddp", 3), ("dp", 3)])
+@pytest.mark.parametrize(("kind", "devices"), [("ddp", 3), pytest.param("dp", 3, marks=pytest.mark.slow)])
 def test_declared_kernels_match_stock(kind, devices):
     own = cases(CHANGES)
     assert_all_match(run_all(kind, devices, own, max_epochs=1), run_all("stock", 1, own, max_epochs=1))
@@ -275,6 +276,7 @@ def attention(kernel, before, after):
     return change
 
 
+@pytest.mark.slow
 def test_declarations_for_attention_apply_to_stand_ins():
     flash_attn = of_library("FlashAttnFunc", "flash_attn.flash_attn_interface", flash)
     xformers = of_library("_fMHA", "xformers.ops.fmha", lambda ctx, op_fw, op_bw, *args: attend(*args[:3]))
@@ -313,9 +315,9 @@ def lora(make_layer):
     return make
 
 
-def assert_close_and_shared(own, tolerance):
+def assert_close_and_shared(own, tolerance, **settings):
     """For kernels that do not take float64."""
-    (one,), (two, _) = (run_cases(own, "ddp", devices) for devices in (1, 2))
+    (one,), (two, _) = (run_cases(own, "ddp", devices, **settings) for devices in (1, 2))
     for name in own:
         plan = two[name]["plan"]
         assert (plan.view, plan.evaluation_view) == ("global", "global"), plan.view_reason
@@ -332,7 +334,7 @@ def test_lora_on_bitsandbytes_is_shared():
         "4 bits": lora(partial(layers.Linear4bit, quant_type="nf4", compute_dtype=torch.float32)),
         "8 bits": lora(partial(layers.Linear8bitLt, has_fp16_weights=False)),
     }
-    assert_close_and_shared(own, 1e-5)
+    assert_close_and_shared(own, 1e-5, precision="32-true")
 
 
 @pytest.mark.slow
@@ -345,3 +347,47 @@ def test_ligers_distillation_losses_are_shared():
 
     kinds = losses.LigerFusedLinearJSDLoss, losses.LigerFusedLinearCosineSimilarityLoss
     assert_close_and_shared(cases({each.__name__: change(each) for each in kinds}, rate=0.3, count=160), 1e-6)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") != "1", reason="Triton runs on the CPU only in its interpreter")
+def test_ligers_triton_kernels_pass_their_checks_and_match_stock(monkeypatch):
+    language = pytest.importorskip("triton.language")
+    monkeypatch.setattr("triton.language.extra.libdevice.rsqrt", lambda x: language.rsqrt(x))  # Not interpreted.
+    monkeypatch.setattr("triton.language.extra.libdevice.tanh", lambda x: 2 / (1 + language.exp(-2 * x)) - 1)
+    ops = pytest.importorskip("liger_kernel.ops")
+
+    def rope(model, z, labels):
+        q, angles = z.view(-1, 2, 2, 4), torch.arange(4.0).view(1, 2, 2).repeat(1, 1, 2)
+        return torch.mul(*ops.LigerRopeFunction.apply(q * 1, q.sin(), angles.cos(), angles.sin())).flatten(1)
+
+    def with_loss(kernel, *args):
+        return kernel.apply(*args, None, 0)[0]
+
+    changes = {
+        "RMS norm": lambda model, z, _: ops.LigerRMSNormFunction.apply(z, model.up[0], 1e-6),
+        "sum and RMS norm": lambda model, z, _: sum(
+            ops.LigerFusedAddRMSNormFunction.apply(z, z.sin(), model.up[0], 1e-6)
+        ),
+        "layer norm": lambda model, z, _: ops.LigerLayerNormFunction.apply(z, model.up[0], model.up[1], 1e-6),
+        "GeGLU": lambda model, z, _: ops.LigerGELUMulFunction.apply(z * 1, z.sin()),
+        "rope": rope,
+        "cross entropy": lambda model, z, y: z * with_loss(ops.LigerCrossEntropyFunction, z * 1, y),
+        "fused cross entropy": lambda model, z, y: (
+            z * with_loss(ops.LigerFusedLinearCrossEntropyFunction, z, model.up, y, None)
+        ),
+        "without a declaration": lambda model, z, _: ops.LigerSoftmaxFunction.apply(z),
+    }
+
+    def case(change):
+        def step(model, batch):
+            return F.cross_entropy(model.last(change(model, model.first(batch[0].float()), batch[1])), batch[1])
+
+        return lambda: (Model(step, lambda: parts(0.0)).float(), loader(16, 8))
+
+    own = {name: case(change) for name, change in changes.items()}
+    (stock,) = run_all("stock", 1, own, max_epochs=1, precision="32-true")
+    two, _ = run_cases(own, "ddp", 2, precision="32-true")
+    for name in own:
+        assert (two[name]["plan"].view, two[name]["warnings"]) == ("global", []), name
+        torch.testing.assert_close(two[name]["weights"], stock[name]["weights"], atol=1e-5, rtol=0)

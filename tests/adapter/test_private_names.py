@@ -259,6 +259,7 @@ NOT_PINNED = """
     _accuracy _as _batched _draws _is_read_again _datasets _iterator_finished _batches_that_stepped
     _end _epoch_end _step_context _batch _getframe _dpx_whole_at _contextlib _function
 """
+NOT_PINNED += "_fMHA _input"  # In declarations for other libraries. Without a match, a kernel only runs on all rows.
 
 
 def private_names(tree):

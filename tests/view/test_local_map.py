@@ -188,6 +188,17 @@ def test_a_kernel_that_draws_gives_the_same_run_and_says_that_it_is_not_shared()
     assert ["draws random numbers" in each for each in two["at once"]["warnings"]] == [True]
 
 
+def test_rounding_under_autocast_passes_the_check():
+    def step(model, batch):
+        z = CHANGES["a callable"](model, model.first(batch[0].float()), batch)
+        return F.cross_entropy(model.last(z), batch[1])
+
+    own = {"": lambda: (Model(step, lambda: parts(0.0)).float(), loader())}
+    runs = [run_cases(own, *each, precision="bf16-mixed")[0][""] for each in (("stock", 1), ("ddp", 2))]
+    assert (runs[1]["plan"].view, runs[1]["warnings"]) == ("global", [])
+    torch.testing.assert_close(runs[1]["weights"], runs[0]["weights"], atol=2e-3, rtol=0)
+
+
 Clipped = function(lambda ctx, x: doubled_in_memory(x), lambda ctx, gradient: gradient / gradient.norm())
 WRONG = {
     "output 0 is off": (lambda x, step: x - x.mean(0), 0),

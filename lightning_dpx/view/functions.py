@@ -6,6 +6,7 @@ backward the true gradients, since that need not be linear. A function that need
 
 import inspect
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -21,7 +22,7 @@ from lightning_dpx.view import origins, rng
 from lightning_dpx.view.arguments import first_of, leaves, mapped
 from lightning_dpx.view.collectives import counted_once, sum_over_ranks
 from lightning_dpx.view.fallback import run_gathered, sliced_again
-from lightning_dpx.view.needs_memory import needs_memory
+from lightning_dpx.view.needs_memory import needs_memory, refusing_extensions
 from lightning_dpx.view.parts import Parts, parts_of
 from lightning_dpx.view.pending import Pending
 from lightning_dpx.view.rules.table import part, plain
@@ -269,8 +270,12 @@ def _on_rows_if_possible(
     states = rng.states(view.rank.device)
     errors = view_errors.get()
     earlier = len(errors or ())
+    passed = "on rows", *key, torch.is_grad_enabled()
     try:
-        return on_rows()
+        with nullcontext() if passed in view.kernels else refusing_extensions():
+            results = on_rows()
+        view.kernels[passed] = None
+        return results
     except RuntimeError as error:
         is_final = type(error) is not ViewError and (isinstance(error, DPXError) or is_out_of_memory(error))
         if is_final or changes != (view.accumulations, [each._version for each in tensors]):

@@ -68,7 +68,7 @@ class Meter(TorchFunctionMode):
     def run(self, name: str, func: Callable[..., Any], args: Sequence[Any], kwargs: Any, *, is_kernel: bool) -> Any:
         """Call ``func``, and count its work. A kernel counts as a product of its operands, unless it shows more."""
         view = self._view
-        if view.is_local:
+        if view.is_local or torch.jit.is_tracing():  # In a trace, sizes are tensors.
             return func(*args, **kwargs)
         fallbacks = view.fallbacks
         counted = self._shared + self._replicated.total() if is_kernel else 0

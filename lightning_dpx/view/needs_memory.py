@@ -9,9 +9,12 @@ import sys
 from collections.abc import Iterator
 from functools import lru_cache
 from types import CodeType, FunctionType, ModuleType
+from typing import Any
 
 import torch
 from torch.autograd import Function
+
+from lightning_dpx.errors import ViewError
 
 _TELLING_NAMES = {"data_ptr", "untyped_storage", "numpy", "to_dlpack", "from_dlpack"}
 _TELLING_NAMES |= {"compile", "vmap", "grad_and_value"}  # These too take only plain tensors.
@@ -37,6 +40,27 @@ def needs_memory(function: type[Function]) -> bool:
                 return True
             found += _reached([*map(value.__globals__.get, names), *_closure(value)], names)
     return False
+
+
+@contextlib.contextmanager
+def refusing_extensions() -> Iterator[None]:
+    """Raise a ViewError in the place of any call of an extension's function. It slows all Python calls in the block.
+
+    An extension that only reads a sliced tensor's memory gets no error from torch, but a null pointer.
+    """
+
+    def before_call(frame: object, event: str, called: Any) -> None:
+        if event == "c_call" and _is_kernel(called):
+            raise ViewError(f"It calls {called.__module__}.{called.__name__}, which may need its tensors' memory.")
+
+    if sys.getprofile() is not None:  # A profiler, or this one in a function further out.
+        yield
+        return
+    sys.setprofile(before_call)
+    try:
+        yield
+    finally:
+        sys.setprofile(None)
 
 
 def _package(module: object) -> str:

@@ -201,7 +201,8 @@ def test_a_first_step_that_runs_again_on_slices_counts_once():
 
     result = verified(with_loss(asking)(), view="auto", val_data=loader())
     assert result and result.steps == 3
-    assert "View: slices, because the step reads global_rank; in validation, the global view." in str(result)
+    assert "View: slices, because the step uses its global_rank (test_verify.py:" in str(result)
+    assert "; in validation, the global view." in str(result)
 
 
 @pytest.mark.parametrize(("view", "middle"), [("slice", nn.BatchNorm1d(6)), ("auto", nn.Dropout())])

@@ -2,6 +2,7 @@
 
 import ctypes
 
+import markupsafe._speedups
 import pytest
 import torch
 import torch.nn.functional as F
@@ -281,6 +282,22 @@ def test_a_need_of_memory_that_shows_late_is_right_and_said():
         if name != "forward":  # It draws.
             assert_same(run, expected[name])
     assert_shared(cases(HIDDEN | GATHERED, rate=0.3), most_share=1)
+
+
+def test_a_hidden_extension_never_gets_a_tensor_without_memory():
+    def forward(ctx, model, x):
+        model.extension("")
+        model.seen.append(type(x).__name__)
+        return 2 * x
+
+    def change(model, z, batch):
+        model.extension = markupsafe._speedups._escape_inner
+        return kernel.apply(model, z)
+
+    kernel = function(forward, lambda ctx, gradient: (None, 2 * gradient))
+    run = run_cases(cases({"kernel": change}), "ddp", 2)[0]["kernel"]
+    assert run["seen"] == ["Tensor"] * 3
+    assert "It calls markupsafe._speedups._escape_inner" in run["warnings"][0]
 
 
 def test_a_visible_need_of_memory_runs_the_body_once_and_is_named():

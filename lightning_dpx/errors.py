@@ -90,6 +90,18 @@ def is_installed(path: str) -> bool:
     return path.startswith(_INSTALLED) or "site-packages" in path
 
 
+def is_projects(module_name: str) -> bool:
+    """Whether a module is the project's own, and not Python's or an installed library's."""
+    path = getattr(sys.modules.get(module_name), "__file__", None) or ""
+    is_pythons = module_name.partition(".")[0] in sys.stdlib_module_names
+    return not (is_pythons or is_installed(path))
+
+
+def package_of(value: object) -> str:
+    """The top-level package that a function or a class says it is from."""
+    return (getattr(value, "__module__", None) or "").partition(".")[0]
+
+
 def users_line(frames: Iterable[tuple[FrameType, int]] | None = None) -> str:
     """The innermost line of the project's code among ``frames`` or on the stack, as "train.py:42".
 

@@ -16,7 +16,7 @@ F = TypeVar("F", bound=Callable[..., None])
 # The smallest value of each option that may be an integer.
 _LEAST = {"base_batch_size": 1, "lr_warmup_steps": 0, "micro_batch_size": 1, "seed": 0, "num_workers": 0}
 _MOST_WORKERS = 1024
-_FOR_SLICES = ("batch_size_is", "micro_batch_size", "batch_norm", "deal_batches")
+_FOR_SLICES = ("batch_size_is", "micro_batch_size", "batch_norm")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,8 +48,9 @@ class Options:
         grad_compression: Round gradients to "bf16" or "fp16" for the exchange, which is lossy. It needs dpx_ddp.
         stall_timeout: The seconds that ranks wait for a stuck one before the job ends.
         on_nonfinite: What a NaN or infinite loss does: "warn", "skip" the step on all ranks, or "error".
-        deal_batches: In validation and test, give each device batches of its own where they are smaller than the
-            device count.
+        deal_batches: Give each device whole batches where they have fewer rows than there are devices. "auto" does so
+            within an accumulation window, in validation and in test, wherever the run stays the same. True also makes
+            validation and test take slices, and deal there whatever their steps keep.
     """
 
     batch_size_is: Literal["global", "per_device"] = "global"
@@ -68,7 +69,7 @@ class Options:
     grad_compression: Literal["bf16", "fp16"] | None = None
     stall_timeout: float = 1800
     on_nonfinite: Literal["warn", "skip", "error"] = "warn"
-    deal_batches: bool = False
+    deal_batches: bool | Literal["auto"] = "auto"
     view: Literal["auto", "global", "slice"] = "auto"
 
     def __post_init__(self) -> None:
@@ -123,7 +124,8 @@ class Options:
 
     def for_slices(self) -> dict[str, object]:
         """The options that are set, and that rule out the global view."""
-        return {name: value for name in _FOR_SLICES if (value := getattr(self, name)) != getattr(Options, name)}
+        changed = {name: value for name in _FOR_SLICES if (value := getattr(self, name)) != getattr(Options, name)}
+        return changed | ({"deal_batches": True} if self.deal_batches is True else {})
 
 
 def _constants(annotation: object) -> tuple[object, ...]:

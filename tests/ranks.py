@@ -38,8 +38,9 @@ class Outcome:
 
 def free_port():
     """Below those that the system hands out, one of which another test's gloo could get before rank 0 listens."""
+    worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
     while True:
-        port = random.SystemRandom().randrange(15_000, 32_000)
+        port = random.SystemRandom().randrange(15_000 + worker % 16, 32_000, 16)  # Each worker has ports of its own.
         with contextlib.suppress(OSError), socket.socket() as probe:
             probe.bind(("127.0.0.1", port))
             return port

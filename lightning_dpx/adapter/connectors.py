@@ -10,6 +10,7 @@ from typing_extensions import override
 from lightning_dpx.adapter.class_swap import SwappedIn
 from lightning_dpx.adapter.hooks import AROUND_TRAINING_STEP
 from lightning_dpx.adapter.lightning_types import (
+    _OUT_DICT,
     Trainer,
     _CheckpointConnector,
     _DataConnector,
@@ -20,6 +21,7 @@ from lightning_dpx.adapter.progress import Progress
 from lightning_dpx.adapter.resume import Resume
 from lightning_dpx.adapter.steps import Steps
 from lightning_dpx.data.sliced_loader import UserBatch
+from lightning_dpx.dealing.guards import needs_order
 
 
 class DataConnector(SwappedIn, _DataConnector):
@@ -59,6 +61,24 @@ class LoggerConnector(SwappedIn, _LoggerConnector):
 
     steps: Steps
     progress: Progress
+
+    @property
+    @override
+    def callback_metrics(self) -> _OUT_DICT:
+        needs_order("reads trainer.callback_metrics")
+        return super().callback_metrics
+
+    @property
+    @override
+    def logged_metrics(self) -> _OUT_DICT:
+        needs_order("reads trainer.logged_metrics")
+        return super().logged_metrics
+
+    @property
+    @override
+    def progress_bar_metrics(self) -> dict[str, float]:
+        needs_order("reads trainer.progress_bar_metrics")
+        return super().progress_bar_metrics
 
     @override
     def on_batch_start(self, batch: UserBatch, dataloader_idx: int | None = None) -> None:

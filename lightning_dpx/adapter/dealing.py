@@ -1,230 +1,189 @@
-"""Deal out batches that are too small to slice: each device runs one of every round, and all learn the results."""
+"""Lightning's side of dealing under the global view: what to watch, and what rules it out from the start."""
 
-import time
-from collections import OrderedDict
-from contextlib import ExitStack
-from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
 
-import numpy as np
-from torch import Tensor
-from torch.utils._pytree import tree_leaves
+from torch.nn.parameter import is_lazy
 
-from lightning_dpx.adapter.hooks import as_in_hook, call_hooks
-from lightning_dpx.adapter.lightning_types import Trainer, _Progress
-from lightning_dpx.adapter.namespace import find
-from lightning_dpx.adapter.steps import Steps
-from lightning_dpx.comm.group import SoloGroup
-from lightning_dpx.comm.rank import Forward, Rank, acting_as
-from lightning_dpx.data.sliced_loader import GlobalBatch
-from lightning_dpx.seeding import Place, derive_seed, seed_all, seed_device, seed_host
-from lightning_dpx.slices.draws import warning_of_draws
-from lightning_dpx.step.engine import different_batches_error
-from lightning_dpx.sync.logs import Log, Reduced
-from lightning_dpx.sync.report import exchange_logs
+from lightning_dpx.adapter.choosing import Selectors
+from lightning_dpx.adapter.hooks import STAGES, as_in_hook, has_transfer_hooks, is_users, users_hooks
+from lightning_dpx.adapter.lightning_types import Trainer
+from lightning_dpx.adapter.namespace import all_callbacks, callbacks_of
+from lightning_dpx.adapter.reading import Reading, definition_of, uses_arguments
+from lightning_dpx.adapter.windows import Window
+from lightning_dpx.data.lookahead import settings_of
+from lightning_dpx.data.sliced_loader import GlobalBatch, SlicedLoader
+from lightning_dpx.dealing.alone import Host
+from lightning_dpx.dealing.dealer import Dealer
+from lightning_dpx.dealing.step import DealtStep
+from lightning_dpx.dealing.turns import is_worth_dealing
+from lightning_dpx.dealing.watch import Scope
+from lightning_dpx.errors import package_of
+from lightning_dpx.optim.sharding import parameters_of
+from lightning_dpx.plan import LoaderPlan
+from lightning_dpx.step.base import Batch, StepContext
+from lightning_dpx.step.selector import Mode, Selector
+from lightning_dpx.step.snapshot import Variable
+from lightning_dpx.view_choice import Reason
 
-# Limits on what happens between two exchanges: a signal waits for the next one, and all results are held until then.
-_MOST_ROUNDS = 16
-_MOST_SECONDS = 5.0
-_MOST_BYTES = 2**26
-
-
-@dataclass
-class DealtBatch:
-    """A batch that one device runs alone, and what it has given there."""
-
-    loaded: GlobalBatch
-    batch_idx: int
-    dataloader_idx: int
-    index_for_hooks: int | None
-    seed: int
-    on_device: object = None
-    output: object = None
-    logs: list[Log] = field(default_factory=list)
+_VERIFY = "lightning_dpx.diagnostics."
+_IN_BACKWARD = ("on_before_backward", "backward", "on_after_backward")
+# These run within a window, between the moment at which its batches run ahead and their playback.
+_IN_WINDOW = ("on_before_zero_grad", "optimizer_zero_grad", "optimizer_step")
 
 
-class Outcome(NamedTuple):
-    """What the other processes learn of a batch."""
+class Dealing:
+    """The dealers of one Trainer call, and what keeps them from dealing at all."""
 
-    batch_idx: int
-    logs: list[Reduced]
-    shared: object
+    def __init__(self, trainer: Trainer, context: StepContext, selectors: Selectors, host: Host) -> None:
+        self._trainer = trainer
+        self._context = context
+        self._selectors = selectors
+        self._loader: SlicedLoader | None = None  # Of the batch under way.
+        self._in_code: dict[str, Reason | None] = {}
+        self._in_parameters: dict[str, Reason | None] = {}
+        names = {"train": "training", "validation": "validation", "test": "test"}
+        self._dealers = {stage: Dealer(name, context, host, self._scope) for stage, name in names.items()}
 
+    def _scope(self) -> Scope:
+        return _scope_of(self._trainer, self._loader)
 
-class DealingLoop(Protocol):
-    """An evaluation or prediction loop."""
+    def _selector(self, stage: str) -> Selector:
+        return self._selectors.training if stage == "train" else self._selectors.evaluation
 
-    @property
-    def stage_name(self) -> str: ...
+    def applies_to(self, stage: str, fetched: object) -> bool:
+        """Whether a batch is of the kind that may be dealt. ``stage`` is spelled as in the hooks' names."""
+        parallelism = self._context.parallelism
+        is_small = type(fetched) is GlobalBatch and fetched.size < parallelism.layout.devices
+        is_on = parallelism.options.deal_batches is not False and self._selector(stage).mode is Mode.GLOBAL
+        return self._dealers[stage].has_hand or (is_small and is_on and not self._selector(stage).expects_out_of_memory)
 
-    @property
-    def num_dataloaders(self) -> int: ...
+    def obstacle(self, stage: str) -> Reason | None:
+        """Why a stage's small batches keep their order, as far as that is known by now."""
+        if stage not in self._in_code:
+            self._in_code[stage] = _obstacle_in_code(self._trainer, stage)
+        return self._in_code[stage] or self._in_parameters.get(stage) or self._dealers[stage].reason
 
-    @property
-    def batch_progress(self) -> _Progress: ...
-
-    def _build_kwargs(self, batch: object, batch_idx: int, dataloader_idx: int | None) -> OrderedDict[str, object]: ...
-
-    def _build_step_args_from_hook_kwargs(
-        self, hook_kwargs: OrderedDict[str, object], step_hook_name: str
-    ) -> tuple[object, ...]: ...
-
-    def share_dealt(self, batch: DealtBatch) -> object:
-        """What the other processes get of a batch that ran here, beside its logs."""
-
-    def record_dealt(self, batch: DealtBatch, outcome: Outcome) -> None:
-        """Called in all processes for each batch, in order."""
-
-
-def index_for_hooks(loop: DealingLoop, dataloader_idx: int) -> int | None:
-    """The loader's index as hooks get it: only where there are several."""
-    return dataloader_idx if loop.num_dataloaders > 1 else None
-
-
-@dataclass(eq=False)
-class Dealer:
-    """Runs dealt batches in the place of a loop's step. The transfer, hooks and step run only where the batch is."""
-
-    _trainer: Trainer
-    _steps: Steps
-
-    def __post_init__(self) -> None:
-        self._parallelism = self._steps.parallelism
-        self._waiting: list[DealtBatch] = []  # All batches since the last exchange.
-        self._outcomes: list[Outcome] = []  # Of this process's among them.
-        self._rounds_between_exchanges = 1  # A round is a batch for each device.
-        self._round_seconds = 0.0
-        self._has_looked_for_draws = False
-
-    def add(self, loop: DealingLoop, loaded: GlobalBatch, place: Place, batch_idx: int, dataloader_idx: int) -> None:
-        if self._waiting and self._waiting[0].dataloader_idx != dataloader_idx:
-            self.finish(loop)
-        seed = derive_seed(self._steps.seed, *place)
-        batch = DealtBatch(loaded, batch_idx, dataloader_idx, index_for_hooks(loop, dataloader_idx), seed)
-        self._waiting.append(batch)
-        devices = self._parallelism.layout.devices
-        if len(self._waiting) == devices * self._rounds_between_exchanges:
-            self.finish(loop)
-        elif len(self._waiting) % devices == 0:
-            self._run_round(loop)
-
-    def finish(self, loop: DealingLoop) -> None:
-        """Run what is left, and learn the results of all batches so far."""
-        if not self._waiting:
+    @contextmanager
+    def around(self, batch: Batch, window: Window) -> Iterator[DealtStep | None]:
+        """Run a batch in here. Yields the step that plays it back, or None if it has to run in order."""
+        stage = STAGES[batch.hook]
+        dealer = self._dealers[stage]
+        self._loader = window.loader
+        if not (dealer.has_hand or (window.room > 1 and self._may_deal(stage))):
+            yield None
             return
-        self._run_round(loop)
-        batches = self._waiting
-        checksum = hash(tuple(batch.loaded.checksum for batch in batches))
-        report = (self._steps.signals.flags(), checksum, self._rounds_until_exchange(), self._outcomes)
-        self._waiting = []
-        self._outcomes = []
-        reports = self._parallelism.group.exchange(f"sharing dealt {loop.stage_name} batches", report)
-        flags, checksums, rounds, outcomes = zip(*reports)
+        with dealer.taking(window.first, window) as record:
+            yield None if record is None else DealtStep(self._context, batch, dealer, record)
 
-        self._rounds_between_exchanges = min(rounds)
-        if len(set(checksums)) > 1:
-            raise different_batches_error(self._steps.framework.step)
-        for raised in flags:
-            self._steps.signals.obey(raised)
-        by_index = {outcome.batch_idx: outcome for some in outcomes for outcome in some}
-        seed_all(derive_seed(batches[-1].seed, "after"), self._parallelism.home.device)
-        for batch in batches:
-            for stage in ("ready", "started", "processed", "completed"):
-                getattr(loop.batch_progress, f"increment_{stage}")()
-            loop.record_dealt(batch, by_index[batch.batch_idx])
-        self._steps.signals.stop_if_asked()
+    def _may_deal(self, stage: str) -> bool:
+        self.obstacle(stage)
+        if not self._in_code[stage] and self._dealers[stage].is_due:
+            self._in_parameters[stage] = _obstacle_in_parameters(self._trainer)
+        return not (self._in_code[stage] or self._in_parameters[stage])
 
-    def _rounds_until_exchange(self) -> int:
-        """How many rounds to run before the next exchange, at which the ranks wait for the slowest."""
-        processes = self._parallelism.group.size
-        if processes == 1:
-            return 1
-        arrays = [leaf for leaf in tree_leaves(self._outcomes[-1:]) if isinstance(leaf, Tensor | np.ndarray)]
-        round_bytes = processes * sum(array.nbytes for array in arrays)
-        limits = (_MOST_ROUNDS, _MOST_SECONDS / max(self._round_seconds, 1e-9), _MOST_BYTES / max(round_bytes, 1))
-        return max(1, int(min(limits)))
+    def describe(self, stage: str, plan: LoaderPlan) -> LoaderPlan:
+        """A loader's entry in the plan, with whether its small batches are dealt."""
+        trainer = self._trainer
+        devices = self._context.parallelism.layout.devices
+        window = trainer.accumulate_grad_batches if stage == "train" else devices
+        is_on = self._context.parallelism.options.deal_batches is not False and self._selector(stage).is_global
+        size = plan.global_batch
+        may_be_dealt = size is not None and size < devices and is_worth_dealing([size] * window, devices)
+        if not (is_on and plan.verdict == "sliced" and (may_be_dealt or self._dealers[stage].has_dealt)):
+            return plan
+        if reason := self.obstacle(stage):
+            return replace(plan, reason=f"in order and not dealt, because {reason}")
+        how = f"from each window of {window}, " * (stage == "train") + "while no batch changes what a later one reads"
+        return replace(plan, verdict="dealt", reason=how, slices=() if size is None else (size,))
 
-    def _run_round(self, loop: DealingLoop) -> None:
-        own = [batch for batch in self._waiting if batch.loaded.micro_batches]  # Those that have run have none left.
-        if not own:
-            return
-        self._steps.has_started |= not self._trainer.sanity_checking
-        began = time.monotonic()
-        if self._steps.hooks.any_of(f"on_{loop.stage_name}_batch_start"):
-            for batch in own:  # The hook may set up its batch's step, and the next batch's would overwrite that.
-                self._run_side_by_side(loop, [batch])
-        else:
-            self._run_side_by_side(loop, own)
-        self._round_seconds = time.monotonic() - began
+    def stages_that_dealt(self) -> tuple[str, ...]:
+        return tuple(dealer.stage for dealer in self._dealers.values() if dealer.has_dealt)
 
-        for batch in own:
-            self._steps.logs.rows_seen[False] += batch.loaded.size
-            logs = exchange_logs(self._alone(self._parallelism.home, batch), "", batch.loaded.size, batch.logs).logs()
-            self._outcomes.append(Outcome(batch.batch_idx, logs, loop.share_dealt(batch)))
-            batch.loaded.micro_batches = []
-            batch.on_device = batch.output = None
-            batch.logs = []
+    def confirm(self, step: DealtStep) -> bool:
+        """Whether a step's record still holds, now that Lightning calls the step."""
+        with as_in_hook(self._trainer.lightning_module, None):
+            return step.dealer.confirm(hooks_have_run=_has_hooks_in_window(self._trainer, STAGES[step.batch.hook]))
 
-    @staticmethod
-    def _alone(rank: Rank, batch: DealtBatch) -> Rank:
-        forward = Forward(range(batch.loaded.size), logs=batch.logs)
-        return Rank(SoloGroup(), rank.device, rank.module, apart=True, forward=forward)
+    def stop(self) -> None:
+        """Call on all ranks when a loop turns to something else than its next batch."""
+        with as_in_hook(self._trainer.lightning_module, None):
+            for dealer in self._dealers.values():
+                dealer.stop()
 
-    def _run_side_by_side(self, loop: DealingLoop, batches: list[DealtBatch]) -> None:
-        """Run one batch on each of this process's first devices."""
-        parallelism = self._parallelism
-        parallelism.before_step()
-        for rank, batch in zip(parallelism.ranks, batches):
-            self._start_batch(loop, rank, batch)
-        seed_host(derive_seed(batches[0].seed, 0))  # Threads share the host's generators.
-        with ExitStack() as undo:
-            self._set_for_steps(f"{loop.stage_name}_step", undo, has_threads=len(batches) > 1)
-            parallelism.run(lambda index: self._step(loop, index, batches))
-        for index, rank in enumerate(parallelism.ranks[1:], 1):
-            rank.forward = Forward(range(batches[index].loaded.size if index < len(batches) else 0))
-        parallelism.after_step([])
-        for batch in batches:
-            self._end_batch(loop, batch)
+    def close(self) -> None:
+        for dealer in self._dealers.values():
+            dealer.close()
 
-    def _start_batch(self, loop: DealingLoop, rank: Rank, batch: DealtBatch) -> None:
-        seed_all(derive_seed(batch.seed, "transfer", 0), rank.device)
-        with acting_as(self._alone(rank, batch)):
-            collated = batch.loaded.micro_batches[0][0].batch
-            batch.on_device = self._steps.framework.transfer(rank.module, collated, rank.device, batch.dataloader_idx)
-        if loop.stage_name != "predict":
-            self._trainer._logger_connector.on_batch_start(batch.on_device, batch.index_for_hooks)
-        arguments = loop._build_kwargs(batch.on_device, batch.batch_idx, batch.index_for_hooks)
-        with acting_as(self._alone(self._parallelism.home, batch)):
-            call_hooks(self._trainer, f"on_{loop.stage_name}_batch_start", *arguments.values())
 
-    def _set_for_steps(self, hook: str, undo: ExitStack, *, has_threads: bool) -> None:
-        """Set what threads share: the hook's name and the default dtype."""
-        device = self._parallelism.home.device
-        undo.enter_context(as_in_hook(self._trainer.lightning_module, hook))
-        if has_threads:
-            undo.enter_context(self._steps.framework.default_dtype())
-        if has_threads and device.type == "cpu" and not self._has_looked_for_draws:
-            self._has_looked_for_draws = True
-            undo.enter_context(warning_of_draws(self._parallelism, hook, device))
+def _scope_of(trainer: Trainer, loader: SlicedLoader | None) -> Scope:
+    """All that a step or its hooks may change, and that a later batch may read."""
+    bars = callbacks_of(trainer, "ProgressBar")
+    callbacks = [each for each in all_callbacks(trainer) if each not in bars]
+    roots: dict[str, object] = {"self": trainer.lightning_module, "datamodule": vars(trainer)["datamodule"]}
+    for number, callback in enumerate(callbacks):
+        if is_users(type(callback)) or callback in callbacks_of(trainer, "LambdaCallback"):
+            name = type(callback).__name__
+            roots[f"{name} {number}" if name in roots else name] = callback
+    surfaces: dict[str, Any] = {} if loader is None or loader.workers else settings_of(loader.loader)
+    for name in ("should_stop", "accumulate_grad_batches"):
+        surfaces[f"trainer.{name}"] = Variable.of_attribute(trainer, name)
+    groups = (group for optimizer in trainer.optimizers for group in optimizer.param_groups)
+    surfaces |= {f"param_groups[{number}]": group for number, group in enumerate(groups)}
+    schedulers = (config.scheduler for config in trainer.lr_scheduler_configs)
+    surfaces |= {f"scheduler {number}": vars(scheduler) for number, scheduler in enumerate(schedulers)}
+    return Scope(roots, surfaces)
 
-    def _step(self, loop: DealingLoop, index: int, batches: list[DealtBatch]) -> None:
-        if index >= len(batches):
-            return
-        rank, batch, hook = self._parallelism.ranks[index], batches[index], f"{loop.stage_name}_step"
-        seed_device(derive_seed(batch.seed, 0), rank.device)
-        for_hooks = loop._build_kwargs(batch.on_device, batch.batch_idx, batch.index_for_hooks)
-        arguments = loop._build_step_args_from_hook_kwargs(for_hooks, hook)
-        with acting_as(self._alone(rank, batch)):
-            batch.output = self._steps.framework.call_step(rank.module, hook, *arguments)
 
-    def _end_batch(self, loop: DealingLoop, batch: DealtBatch) -> None:
-        home = self._parallelism.home
-        hook = f"on_{loop.stage_name}_batch_end"
-        seed_all(derive_seed(batch.seed, "after"), home.device)
-        seen = (batch.output, batch.on_device)
-        if self._steps.hooks.any_of(hook) and len(self._parallelism.ranks) > 1:
-            seen = find(self._trainer, "utilities.move_data_to_device")(seen, home.device)
-        output, data = seen
-        arguments = loop._build_kwargs(data, batch.batch_idx, batch.index_for_hooks)
-        with acting_as(self._alone(home, batch)):
-            call_hooks(self._trainer, hook, output, *arguments.values())
+def _hooks(trainer: Trainer, *names: str) -> list[tuple[object, Any]]:
+    """The user's hooks with their holders, apart from those that only show the run: progress bars, and ``verify``."""
+    bars = callbacks_of(trainer, "ProgressBar")
+    found = ((holder, getattr(holder, name)) for holder, name in users_hooks(trainer, names))
+    others = ((holder, hook) for holder, hook in found if holder not in bars)
+    return [(holder, hook) for holder, hook in others if not str(getattr(hook, "__module__", "")).startswith(_VERIFY)]
+
+
+def _has_hooks_in_window(trainer: Trainer, stage: str) -> bool:
+    """Whether the user's code runs while batches are played back."""
+    names = (f"on_{stage}_batch_start", f"on_{stage}_batch_end", *(_IN_WINDOW if stage == "train" else ()))
+    return bool(_hooks(trainer, *names))
+
+
+def _obstacle_in_code(trainer: Trainer, stage: str) -> Reason | None:
+    """Why batches can never run ahead of this module's and these callbacks' hooks."""
+    module = trainer.lightning_module
+    for holder, hook in _hooks(trainer, f"on_{stage}_batch_start"):
+        if uses_arguments(hook, [0 if holder is module else 2]):
+            return Reason(f"on_{stage}_batch_start uses the batch, and may change it", line=definition_of(hook))
+        if has_transfer_hooks(trainer):
+            return Reason(
+                f"on_{stage}_batch_start comes between a transfer hook and the step", line=definition_of(hook)
+            )
+    if stage != "train":
+        return None
+    for name in _IN_BACKWARD:
+        for _, hook in _hooks(trainer, name):
+            return Reason(f"the hook {name} runs in each batch's backward", line=definition_of(hook))
+    hooks = [module.training_step, *(hook for _, hook in _hooks(trainer, "on_train_batch_start", "on_train_batch_end"))]
+    reading = Reading(hooks, [module, *all_callbacks(trainer)], follows_objects=False)
+    names = ["zero_grad"] if "autograd" in reading.names else ["zero_grad", "grad"]
+    if line := reading.line_that_names(names):
+        return Reason("the step or a batch hook uses the gradients that have accumulated", line=line)
+    return None
+
+
+def _obstacle_in_parameters(trainer: Trainer) -> Reason | None:
+    """Why batches cannot run ahead with the parameters as they now are."""
+    parameters = set(trainer.lightning_module.parameters())
+    if any(map(is_lazy, parameters)):
+        return Reason("a lazy layer has yet to be built")
+    if not trainer.training:
+        return None
+    if not all(parameters.issuperset(parameters_of(optimizer)) for optimizer in trainer.optimizers):
+        return Reason("the optimizer has parameters that the module does not hold")
+    hooks = (each._backward_hooks or each._post_accumulate_grad_hooks for each in parameters)
+    if not all(package_of(hook) == "lightning_dpx" for own in hooks if own for hook in own.values()):
+        return Reason("a parameter has a hook on its gradient")
+    return None

@@ -12,9 +12,10 @@ from lightning_dpx.adapter.lightning_types import LightningModule, Trainer
 from lightning_dpx.adapter.loaders import STEP_OF_STAGE
 from lightning_dpx.adapter.namespace import all_callbacks
 from lightning_dpx.adapter.optimizers import Optimizers
-from lightning_dpx.adapter.reading import Reading, is_projects
+from lightning_dpx.adapter.reading import Reading
 from lightning_dpx.data.sliced_loader import UserBatch
 from lightning_dpx.devices import as_current
+from lightning_dpx.errors import is_projects
 from lightning_dpx.step.framework import BackwardRequest
 from lightning_dpx.step.snapshot import STATEFUL, Snapshot
 

@@ -1,7 +1,7 @@
 """Which hooks the user has written, and how to call hooks as Lightning does."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from types import FunctionType, MethodType
 from typing import Any, TypeGuard
@@ -27,7 +27,7 @@ AROUND_TRAINING_STEP = (
     "lr_scheduler_step",
 )
 BEFORE_VALIDATION = ("on_validation_model_eval", "on_validation_start", "on_validation_epoch_start")
-_STAGES = {"training_step": "train", "validation_step": "validation", "test_step": "test", "predict_step": "predict"}
+STAGES = {"training_step": "train", "validation_step": "validation", "test_step": "test", "predict_step": "predict"}
 _TRANSFER = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 _LIGHTNINGS_MODULES = tuple(f"{namespace}." for namespace in NAMESPACES)
 
@@ -44,7 +44,7 @@ class UserHooks:
         holders = (trainer.lightning_module, *all_callbacks(trainer))
         names = (*AROUND_TRAINING_STEP, *BEFORE_VALIDATION)
         self._names = {name for holder in holders for name in names if is_users(getattr(holder, name, None))}
-        for step in _STAGES:
+        for step in STAGES:
             use_batch = bool(callbacks_of(trainer, "ThroughputMonitor"))  # It hands the batch to the user's code.
             use_outputs = False
             for holder, name in (hooks := batch_hooks_of(trainer, step)):
@@ -66,7 +66,11 @@ def hook_holders(trainer: Trainer) -> list[object]:
 
 def batch_hooks_of(trainer: Trainer, step: str) -> list[tuple[object, str]]:
     """The user's batch-start and batch-end hooks around a step, as their holders and names."""
-    names = [f"on_{_STAGES[step]}_batch_{end}" for end in ("start", "end")]
+    return users_hooks(trainer, [f"on_{STAGES[step]}_batch_{end}" for end in ("start", "end")])
+
+
+def users_hooks(trainer: Trainer, names: Sequence[str]) -> list[tuple[object, str]]:
+    """Those of these hooks that the user has written, as their holders and names."""
     holders = (trainer.lightning_module, *all_callbacks(trainer))
     return [(holder, name) for holder in holders for name in names if is_users(getattr(holder, name, None))]
 
@@ -114,7 +118,7 @@ def call_hooks(trainer: Trainer, name: str, *args: object) -> None:
     find(trainer, "trainer.call._call_lightning_module_hook")(trainer, name, *args)
 
 
-def as_in_hook(module: LightningModule, name: str) -> AbstractContextManager[None]:
+def as_in_hook(module: LightningModule, name: str | None) -> AbstractContextManager[None]:
     """``self.log`` goes by the hook that it is called from."""
     return attributes_set(module, {"_current_fx_name": name})
 

@@ -58,7 +58,7 @@ class Loaders:
         if combined is None:
             return
 
-        wants_dealing = stage == "predict" or (stage != "train" and context.options.deal_batches)
+        wants_dealing = stage == "predict" or (stage != "train" and context.options.deal_batches is True)
         can_deal = combined._mode == "sequential" and context.layout.devices > 1
         for sliced in self.by_stage.get(stage, ()):
             sliced.may_deal = wants_dealing and can_deal

@@ -35,6 +35,7 @@ class Optimizers:
         self.steps: list[int] = []  # Of each optimizer, for the warm-up.
         self.base_lr: tuple[float, ...] = ()
         self.has_pending_gradients = False  # A backward has run since the last optimizer step.
+        self.before_saving: Callable[[], None] = lambda: None  # Leaves the gradients of all batches so far in `.grad`.
         self._options = self._parallelism.options
         self._rates: ScaledRates | None = None  # Of the step under way.
         self._unstepped: list[Optimizer] = []  # Those that have not used that backward yet.
@@ -131,6 +132,7 @@ class Optimizers:
         parallelism = self._parallelism
         if not self._unstepped or parallelism.group.broken:
             return {}
+        self.before_saving()
         parallelism.gradients.complete()
         waiting = {parameter for optimizer in self._unstepped for parameter in parameters_of(optimizer)}
         return {

@@ -17,6 +17,7 @@ from lightning_dpx.adapter.namespace import callbacks_of
 from lightning_dpx.adapter.progress import Progress
 from lightning_dpx.adapter.saving import Saver
 from lightning_dpx.adapter.steps import Steps
+from lightning_dpx.dealing.guards import needs_order
 from lightning_dpx.patching import Patches
 from lightning_dpx.view.pending import Pending
 
@@ -89,6 +90,7 @@ def for_fit(
             link(*args)
 
     def with_trained_weights(save: Callable[..., None], *args: object, **kwargs: object) -> None:
+        needs_order("saves a checkpoint")
         if steps.current is not None:
             steps.current.gather_live_tensors("a checkpoint")
         with weights.trained():

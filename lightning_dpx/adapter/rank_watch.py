@@ -11,6 +11,7 @@ from lightning_utilities.core.rank_zero import rank_zero_only
 
 from lightning_dpx.adapter.choosing import JOINING, NO_COLLECTIVE, Selectors, step_names_collectives
 from lightning_dpx.adapter.lightning_types import Trainer
+from lightning_dpx.dealing.guards import needs_order
 from lightning_dpx.errors import FRAMEWORKS, ConfigurationError, NeedsSlicesError, users_line
 from lightning_dpx.parallel.base import Parallelism
 from lightning_dpx.patching import attributes_set
@@ -125,6 +126,7 @@ class RankWatch:
     # Reads of the rank
 
     def _before_asking_if_first(self) -> None:
+        needs_order("asks for its rank")
         if step := self._live_step():
             step.gather_live_tensors(_ASKING)
 
@@ -144,7 +146,7 @@ class RankWatch:
     def _answer(self, name: str, value: int) -> int:
         """What the user's code gets for its rank or the world size, in a step or in its batch hooks."""
         step = self._step()
-        if step is None or not self._is_on_main_thread() or step.view is None:
+        if step is None or not self._is_on_main_thread() or not step.sees_all_rows:
             return value
         if name == "world_size":
             return 1
@@ -160,6 +162,7 @@ class RankWatch:
             return
         name = called.f_code.co_name
         if name.startswith((*JOINING, "broadcast", "barrier", "monitored_barrier")):
+            needs_order(f"calls the collective {name}")
             is_of_all_ranks = self._group.size > 1 and group in (None, dist.group.WORLD)
             if is_of_all_ranks and self._home.apart:
                 raise _idle_ranks_error(name)

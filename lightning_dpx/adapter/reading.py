@@ -10,7 +10,7 @@ from itertools import pairwise
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-from lightning_dpx.errors import FRAMEWORKS, is_installed
+from lightning_dpx.errors import FRAMEWORKS, is_installed, is_projects, package_of
 from lightning_dpx.step.snapshot import Variable
 
 _NEVER_READ = FRAMEWORKS | {"transformers"}  # It names collectives for set-ups that are not ours.
@@ -18,11 +18,6 @@ _MOST_VALUES = 20_000
 _TRUTH = ("UNARY_NOT", "TO_BOOL")
 _LOADS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_GLOBAL")
 _CALLS = ("PUSH_NULL", "PRECALL", "CALL", "CALL_METHOD", "CALL_FUNCTION")
-
-
-def package_of(value: object) -> str:
-    """The top-level package that a function or a class says it is from."""
-    return (getattr(value, "__module__", None) or "").partition(".")[0]
 
 
 def _codes(code: CodeType) -> Iterator[CodeType]:
@@ -45,13 +40,6 @@ def definition_of(function: Any) -> str:
 
 def _line_of(code: CodeType | None) -> str:
     return "" if code is None else f"{os.path.basename(code.co_filename)}:{code.co_firstlineno}"
-
-
-def is_projects(module_name: str) -> bool:
-    """Whether a module is the project's own, and not Python's or an installed library's."""
-    path = getattr(sys.modules.get(module_name), "__file__", None) or ""
-    is_pythons = module_name.partition(".")[0] in sys.stdlib_module_names
-    return not (is_pythons or is_installed(path))
 
 
 @cache

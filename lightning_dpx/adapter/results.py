@@ -9,6 +9,7 @@ from torchmetrics import Metric
 
 from lightning_dpx.adapter.lightning_types import Trainer, _ResultMetric
 from lightning_dpx.comm.rank import current_rank
+from lightning_dpx.dealing.guards import needs_order
 from lightning_dpx.devices import as_scalar, widest_float
 from lightning_dpx.errors import ConfigurationError
 from lightning_dpx.parallel.base import Parallelism
@@ -55,6 +56,7 @@ class Logs:
         rank = current_rank()
         is_replica = rank is not None and rank.module is not self._parallelism.module
         if settings["rank_zero_only"] or settings["sync_dist_group"] is not None:
+            needs_order("logs with rank_zero_only or sync_dist_group")
             if not is_replica:
                 self._lightnings_log[training](hook, name, value, **settings)
             return
@@ -76,6 +78,8 @@ class Logs:
         state = None
         if isinstance(value, Metric):
             assert key.metric is not None
+            if key.metric not in self._metrics.by_name:
+                needs_order(f"logs the metric {key.metric}, which the module does not hold")
             if not is_replica or key.metric not in self._metrics.by_name:
                 self._logged_metrics[key.metric] = value
             if key.on_step:
@@ -90,6 +94,7 @@ class Logs:
         if rank is not None and rank.forward.logs is not None:
             rank.forward.logs.append(held)
             return
+        needs_order("logs from a hook in its backward")
         self.held.append(held)
         if self._parallelism.group.size == 1:
             self.flush("", 0)

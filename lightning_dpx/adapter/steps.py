@@ -1,7 +1,7 @@
 """Between Lightning's loops and the step engine: the batch under way, and what becomes of a step's result."""
 
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from lightning_dpx.adapter.choosing import Selectors
+from lightning_dpx.adapter.dealing import Dealing
 from lightning_dpx.adapter.framework import LightningFramework
 from lightning_dpx.adapter.hooks import UserHooks, batch_hooks_of
 from lightning_dpx.adapter.lightning_types import Trainer
@@ -18,7 +19,9 @@ from lightning_dpx.adapter.rank_watch import RankWatch
 from lightning_dpx.adapter.reading import definition_of
 from lightning_dpx.adapter.results import Logs
 from lightning_dpx.adapter.signals import Signals
+from lightning_dpx.adapter.windows import Window
 from lightning_dpx.data.sliced_loader import GlobalBatch, MicroBatch, UserBatch
+from lightning_dpx.dealing.step import DealtStep, LateStep
 from lightning_dpx.devices import as_scalar
 from lightning_dpx.parallel.base import Parallelism
 from lightning_dpx.patching import Patches, attributes_set
@@ -63,6 +66,8 @@ class Steps:
         self._hooks_on_slices: set[str] = set()
         self._syncs_gradients = True
         self._request: BackwardRequest | None = None  # Of the closure under way, in automatic optimization.
+        self.dealing = Dealing(self._trainer, self.context, self.selectors, self)
+        self.optimizers.before_saving = self.dealing.stop
         self.after_hooks: list[Callable[[], None]] = []  # Actions that are put off until the batch is released.
 
     def enter(self, selector: Selector) -> None:
@@ -87,25 +92,29 @@ class Steps:
         *,
         dataloader_idx: int = 0,
         counters: Sequence[object] = (),
+        window: Callable[[Batch], Window] | None = None,
     ) -> None:
         """Run a global batch. ``loop`` is Lightning's code for one batch, and ``counters`` are those that it raises.
 
-        Without ``fetched``, the step takes ``dataloader_iter`` and fetches for itself.
+        Without ``fetched``, the step takes ``dataloader_iter`` and fetches for itself. ``window`` tells what follows a
+        batch that is small enough to be dealt.
         """
         hooks = BatchHooks() if fetched is None else self.hooks.around[hook]
         fetched = GlobalBatch([[MicroBatch(None, 0, 1)]], 1) if fetched is None else fetched
         batch = Batch(fetched, hook, derive_seed(self.seed, *place), dataloader_idx, hooks)
         selector = self.selectors.training if hook == "training_step" else self.selectors.evaluation
         self.has_started |= not self._trainer.sanity_checking
-        with self.rank_watch.of_decorators():
-            selector.run(_LoopBatch(self, selector, batch, loop, counters))
+        dealing = nullcontext() if window is None else self.dealing.around(batch, window(batch))
+        with self.rank_watch.of_decorators(), dealing as dealt:
+            run = partial(self._run_once, selector, batch, loop, dealt)
+            selector.run(_LoopBatch(self, selector, batch, run, counters))
 
-    def run_once(self, selector: Selector, batch: Batch, loop: Callable[[Step], None]) -> None:
+    def _run_once(self, selector: Selector, batch: Batch, loop: Callable[[Step], None], dealt: Step | None) -> None:
         """Take a batch through Lightning's code, as the kind of step that the selector has chosen."""
         self.enter(selector)
         step: Step
         if selector.is_global:
-            step = GlobalStep(self.context, batch, selector, self._global_cache)
+            step = dealt or GlobalStep(self.context, batch, selector, self._global_cache)
         else:
             step = SliceStep(self.context, batch, selector.choice.reason, self._weigher, self._hooks_on_slices)
         self.current = self.logs.step = step
@@ -121,6 +130,18 @@ class Steps:
         for holder, name in batch_hooks_of(self._trainer, step.batch.hook):
             patches.wrap(holder, name, lambda hook, *args: step.call_hook(partial(hook, *args)))
         return patches
+
+    @contextmanager
+    def as_current(self, step: Step) -> Iterator[None]:
+        """Make a step the one under way, for the length of a block."""
+        with attributes_set(self, {"current": step}), attributes_set(self.logs, {"step": step}):
+            yield
+
+    def bring(self, batch: UserBatch, device: torch.device, dataloader_idx: int) -> UserBatch:
+        """Bring the batch of the step under way to a device, as Lightning's loops do."""
+        module = self._trainer.lightning_module
+        batch = module._on_before_batch_transfer(self._trainer.precision_plugin.convert_input(batch), dataloader_idx)
+        return module._apply_batch_transfer_handler(batch, device, dataloader_idx)
 
     def transfer(self, hook: Callable[..., UserBatch], batch: UserBatch, *args: object, **kwargs: object) -> UserBatch:
         """Call a transfer hook of the user's."""
@@ -157,6 +178,9 @@ class Steps:
         """Run the user's step, and in automatic optimization its backward too. Returns what Lightning expects."""
         step = self.current
         assert step is not None
+        if isinstance(step, DealtStep) and not self.dealing.confirm(step):
+            late = LateStep(self.context, step.batch, self.selectors.active, self._global_cache, self)
+            self.current = self.logs.step = step = late
         request = self._request
         result = self._engine.run(step, args, request)
         self.signals.obey(result.signals)
@@ -204,9 +228,9 @@ class _LoopBatch:
     """A batch in one of Lightning's loops, which the selector may run more than once."""
 
     def __init__(
-        self, steps: Steps, selector: Selector, batch: Batch, loop: Callable[[Step], None], counters: Sequence[object]
+        self, steps: Steps, selector: Selector, batch: Batch, run: Callable[[], None], counters: Sequence[object]
     ) -> None:
-        self.run = partial(steps.run_once, selector, batch, loop)
+        self.run = run
         self._steps = steps
         self._batch = batch
         self._counts = [(vars(counter), dict(vars(counter))) for counter in counters] if selector.is_global else []

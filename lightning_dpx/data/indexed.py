@@ -28,6 +28,7 @@ from lightning_dpx.data.sliced_loader import (
     MicroBatch,
     SlicedLoader,
     as_micro_batches,
+    load_unsliced,
 )
 from lightning_dpx.data.slicing import RowRange
 from lightning_dpx.data.turns import in_turns
@@ -131,11 +132,13 @@ class IndexedLoader(SlicedLoader):
         def stop_sending(global_batch: GlobalBatch) -> None:
             self._pool.is_open = False
             self._say_that_all_load_all()
-            _load_unsliced(global_batch)
+            load_unsliced(global_batch)
 
         for global_batch in in_turns(self, self._global_batches(start), stop_sending):
             if global_batch.form == "cut" and self._is_stale(global_batch.cursor.batches):
-                _load_unsliced(global_batch)
+                load_unsliced(global_batch)
+            if global_batch.form == "cut" and global_batch.size < self.context.group.size:
+                global_batch.form = "unsliced"  # Every rank has got all of it.
             yield global_batch
 
     def _say_that_all_load_all(self) -> None:
@@ -293,13 +296,6 @@ def _sample_requests(request: _PendingBatch, pool: Pool | None = None) -> list[S
         return [SampleRequest(indices, seed, position)] if request.row_ranges else []
     windows = [row_range.window for row_ranges in request.row_ranges for row_range in row_ranges]
     return [SampleRequest(indices[window], seed, position + window.start, pool) for window in windows]
-
-
-def _load_unsliced(global_batch: GlobalBatch) -> None:
-    assert global_batch.load is not None
-    all_rows = [RowRange(0, global_batch.size)]
-    global_batch.micro_batches = as_micro_batches([all_rows], global_batch.load(all_rows))
-    global_batch.form = "unsliced"
 
 
 def _without_full_collections(batches: Iterator[object]) -> Iterator[object]:

@@ -154,23 +154,11 @@ def _is_sharded_by_litdata(sliced: SlicedLoader) -> bool:
 
 
 def _note_limits(sliced: SlicedLoader) -> None:
-    layout = sliced.context.layout
-    notes = sliced.context.notes
-    if layout.devices == 1:
-        return
-    if sliced.verdict == "sharded":
-        notes.add(
+    if sliced.context.layout.devices > 1 and sliced.verdict == "sharded":
+        sliced.context.notes.add(
             f"sharded {sliced.name}",
             f"The project shards the {sliced.name} loader itself, so its batches, and any padding, depend on the "
             "device count.",
-        )
-        return
-    if sliced.trains and sliced.global_batch_size and (idle := len(layout.idle_devices(sliced.global_batch_size))):
-        cut = f" in micro-batches of {layout.micro_batch_size}" if layout.micro_batch_size else ""
-        notes.add(
-            f"idle {sliced.name}",
-            f"A global batch of {sliced.global_batch_size}{cut} leaves {idle} of {layout.devices} devices idle. "
-            "The result is the same, but those devices add no speed.",
         )
 
 

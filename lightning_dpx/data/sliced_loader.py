@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 from lightning_dpx.comm.group import Group
 from lightning_dpx.data.bookmark import Bookmark
+from lightning_dpx.data.lookahead import Lookahead, settings_of
 from lightning_dpx.data.saved_place import LoaderRecord, SavedPlace, compare
 from lightning_dpx.data.slicing import Layout, RowRange
 from lightning_dpx.errors import ConfigurationError, IdleDevicesWarning, Notes
@@ -81,6 +82,14 @@ def as_micro_batches(row_ranges: list[list[RowRange]], batches: list[UserBatch])
     """Pair the row ranges of each device with their batches, which come in the same order."""
     remaining = iter(batches)
     return [[MicroBatch(next(remaining), *row_range) for row_range in own] for own in row_ranges]
+
+
+def load_unsliced(global_batch: GlobalBatch) -> None:
+    """Load and collate all of a batch's rows in this process, if its loader can do that again."""
+    if global_batch.load is not None:
+        all_rows = [RowRange(0, global_batch.size)]
+        global_batch.micro_batches = as_micro_batches([all_rows], global_batch.load(all_rows))
+        global_batch.form = "unsliced"
 
 
 def length_of(thing: Any) -> int | None:
@@ -167,7 +176,7 @@ class SlicedLoader(ABC):
     def collates_unsliced(self) -> bool:
         """Whether batches are collated unsliced, as the global view needs unless a rank's rows can do alone."""
         context = self.context
-        has_own_rows = self.collates_rows_alone and context.group.size > 1
+        has_own_rows = self.collates_rows_alone and context.group.size > 1 and not self.is_too_small_to_slice
         return context.view.is_global and context.layout.devices > 1 and not has_own_rows
 
     def note_sharded(self, reason: str) -> None:
@@ -177,8 +186,8 @@ class SlicedLoader(ABC):
 
     def say_if_devices_idle(self) -> None:
         context = self.context
-        evaluates = self.name.startswith(("val", "test")) and context.options.view != "global"
-        if evaluates and self.verdict == "sliced" and self.is_too_small_to_slice and not context.options.deal_batches:
+        evaluates = self.name.startswith(("val", "test")) and not context.view.is_global
+        if evaluates and self.verdict == "sliced" and self.is_too_small_to_slice and not self.may_deal:
             size = self.global_batch_size
             assert size
             devices = context.layout.devices
@@ -242,11 +251,17 @@ class SlicedLoader(ABC):
             return
         start = self._next
         self._next = Cursor(lap=self._next.lap + 1)
-        for global_batch in self.read(start):
+        settings = [] if self.workers else list(settings_of(self.loader).values())
+        self._pass = Lookahead(self.read(start), settings, load_unsliced)
+        for global_batch in self._pass:
             global_batch.collates_rows_alone = self.collates_rows_alone
             if self.unwraps:
                 self.last_batch = global_batch
             yield global_batch.micro_batches[0][0].batch if self.unwraps else global_batch
+
+    def following(self, batch: GlobalBatch, count: int) -> list[GlobalBatch]:
+        """Load the batches that come after the one under way. The pass still yields them."""
+        return self._pass.after(batch, count)
 
     @abstractmethod
     def read(self, start: Cursor) -> Iterator[GlobalBatch]:

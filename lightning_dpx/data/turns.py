@@ -50,7 +50,8 @@ def _messages(loaded: GlobalBatch, ranks: int) -> list[bytes]:
     tensors = tensors_in(unsliced)
     if sum(tensor.numel() * tensor.element_size() for tensor in tensors) > MOST_BYTES:
         return [_UNSENDABLE] * ranks
-    dims = cut_dims(unsliced, tensors, [loaded.size] if loaded.size > 1 else [])
+    # A batch with fewer rows than there are ranks may be dealt to any of them.
+    dims = cut_dims(unsliced, tensors, [loaded.size]) if loaded.size >= ranks else [None] * len(tensors)
     cuts = [None if dim is None else (dim, each.shape[dim]) for each, dim in zip(tensors, dims)]
     pieces = [None if dim is None else each.tensor_split(ranks, dim) for each, dim in zip(tensors, dims)]
 

@@ -95,6 +95,7 @@ class Recording:
     view: str | None = None
     view_reason: str = ""
     evaluation_view: str | None = None
+    dealt: tuple[str, ...] = ()  # The stages whose small batches were dealt.
     notes: dict[str, str] = field(default_factory=dict)
     single_precision: bool = False
     error: str | None = None

@@ -134,6 +134,7 @@ class _Recorder:
             self.recording.view = plan.view
             self.recording.view_reason = plan.view_reason
             self.recording.evaluation_view = plan.evaluation_view if "val" in self.recording.passes else None
+            self.recording.dealt = self._strategy.parts.steps.dealing.stages_that_dealt()
             self.recording.notes = dict(self._strategy.parts.parallelism.notes.by_topic)
 
     # Training

@@ -15,7 +15,7 @@ _HARMLESS: dict[str, object] = {
     "grad_compression": None,
     "ddp_comm_hook": None,
     "micro_batch_size": None,
-    "deal_batches": False,
+    "deal_batches": "auto",
 }
 
 
@@ -43,6 +43,8 @@ def _candidates(pair: Pair) -> Iterator[dict[str, object]]:
         yield from ({name: value} for name, value in resets.items())
     if resets:
         yield resets
+    if pair.many.dealt:
+        yield {**resets, "deal_batches": False}
     if options.get("view") == "global":
         if pair.failure is not None:
             yield {"view": "auto"}

@@ -36,6 +36,7 @@ class Verification:
     view: str | None = None  # That ran on several devices. None if that run failed before its first step.
     view_reason: str = ""  # Why it was slices.
     evaluation_view: str | None = None  # None if there was no validation.
+    dealt: tuple[str, ...] = ()  # The stages whose small batches were dealt to the devices.
     differing: tuple[str, ...] = ()  # All that differs, such as "loss" and "buffers".
     checked: tuple[str, ...] = ()
     unchecked: tuple[str, ...] = ()
@@ -68,6 +69,8 @@ class Verification:
             if self.evaluation_view is not None and self.evaluation_view != self.view:
                 reason += f"; in validation, {_VIEWS[self.evaluation_view]}"
             lines.append(f"View: {_VIEWS[self.view]}{reason}.")
+        if self.dealt:
+            lines.append(f"Small batches were dealt to the devices in {' and '.join(self.dealt)}.")
         return "\n".join(lines + [f"Not checked: {each}." for each in self.unchecked])
 
     def plot(self, path: str | os.PathLike[str] | None = None, *, steps: int = PLOT_STEPS) -> Figure:

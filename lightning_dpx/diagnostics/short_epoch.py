@@ -74,7 +74,7 @@ class ShortEpoch:
             return read(Cursor(start.lap, number, samples=None))
 
         # Dealt batches go to the ranks in turn, which a gap would upset.
-        if name.startswith("val") and self._fit.options.get("deal_batches"):
+        if name.startswith("val") and self._fit.options.get("deal_batches") is True:
             return self._short_pass(name, sliced.length, read(start), reach=0)
         can_seek = _is_map_style(sliced.loader)
         return self._short_pass(name, sliced.length, read(start), reach=STREAM_REACH, seek=seek if can_seek else None)

@@ -99,6 +99,7 @@ def _judge(pair: Pair) -> Verification:
         view=pair.many.view,
         view_reason=pair.many.view_reason,
         evaluation_view=pair.many.evaluation_view,
+        dealt=pair.many.dealt,
         fit=pair.fit,
     )
     if pair.failure is not None:

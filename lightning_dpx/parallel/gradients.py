@@ -1,7 +1,7 @@
 """How the gradients of one backward become those of the global batch."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 
 from torch import Tensor, nn
@@ -35,6 +35,13 @@ class Gradients(ABC):
     @abstractmethod
     def finish(self, corrections: Sequence[Correction], *, some_are_late: bool = False) -> None:
         """Leave the result in ``.grad``. There is a correction for each rank of this process."""
+
+    def add(self, fresh: Mapping[Tensor, Tensor], *, sync: bool) -> None:
+        """Take in this rank's terms of gradients that were computed earlier, in the place of a backward."""
+        self.begin(sync=sync)
+        for parameter, gradient in fresh.items():
+            parameter.grad = gradient
+        self.finish([Correction(1.0, True)])
 
     def complete(self) -> None:  # noqa: B027
         """Exchange whatever accumulated without ``sync``. Every rank must call it."""

@@ -1,6 +1,6 @@
 """The backward of one global batch, over all the micro-batches of this process."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 
 from torch import Tensor
@@ -20,6 +20,7 @@ class Backward:
         self._gradients = parallelism.gradients
         self._framework = framework
         self._has_begun = False
+        self._is_replaced = False
 
     @property
     def flags(self) -> int:
@@ -52,6 +53,14 @@ class Backward:
             if loss is not None:
                 self._framework.backward(loss, rank.module, self.request)
 
+    def replace_with(self, gradients: Mapping[Tensor, Tensor] | None) -> None:
+        """Take in gradients that were computed earlier, in the place of all that is asked for but ``zero_grad``."""
+        self._is_replaced = True
+        if self.request.zero_grad is not None:
+            self.request.zero_grad()
+        if gradients is not None:
+            self._gradients.add(gradients, sync=self.request.sync)
+
     def wait_for_all_ranks(self) -> None:
         """Learn of a rank whose backward has failed, where that is expected."""
         if self.request.may_fail:
@@ -64,7 +73,7 @@ class Backward:
 
     def finish(self, reports: Sequence[Report]) -> None:
         """Complete the gradients. There is a report for each rank of this process."""
-        if self.request.wanted:
+        if self.request.wanted and not self._is_replaced:
             self.begin(self._parallelism.ranks[0])
             some_are_late = bool(reports[0].outcome().flags.raised & LATE_GRADIENTS)
             self._gradients.finish([report.correction() for report in reports], some_are_late=some_are_late)

@@ -87,6 +87,7 @@ class Step(ABC, Generic[R]):
     for_hooks: UserBatch
     output: object = None  # What the batch-end hooks get of the step.
     view: View | None = None
+    sees_all_rows = False  # The step and its hooks do, and so read a world size of 1.
 
     def __init__(
         self, context: StepContext, batch: Batch, loaded: GlobalBatch, by_loader: list[GlobalBatch | None]

@@ -56,6 +56,7 @@ class GlobalStep(Step[GlobalReport]):
     """
 
     view: View
+    sees_all_rows = True
 
     def __init__(self, context: StepContext, batch: Batch, selector: Selector, cache: GlobalCache) -> None:
         self._parallelism = context.parallelism

@@ -22,8 +22,9 @@ from lightning_dpx.sync.lazy_layers import is_unbuilt
 
 _MOST_BYTES = 2**30  # Of arrays and of tensors that are not trained. They are copied to the host.
 _MOST_ITEMS = 1000  # A longer container is restored, but not looked into.
-_CONTAINERS = (dict, list, set, deque)
-STATEFUL = (*_CONTAINERS, *GENERATORS, Tensor, np.ndarray, nn.Module)
+CONTAINERS = (dict, list, set, deque)
+STATEFUL = (*CONTAINERS, *GENERATORS, Tensor, np.ndarray, nn.Module)
+_BY_VALUE = (int, float, str, bytes, torch.Size, torch.device)
 _NOT_STATE = (type, FunctionType, ModuleType, Dataset, DataLoader, torch.optim.Optimizer)
 _FRAMEWORKS = {"lightning", "pytorch_lightning", "lightning_fabric", "lightning_dpx"}
 
@@ -56,10 +57,10 @@ class Snapshot:
         own = list(_reachable(roots, seen))
         values = [*own, *_reachable(of_optimizers, seen)]
         # It holds no copies, and so may be kept for longer than the snapshot.
-        marks = [(each, _read(each)) for each in own if not _is_trained(each)]
-        self.has_changed = lambda: any(_differ(_read(holder), items) for holder, items in marks)
+        marks = [(each, contents_of(each)) for each in own if not _is_trained(each)]
+        self.has_changed = lambda: any(contents_differ(contents_of(holder), items) for holder, items in marks)
 
-        self._contents = [(each, _read(each)) for each in values if not isinstance(each, Tensor | np.ndarray)]
+        self._contents = [(each, contents_of(each)) for each in values if not isinstance(each, Tensor | np.ndarray)]
         arrays = [each for each in values if isinstance(each, Tensor | np.ndarray) and not _is_trained(each)]
         parameters = [each for each in values if isinstance(each, nn.Parameter)]
         self._gradients = [(each, each.requires_grad, each.grad) for each in parameters]
@@ -73,8 +74,8 @@ class Snapshot:
 
     def restore(self) -> None:
         for holder, items in self._contents:
-            if _differ(_read(holder), items):
-                _write(holder, items)
+            if contents_differ(contents_of(holder), items):
+                put_contents(holder, items)
         for parameter, requires_grad, gradient in self._gradients:
             parameter.requires_grad_(requires_grad).grad = gradient
         for array, values in self._arrays:
@@ -115,20 +116,24 @@ def _reachable(roots: Iterable[object], seen: dict[int, object]) -> Iterator[Any
         elif isinstance(value, Variable) or (type(value) is np.ndarray and value.flags.writeable):
             yield value
         elif isinstance(value, GENERATORS) and not isinstance(value, random.SystemRandom):
-            yield _state_of(value)
-        elif isinstance(value, (*_CONTAINERS, tuple)):
+            yield state_of_generator(value)
+        elif isinstance(value, (*CONTAINERS, tuple)):
             if not isinstance(value, tuple):
                 yield value
             if len(value) <= _MOST_ITEMS:
                 todo += value.values() if isinstance(value, dict) else value
-        elif _has_state(value):
-            members = chain.from_iterable(vars(each).values() for each in type(value).__mro__)
-            slots = [each.__name__ for each in members if type(each) is MemberDescriptorType]
-            variables = [Variable.of_attribute(value, name) for name in slots if not name.startswith("__")]
+        elif has_state(value):
+            variables = [Variable.of_attribute(value, name) for name in slots_of(type(value))]
             todo += [getattr(value, "__dict__", None), *variables, *(each.get() for each in variables)]
 
 
-def _has_state(value: Any) -> bool:
+def slots_of(kind: type) -> list[str]:
+    members = chain.from_iterable(vars(each).values() for each in kind.__mro__)
+    return [each.__name__ for each in members if type(each) is MemberDescriptorType and each.__name__[:2] != "__"]
+
+
+def has_state(value: Any) -> bool:
+    """Whether an object's attributes may be state of the user's."""
     if isinstance(value, nn.Module):
         return not (is_unbuilt(value) or isinstance(value, torch.jit.ScriptModule))  # A lazy layer stays built.
     kind = type(value)
@@ -138,12 +143,12 @@ def _has_state(value: Any) -> bool:
     return (kind.__dictoffset__ != 0 or hasattr(kind, "__slots__")) and not is_left_out
 
 
-def _state_of(generator: Any) -> Variable:
+def state_of_generator(generator: Any) -> Variable:
     """A generator's state, as bytes that can be compared."""
     return Variable(lambda: pickle.dumps(state_of(generator)), lambda saved: set_state(generator, pickle.loads(saved)))
 
 
-def _read(holder: Any) -> list[Any]:
+def contents_of(holder: Any) -> list[Any]:
     """What it holds. For a tensor or an array, that is only a mark which changes with its values."""
     if isinstance(holder, Tensor):
         return [holder.data_ptr(), 0 if holder.is_inference() else holder._version]
@@ -154,7 +159,7 @@ def _read(holder: Any) -> list[Any]:
     return list(chain.from_iterable(holder.items()) if isinstance(holder, dict) else holder)
 
 
-def _write(holder: Any, items: list[Any]) -> None:
+def put_contents(holder: Any, items: list[Any]) -> None:
     if isinstance(holder, Variable):
         holder.set(*items)
         return
@@ -166,8 +171,8 @@ def _write(holder: Any, items: list[Any]) -> None:
         (holder.update if isinstance(holder, set) else holder.extend)(items)
 
 
-def _differ(now: list[Any], before: list[Any]) -> bool:
+def contents_differ(now: list[Any], before: list[Any]) -> bool:
     def is_same(new: object, old: object) -> bool:
-        return new is old or (type(new) is type(old) and type(new) in (int, bytes) and new == old)
+        return new is old or (type(new) is type(old) and type(new) in _BY_VALUE and new == old)
 
     return len(now) != len(before) or not all(map(is_same, now, before))

@@ -10,7 +10,6 @@ from lightning_dpx.adapter.averaging import ValidationWeights
 from lightning_dpx.adapter.choosing import Selectors, look_at_code
 from lightning_dpx.adapter.class_swap import swap_class
 from lightning_dpx.adapter.connectors import HeldResults, swap_connectors
-from lightning_dpx.adapter.dealing import Dealer
 from lightning_dpx.adapter.fit_entry import FitEntry
 from lightning_dpx.adapter.framework import LightningFramework
 from lightning_dpx.adapter.hooks import UserHooks
@@ -27,6 +26,7 @@ from lightning_dpx.adapter.results import Logs
 from lightning_dpx.adapter.resume import Resume
 from lightning_dpx.adapter.saving import Saver
 from lightning_dpx.adapter.signals import Signals
+from lightning_dpx.adapter.slice_dealing import SliceDealer
 from lightning_dpx.adapter.steps import Steps
 from lightning_dpx.call_seeds import HookSeeder, Seeds
 from lightning_dpx.checkpoint.entry import Entry
@@ -90,7 +90,7 @@ class Assembly:
         self.steps = Steps(
             trainer, parallelism, framework, metrics, logs, optimizers, signals, hooks, selectors, seeds.call
         )
-        self.dealer = Dealer(trainer, self.steps)
+        self.dealer = SliceDealer(trainer, self.steps)
         self.progress = Progress(trainer, loaders, logs, metrics, optimizers)
         self.resume = Resume(trainer, parallelism, self.progress)
         if self.trains:
@@ -123,6 +123,7 @@ class Assembly:
         with self._patches, acting_as(self.parallelism.home):
             self._swap_classes()
             self._patches.callback(self.loaders.close)
+            self._patches.callback(self.steps.dealing.close)
             self._patches.enter_context(self.steps.rank_watch.of_collectives())
             try:
                 yield

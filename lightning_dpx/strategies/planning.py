@@ -3,6 +3,7 @@
 import copy
 import inspect
 import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,15 +12,16 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from lightning_dpx.adapter.hooks import has_compiled_steps
+from lightning_dpx.adapter.hooks import STAGES, has_compiled_steps
 from lightning_dpx.adapter.lightning_types import Trainer
 from lightning_dpx.adapter.loaders import STEP_OF_STAGE, Loaders
 from lightning_dpx.adapter.steps import Steps
 from lightning_dpx.call_seeds import Seeds
 from lightning_dpx.data.routing import describe
+from lightning_dpx.data.slicing import Layout
 from lightning_dpx.optim.sharding import is_sharded, parameters_of
 from lightning_dpx.parallel.base import Parallelism
-from lightning_dpx.plan import Plan
+from lightning_dpx.plan import LoaderPlan, Plan
 from lightning_dpx.slices.draws import note_about_draws
 from lightning_dpx.sync.batch_norm import batch_norm_layers
 from lightning_dpx.sync.module_state import stored_values
@@ -102,6 +104,25 @@ def _state_bytes(optimizer: Optimizer) -> int | None:
     return round(total)
 
 
+def _describe_loaders(steps: Steps, loaders: Loaders) -> Iterator[LoaderPlan]:
+    for stage, step in STEP_OF_STAGE.items():
+        own = loaders.by_stage.get(stage, ())
+        may_deal = stage in ("val", "test") or (stage == "train" and len(own) == 1)
+        for plan in map(describe, own):
+            yield steps.dealing.describe(STAGES[step], plan) if may_deal else plan
+
+
+def _idle_devices(described: Sequence[LoaderPlan], layout: Layout) -> Iterator[str]:
+    """A note for each training loader whose batches do not reach all devices."""
+    cut = f" in micro-batches of {layout.micro_batch_size}" if layout.micro_batch_size else ""
+    for plan in described:
+        if plan.name.startswith("train") and plan.verdict in ("sliced", "undecided") and (idle := plan.slices.count(0)):
+            yield (
+                f"A global batch of {plan.global_batch}{cut} leaves {idle} of {layout.devices} devices idle. "
+                "The result is the same, but those devices add no speed."
+            )
+
+
 def make_plan(trainer: Trainer, topology: Topology, steps: Steps, loaders: Loaders, seeds: Seeds) -> Plan:
     """The plan of a call, from what its parts have decided so far."""
     parallelism = steps.parallelism
@@ -109,7 +130,7 @@ def make_plan(trainer: Trainer, topology: Topology, steps: Steps, loaders: Loade
     module = parallelism.module
     options = parallelism.options
     devices = parallelism.layout.devices
-    described = tuple(describe(sliced) for stage in STEP_OF_STAGE for sliced in loaders.by_stage.get(stage, ()))
+    described = tuple(_describe_loaders(steps, loaders))
 
     training, evaluation = steps.selectors.training.choice, steps.selectors.evaluation.choice
     choice = training if loaders.training else evaluation
@@ -159,5 +180,5 @@ def make_plan(trainer: Trainer, topology: Topology, steps: Steps, loaders: Loade
         view_reason=choice.reason,
         evaluation_view=evaluation.name,
         evaluation_view_reason=evaluation.reason,
-        warnings=tuple(parallelism.notes.by_topic.values()),
+        warnings=(*_idle_devices(described, parallelism.layout), *parallelism.notes.by_topic.values()),
     )

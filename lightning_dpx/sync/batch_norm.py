@@ -36,11 +36,12 @@ def install_batch_norm(rank: Rank, patches: Patches, *, across_slices: bool) -> 
     """Reroute the layers' calls of ``F.batch_norm``. Layers keep their classes and keys, subclasses their forward."""
     for name, layer in batch_norm_layers(rank.module).items():
         choose = partial(_batch_norm_for, rank, layer, f"{BATCH_NORM} '{name}'", across_slices)
-        patches.wrap(layer, "forward", partial(_forward, choose))
+        patches.wrap(layer, "forward", partial(rerouted_forward, choose))
 
 
 @torch.compiler.disable
-def _forward(choose: Callable[[], Any], forward: Callable[..., object], *args: object, **kwargs: object) -> Any:
+def rerouted_forward(choose: Callable[[], Any], forward: Callable[..., object], *args: object, **kwargs: object) -> Any:
+    """Run a layer's forward, with what ``choose`` gives in the place of ``F.batch_norm`` in training."""
     with nullcontext() if (replacement := choose()) is None else _Reroute(replacement):
         return forward(*args, **kwargs)
 

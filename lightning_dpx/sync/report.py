@@ -106,6 +106,13 @@ class Report:
         self._receive: Callable[[], Outcome] | None = None
         self._outcome: Outcome | None = None
 
+    @classmethod
+    def known(cls, rank: Rank, outcome: Outcome) -> "Report":
+        """A report whose outcome all ranks have already."""
+        report = cls(rank)
+        report._outcome = outcome
+        return report
+
     def add(self, micro_batch: MicroBatchReport) -> None:
         rows, loss, terms, logs = micro_batch
         self._micro_batches.append(MicroBatchReport(rows, None if loss is None else loss.detach(), terms, logs))

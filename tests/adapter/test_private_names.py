@@ -49,6 +49,8 @@ METHODS = {
     f"{EPOCH}.advance": "data_fetcher",
     f"{EPOCH}.on_advance_end": "data_fetcher",
     f"{EPOCH}._should_check_val_fx": "data_fetcher",
+    f"{EPOCH}._should_check_val_epoch": "",
+    f"{EPOCH}._build_kwargs": "kwargs batch batch_idx",
     f"{EPOCH}._num_ready_batches_reached": "",
     f"{EPOCH}._on_before_fetch": "",
     f"{EPOCH}._on_after_fetch": "",
@@ -79,6 +81,7 @@ ATTRIBUTES = {
     "fit_loop": "_combined_loader _data_fetcher _last_train_dl_reload_epoch _restarting",
     EPOCH: "_batches_that_stepped",
     f"{EPOCH}.batch_progress": "is_last_batch",
+    f"{EPOCH}.automatic_optimization": "_skip_backward",
     "test_loop": "_has_run _seen_batches_per_dataloader _stage _results",
     "predict_loop": "current_batch_indices _predictions",
 }

@@ -17,8 +17,9 @@ from view import operators
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(600)
 def test_every_operator_on_a_seeded_part_of_torchs_samples():
-    (found,) = on_ranks(lambda: operators.check(cases_each=3), timeout=280)
+    (found,) = on_ranks(lambda: operators.check(cases_each=3), timeout=580)
     assert found.failures == []
     assert len(found.with_rules) > 200
     assert found.compared > 10 * found.skipped

@@ -1,21 +1,25 @@
 """The validation and test loops."""
 
 from collections.abc import Iterator
+from functools import partial
 
 from typing_extensions import override
 
 from lightning_dpx.adapter.averaging import ValidationWeights
-from lightning_dpx.adapter.dealing import Dealer, DealtBatch, Outcome
 from lightning_dpx.adapter.lightning_types import _OUT_DICT, _EvaluationLoop
 from lightning_dpx.adapter.loops.base import Loop
 from lightning_dpx.adapter.progress import Progress
+from lightning_dpx.adapter.slice_dealing import DealtBatch, Outcome, SliceDealer, index_for_hooks
+from lightning_dpx.adapter.windows import Window
 from lightning_dpx.data.sliced_loader import GlobalBatch
+from lightning_dpx.seeding import derive_seed
+from lightning_dpx.step.base import Batch
 
 
 class EvaluationLoop(Loop, _EvaluationLoop):
     """The loop of validation or test, whose batches run as our steps or are dealt."""
 
-    dealer: Dealer
+    dealer: SliceDealer
 
     @property
     def stage_name(self) -> str:
@@ -56,11 +60,35 @@ class EvaluationLoop(Loop, _EvaluationLoop):
                 lambda step: lightnings(step.for_hooks, batch_idx, dataloader_idx, None),
                 dataloader_idx=dataloader_idx,
                 counters=(self.batch_progress.total, self.batch_progress.current),
+                window=partial(self._window, place) if self.steps.dealing.applies_to(self.stage_name, batch) else None,
             )
         self.steps.signals.stop_if_asked()
 
+    def _window(self, place: tuple[str, int, int, int], batch: Batch) -> Window:
+        """The batches from this one to its loader's end."""
+        _, _, dataloader_idx, batch_idx = place
+        index = index_for_hooks(self, dataloader_idx)
+        left = self.max_batches[dataloader_idx] - batch_idx
+
+        def args_at(offset: int) -> tuple[object, ...]:
+            for_hooks = self._build_kwargs(None, batch_idx + offset, index)
+            return self._build_step_args_from_hook_kwargs(for_hooks, batch.hook)[1:]
+
+        return Window(
+            trainer=self.trainer,
+            loader=self.loaders.by_stage["test" if self._stage == "test" else "val"][dataloader_idx],
+            batch=batch,
+            seed_at=lambda offset: derive_seed(self.steps.seed, *place[:-1], batch_idx + offset),
+            args_at=args_at,
+            progress=self.batch_progress,
+            left=left,
+            room=left,
+            dataloader_idx=index,
+        )
+
     @override
     def _store_dataloader_outputs(self) -> None:
+        self.steps.dealing.stop()
         self.dealer.finish(self)
         super()._store_dataloader_outputs()
 

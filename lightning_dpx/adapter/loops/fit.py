@@ -22,8 +22,10 @@ from lightning_dpx.adapter.namespace import find
 from lightning_dpx.adapter.progress import Progress
 from lightning_dpx.adapter.resume import Resume
 from lightning_dpx.adapter.steps import Steps
+from lightning_dpx.adapter.windows import Window, room_in_training
 from lightning_dpx.call_seeds import HookSeeder
-from lightning_dpx.step.base import Step
+from lightning_dpx.seeding import derive_seed
+from lightning_dpx.step.base import Batch, Step
 from lightning_dpx.step.framework import BackwardRequest
 
 
@@ -101,6 +103,11 @@ class EpochLoop(Loop, _TrainingEpochLoop):
     has_validated: bool = False  # For the batch that a resume goes on from.
 
     @override
+    def run(self, data_fetcher: _DataFetcher) -> None:
+        super().run(data_fetcher)
+        self.steps.dealing.stop()
+
+    @override
     def on_run_start(self, data_fetcher: _DataFetcher) -> None:
         """Start the loaders, in the first epoch too, unlike Lightning: only now do they know their place."""
         data_fetcher._start_profiler = self._on_before_fetch
@@ -137,10 +144,29 @@ class EpochLoop(Loop, _TrainingEpochLoop):
                 self.steps.run("training_step", None, place, lambda _: lightnings(data_fetcher))
             else:
                 fetched, *indices = next(data_fetcher)
-                self.steps.run("training_step", fetched, place, run_batch, counters=self._counters())
+                window = self._window if self.steps.dealing.applies_to("train", fetched) else None
+                self.steps.run("training_step", fetched, place, run_batch, counters=self._counters(), window=window)
         except StopIteration:
             self.progress.exhaust()
             raise
+
+    def _window(self, batch: Batch) -> Window:
+        """The batches from this one to the next optimizer step."""
+        trainer = self.trainer
+        epoch, number, first_idx = trainer.current_epoch, self.progress.position.batches, self.batch_idx + 1
+        has_backward = trainer.lightning_module.automatic_optimization
+        has_backward &= not self.automatic_optimization._skip_backward
+        return Window(
+            trainer=trainer,
+            loader=self.loaders.training[0],
+            batch=batch,
+            seed_at=lambda offset: derive_seed(self.steps.seed, "train", epoch, number + offset),
+            args_at=lambda offset: tuple(self._build_kwargs(OrderedDict(), None, first_idx + offset).values())[1:],
+            progress=self.batch_progress,
+            left=trainer.num_training_batches - first_idx,
+            room=room_in_training(trainer) if has_backward else 1,
+            request=BackwardRequest(optimizer=trainer.optimizers[0], accumulation=trainer.accumulate_grad_batches),
+        )
 
     def _counters(self) -> list[object]:
         automatic = self.automatic_optimization.optim_progress.optimizer
@@ -164,7 +190,9 @@ class EpochLoop(Loop, _TrainingEpochLoop):
     def _should_check_val_fx(self, data_fetcher: _DataFetcher) -> bool:
         is_due = super()._should_check_val_fx(data_fetcher) and not self.has_validated
         if versions.validates_by_the_clock(self.trainer):  # Each rank has its own.
-            return self.trainer.strategy.broadcast(is_due)
+            is_due = self.trainer.strategy.broadcast(is_due)
+        if is_due:
+            self.steps.dealing.stop()
         return is_due
 
     @override

@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 from typing_extensions import override
 
-from lightning_dpx.adapter.dealing import Dealer, DealtBatch, Outcome, index_for_hooks
 from lightning_dpx.adapter.hooks import takes_iterator
 from lightning_dpx.adapter.lightning_types import _PREDICT_OUTPUT, BasePredictionWriter, _PredictionLoop
 from lightning_dpx.adapter.loops.base import Loop
 from lightning_dpx.adapter.namespace import callbacks_of, find
+from lightning_dpx.adapter.slice_dealing import DealtBatch, Outcome, SliceDealer, index_for_hooks
 from lightning_dpx.data.merging import UnmergeableError, merge
 from lightning_dpx.data.sliced_loader import GlobalBatch
 from lightning_dpx.patching import Patches
@@ -29,7 +29,7 @@ class _Joined(NamedTuple):
 class PredictionLoop(Loop, _PredictionLoop):
     """The prediction loop, which joins the ranks' predictions batch by batch."""
 
-    dealer: Dealer
+    dealer: SliceDealer
     stage_name: str = "predict"
     batch_writers: Sequence[Callable[..., None]] = ()
     has_epoch_writer: bool = False

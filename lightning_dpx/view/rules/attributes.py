@@ -85,9 +85,17 @@ class _Data(property):
     """``Tensor.data`` during a run. torch's setter asks only its target, and would take a wrapper's null pointer."""
 
     __name__ = "data"
+    aliases: list[tuple[Tensor, Tensor]] | None = None  # While it is a list, it gets each weight and what was given.
 
 
 _TORCHS_DATA: Any = Tensor.data
+
+
+def _read_data(tensor: Tensor) -> Tensor:
+    alias: Tensor = _TORCHS_DATA.__get__(tensor)
+    if DATA.aliases is not None and isinstance(tensor, torch.nn.Parameter):
+        DATA.aliases.append((tensor, alias))
+    return alias
 
 
 def _assign_data(target: Tensor, value: Tensor) -> None:
@@ -97,7 +105,7 @@ def _assign_data(target: Tensor, value: Tensor) -> None:
         _TORCHS_DATA.__set__(target, value)
 
 
-DATA = _Data(_TORCHS_DATA.__get__, _assign_data)
+DATA = _Data(_read_data, _assign_data)
 rule(DATA.__get__)(_copy)
 
 

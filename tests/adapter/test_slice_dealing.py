@@ -135,7 +135,7 @@ def test_dropout_in_dealt_batches_is_that_of_one_device():
 def test_idle_devices_get_a_warning_that_suggests_dealing(kind):
     def go():
         with pytest.warns(IdleDevicesWarning, match="1 of 2 devices idle. Pass deal_batches=True"):
-            trainer(kind, 2).validate(PlainSGD(), loader(4, 1), verbose=False)
+            trainer(kind, 2, {"view": "slice"}).validate(PlainSGD(), loader(4, 1), verbose=False)
 
     assert outcomes(go, 2 if kind == "ddp" else 1)[0].error is None
 

@@ -93,8 +93,8 @@ def is_installed(path: str) -> bool:
 def is_projects(module_name: str) -> bool:
     """Whether a module is the project's own, and not Python's or an installed library's."""
     path = getattr(sys.modules.get(module_name), "__file__", None) or ""
-    is_pythons = module_name.partition(".")[0] in sys.stdlib_module_names
-    return not (is_pythons or is_installed(path))
+    package = module_name.partition(".")[0]
+    return not (package in sys.stdlib_module_names or package == "torch" or is_installed(path))
 
 
 def package_of(value: object) -> str:

@@ -51,6 +51,19 @@ def attributes_set(owner: object, values: Mapping[str, object]) -> Iterator[None
         attributes.update(before)
 
 
+@contextmanager
+def class_attributes_set(owner: type, values: Mapping[str, object]) -> Iterator[None]:
+    """Set attributes of a class for the length of a block."""
+    with ExitStack() as stack:
+        for name, value in values.items():
+            if name in vars(owner):
+                stack.callback(setattr, owner, name, vars(owner)[name])
+            else:
+                stack.callback(delattr, owner, name)
+            setattr(owner, name, value)
+        yield
+
+
 class Patches(ExitStack):
     """A stack of overrides and other clean-up, which ``close`` undoes in reverse order."""
 

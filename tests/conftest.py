@@ -8,9 +8,10 @@ import torch
 import toys
 from gpu import hardware
 
-import lightning_dpx  # noqa: F401  Imported once here, so that forked ranks start at no cost.
+from lightning_dpx.view import replays  # The package is imported once here, so that forked ranks start at no cost.
 
 torch.set_num_threads(1)
+replays.SIGHTINGS = 0  # Runs are short here, and should spend them in replays as long ones do.
 for name in ("lightning.pytorch", "lightning.fabric", "pytorch_lightning", "lightning_fabric"):
     logging.getLogger(name).setLevel(logging.WARNING)
 if find_spec("hypothesis"):  # `pytest -m gpu` needs no plugin.

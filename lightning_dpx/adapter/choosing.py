@@ -12,6 +12,8 @@ from lightning_dpx.adapter.hooks import batch_hooks_of, has_compiled_steps, hook
 from lightning_dpx.adapter.lightning_types import Trainer
 from lightning_dpx.adapter.reading import Reading, own_names
 from lightning_dpx.checkpoint.entry import Entry
+from lightning_dpx.compiling.dynamo import missing_names, why_unsupported
+from lightning_dpx.errors import Notes
 from lightning_dpx.parallel.base import Parallelism
 from lightning_dpx.parallel.replicas import is_compiled
 from lightning_dpx.step.selector import Selector
@@ -82,13 +84,18 @@ def step_names_collectives(trainer: Trainer, step: str) -> bool:
     return any(is_collective(function, (*JOINING, "broadcast", "barrier")) for function in functions)
 
 
-def look_at_code(trainer: Trainer, selectors: Selectors) -> None:
+def look_at_code(trainer: Trainer, selectors: Selectors, notes: Notes) -> None:
     """Report what the module's and the callbacks' code shows. Call it once all are known."""
     module = trainer.lightning_module
     call = trainer.state.fn
-    if has_compiled_code(module):
-        selectors.training.report("the model is compiled or scripted")
-        selectors.evaluation.report("the model is compiled or scripted")
+    if any(isinstance(each, torch.jit.ScriptModule) for each in module.modules()):
+        selectors.training.report("the model is scripted")
+        selectors.evaluation.report("the model is scripted")
+    if selectors.is_any_global and missing_names() and has_compiled_code(module):
+        unsupported = why_unsupported()
+        selectors.training.report(unsupported)
+        selectors.evaluation.report(unsupported)
+        notes.warn("compiler", f"The run takes slices, because {unsupported}. {unsupported.remedy}")
     stages = {"test" if call == "test" else "validation": selectors.evaluation}
     if call == "fit":
         stages["train"] = selectors.training

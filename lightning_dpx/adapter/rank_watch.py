@@ -11,6 +11,7 @@ from lightning_utilities.core.rank_zero import rank_zero_only
 
 from lightning_dpx.adapter.choosing import JOINING, NO_COLLECTIVE, Selectors, step_names_collectives
 from lightning_dpx.adapter.lightning_types import Trainer
+from lightning_dpx.compiling.dynamo import COMPILER, FOLDS_CONSTANTS
 from lightning_dpx.dealing.guards import needs_order
 from lightning_dpx.errors import FRAMEWORKS, ConfigurationError, NeedsSlicesError, users_line
 from lightning_dpx.parallel.base import Parallelism
@@ -29,8 +30,8 @@ _EVEN |= dict.fromkeys(("all_reduce", "gather", "reduce"), "tensor")
 _ASKING = "code that asks for its rank"
 
 
-def _module_of(frame: FrameType) -> str:
-    return str(frame.f_globals.get("__name__", ""))
+def _module_of(frame: FrameType | None) -> str:
+    return "" if frame is None else str(frame.f_globals.get("__name__", ""))
 
 
 def _is_users(frame: FrameType) -> bool:
@@ -92,11 +93,13 @@ class RankWatch:
         def group_to_ask() -> object:
             group = default_group()
             caller = sys._getframe(1)
-            if caller.f_code.co_name not in ("get_rank", "_get_group_size") or self._step() is None:
+            if caller.f_code.co_name not in ("get_rank", "_get_group_size") or (step := self._step()) is None:
                 return group
             called = _called_by_user(caller)
             if called is None or (name := _QUESTIONS.get(called.f_code.co_name)) is None:
                 return group
+            if name == "rank" and _module_of(called.f_back).startswith(FOLDS_CONSTANTS) and step.sees_all_rows:
+                raise NeedsSlicesError("compiled code calls get_rank", "Ask for it outside of the compiled code.")
             answer = self._answer(name, group.rank() if name == "rank" else group.size())
             return SimpleNamespace(rank=lambda: answer, size=lambda: answer)
 
@@ -231,6 +234,8 @@ def _called_by_user(innermost: FrameType) -> FrameType | None:
         module = _module_of(frame)
         if module.startswith(_NOT_OF_STEPS):
             return None
+        if called is not None and called.f_back is frame and module.startswith(COMPILER):
+            return called if module.startswith(FOLDS_CONSTANTS) else None
         if module.startswith("lightning_dpx.") and not module.startswith("lightning_dpx.view."):
             break
         if _is_users(frame):

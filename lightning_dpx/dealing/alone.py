@@ -84,6 +84,7 @@ class LoneDevice:
         notes = Notes(speaks=False)
         alone = Parallelism(run.module, replace(run.options, on_nonfinite="warn"), device, SoloGroup(), notes)
         alone.gradients = _Accumulating()
+        alone.host_watch = run.host_watch
         alone.show(is_global=True)
         self._context = replace(context, parallelism=alone)
         self._selector = Selector("a dealt batch", "global", alone.group, notes)

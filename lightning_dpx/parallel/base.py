@@ -13,6 +13,7 @@ from lightning_dpx.data.slicing import Layout
 from lightning_dpx.errors import Notes
 from lightning_dpx.options import Options
 from lightning_dpx.parallel.gradients import Gradients, LocalGradients
+from lightning_dpx.parallel.host_watch import HostWatch
 from lightning_dpx.parallel.replicas import parameter_copies
 from lightning_dpx.patching import Patches
 from lightning_dpx.sync.batch_norm import install_batch_norm, make_sync_batch_norm_plain
@@ -40,6 +41,8 @@ class Parallelism:
         self.local_processes = 1
         self.gradients: Gradients = LocalGradients(lambda: parameter_copies(self.module, ()))
         self.share_a_generator = False  # Some of this process's ranks do: threads on the CPU, or on one card.
+        self.host_watch = HostWatch(self.notes)
+        self._of_slices = Patches()  # The global view needs none, and they would break a compiler's graphs.
 
     @property
     def global_batch_norm(self) -> bool:
@@ -48,12 +51,18 @@ class Parallelism:
     def set_up(self, patches: Patches, *, training: bool, manual_optimization: bool) -> None:
         """Call once the module is on its device, before the optimizers are made."""
         make_sync_batch_norm_plain(self.module, patches)
-        if self.home.micro_batched:
-            install_batch_norm(self.home, patches, across_slices=False)
+        patches.enter_context(self._of_slices)
 
     def show(self, *, is_global: bool) -> None:
         """Get ready for steps under the global view, or on slices."""
         self.home.has_global_view = is_global
+        self._of_slices.close()
+        self.ranks = [self.home] if is_global else self._ranks_on_slices()
+        for rank in self.ranks if not is_global and (self.layout.devices > 1 or self.home.micro_batched) else ():
+            install_batch_norm(rank, self._of_slices, across_slices=self.global_batch_norm)
+
+    def _ranks_on_slices(self) -> list[Rank]:
+        return [self.home]
 
     def check_training(self) -> None:
         """Refuse a training step that cannot run as things stand."""

@@ -1,6 +1,7 @@
 """A bucket: many gradients in one tensor, which is all-reduced in one call. Gradients end up as views of it."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -74,6 +75,14 @@ class Bucket:
         if isinstance(factor, Tensor):
             factor = factor.to(self.values.dtype)  # Kernels are slower on mixed types.
         holds_any = any(self.held)
+        gradients: list[Any] = [parameter.grad for parameter in self._parameters]
+        is_usual = not holds_any and counted is True and type(factor) is float and factor == 1
+        if is_usual and not any(each is None or each.is_sparse for each in gradients):  # One call for all.
+            torch._foreach_copy_(self.views, gradients)
+            for parameter in self._parameters:
+                parameter.grad = None
+            self.used = [True] * len(gradients)
+            return
         if holds_any and held_factor != 1:
             self.values.mul_(held_factor)
         for number, (parameter, view, held) in enumerate(zip(self._parameters, self.views, self.held)):

@@ -18,6 +18,7 @@ class Gradients(ABC):
     """
 
     can_overlap = False
+    bucket_bytes: int | None = None  # If they leave in buckets.
     are_late = False  # Some have come after their turn to leave.
 
     @abstractmethod
@@ -64,8 +65,9 @@ class LocalGradients(Gradients):
         self._user_hooks.hold(
             copies[0] for copies, held in self._held if in_pieces or len(copies) > 1 or held is not None
         )
-        for copies, _ in self._held:
-            copies[0].grad = None
+        for copies, held in self._held:
+            if held is not None:
+                copies[0].grad = None
 
     def discard(self) -> None:
         for copies, _ in self._held:
@@ -73,7 +75,10 @@ class LocalGradients(Gradients):
                 parameter.grad = None
 
     def finish(self, corrections: Sequence[Correction], *, some_are_late: bool = False) -> None:
+        are_right = len(corrections) == 1 and type(corrections[0].factor) is float and corrections[0] == (1.0, True)
         for copies, total in self._held:
+            if are_right and total is None:
+                continue
             for parameter, (factor, counted) in zip(copies, corrections):
                 fresh = parameter.grad
                 parameter.grad = None

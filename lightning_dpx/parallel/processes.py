@@ -16,7 +16,7 @@ from lightning_dpx.parallel.base import Parallelism
 from lightning_dpx.parallel.buckets import CommunicationHook
 from lightning_dpx.parallel.reducer import BucketedGradients
 from lightning_dpx.patching import Patches
-from lightning_dpx.sync.batch_norm import batch_norm_layers, install_batch_norm, make_sync_batch_norm_plain
+from lightning_dpx.sync.batch_norm import batch_norm_layers
 from lightning_dpx.sync.lazy_layers import is_unbuilt
 from lightning_dpx.sync.module_state import copy_from_first_rank, differing, shared_tensors
 
@@ -61,8 +61,7 @@ class ProcessParallelism(Parallelism):
         self._lazy_layers = {name: layer for name, layer in self.module.named_modules() if is_unbuilt(layer)}
         buffers = self._module_buffers()
         copy_from_first_rank(self.group, [*self._parameters().values(), *buffers.values()])
-        make_sync_batch_norm_plain(self.module, patches)
-        install_batch_norm(self.home, patches, across_slices=self.global_batch_norm)
+        super().set_up(patches, training=training, manual_optimization=manual_optimization)
         self._watched = [
             (name, owner, key)
             for prefix, owner in self.module.named_modules()

@@ -6,7 +6,7 @@ the graph for unused parameters, and cannot drop a slice's NaN.
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any
 
@@ -48,7 +48,7 @@ class BucketedGradients(Gradients):
 
     module: nn.Module
     group: ProcessGroup
-    bucket_bytes: int
+    bucket_bytes: int = field()  # The base class has a default.
     compression: torch.dtype | None = None
     hook: CommunicationHook | None = None
     can_overlap = True

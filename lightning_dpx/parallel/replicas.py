@@ -204,5 +204,14 @@ def _differs(value: object, kept: object) -> bool:
 
 
 def parameter_copies(module: nn.Module, replicas: Sequence[Replica]) -> list[Sequence[nn.Parameter]]:
-    trained = (parameter for parameter in module.parameters() if parameter.requires_grad)
+    """Each trained parameter, with its copies. Every step asks, and ``parameters()`` takes five times as long."""
+    modules = [module]
+    seen = {id(module)}
+    for each in modules:
+        for child in each._modules.values():
+            if child is not None and id(child) not in seen:
+                seen.add(id(child))
+                modules.append(child)
+    own = (parameter for each in modules for parameter in each._parameters.values() if parameter is not None)
+    trained = {id(parameter): parameter for parameter in own if parameter.requires_grad}.values()
     return [[parameter, *(replica.parameters[parameter] for replica in replicas)] for parameter in trained]

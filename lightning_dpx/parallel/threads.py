@@ -17,7 +17,6 @@ from lightning_dpx.parallel.crossing import Crossing
 from lightning_dpx.parallel.gradients import LocalGradients
 from lightning_dpx.parallel.replicas import Replica, parameter_copies
 from lightning_dpx.patching import Patches
-from lightning_dpx.sync.batch_norm import install_batch_norm
 
 T = TypeVar("T")
 OwnFields = Callable[[torch.device], Mapping[str, object]]  # What a replica on a device keeps for itself.
@@ -48,6 +47,7 @@ class ThreadParallelism(Parallelism):
     def set_up(self, patches: Patches, *, training: bool, manual_optimization: bool) -> None:
         self._patches = patches
         self._is_manual = training and manual_optimization
+        patches.enter_context(self._of_slices)
         patches.callback(self._threads.close)
         patches.callback(self._replicas.clear)
         patches.callback(torch.set_num_threads, self._cores)
@@ -56,9 +56,6 @@ class ThreadParallelism(Parallelism):
     @override
     def show(self, *, is_global: bool) -> None:
         super().show(is_global=is_global)
-        if not (is_global or self._replica_ranks):
-            self._make_replicas()
-        self.ranks = [self.home] if is_global else self._replica_ranks
         self.share_a_generator = not is_global and len(set(self.devices)) < len(self.devices)
         if self.home.device.type == "cpu":  # Each thread gets its share of the cores, as each process of DDP would.
             torch.set_num_threads(max(1, self._cores // len(self.ranks)))
@@ -71,15 +68,19 @@ class ThreadParallelism(Parallelism):
                 "the optimizer. Use dpx_ddp, or dpx_ddp_notebook in a notebook."
             )
 
+    @override
+    def _ranks_on_slices(self) -> list[Rank]:
+        if not self._replica_ranks:
+            self._make_replicas()
+        return self._replica_ranks
+
     def _make_replicas(self) -> None:
         for device in self.devices[1:]:
             crossing = Crossing(self.device, device)
             self._replicas.append(Replica(self.module, crossing, self.notes, self._patches, self._own_fields(device)))
         modules = [self.module, *(replica.module for replica in self._replicas)]
         for group, device, module in zip(self._threads.groups, self.devices, modules):
-            rank = Rank(group, device, module, self.home.micro_batched)
-            install_batch_norm(rank, self._patches, across_slices=self.global_batch_norm)
-            self._replica_ranks.append(rank)
+            self._replica_ranks.append(Rank(group, device, module, self.home.micro_batched))
 
     @override
     def run(self, work: Callable[[int], T]) -> list[T]:

@@ -47,6 +47,7 @@ def check_slicing(context: StepContext, loaded: GlobalBatch, args: tuple[object,
     with ExitStack() as stack:
         stack.enter_context(attributes_set(home, {"group": _Unreachable(), "apart": True, "is_checking": True}))
         stack.enter_context(attributes_set(home, {"forward": home.forward}))
+        stack.enter_context(torch.compiler.set_stance("force_eager"))  # A compiled collective would pass the watch by.
         for parameter in parallelism.module.parameters():  # A backward of the step's own must not add to them.
             stack.callback(setattr, parameter, "grad", parameter.grad)
             parameter.grad = None

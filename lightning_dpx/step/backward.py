@@ -51,7 +51,8 @@ class Backward:
         """Run one backward. With a ``correction``, it is the last, and its gradients leave as they arrive."""
         with self._gradients.overlapping(correction) if correction and self.can_overlap else nullcontext():
             if loss is not None:
-                self._framework.backward(loss, rank.module, self.request)
+                with self._parallelism.host_watch.around(rank.device, is_first=rank is self._parallelism.ranks[0]):
+                    self._framework.backward(loss, rank.module, self.request)
 
     def replace_with(self, gradients: Mapping[Tensor, Tensor] | None) -> None:
         """Take in gradients that were computed earlier, in the place of all that is asked for but ``zero_grad``."""

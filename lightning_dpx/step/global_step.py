@@ -1,6 +1,5 @@
 """A step under the global view: the user's code runs once, on tensors with the global batch's shape."""
 
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
@@ -11,6 +10,7 @@ from torch import Tensor
 from typing_extensions import override
 
 from lightning_dpx.comm.rank import Rank
+from lightning_dpx.compiling.dynamo import missing_names, why_unsupported
 from lightning_dpx.data.combining import combine
 from lightning_dpx.data.cutting import map_leaves
 from lightning_dpx.data.sliced_loader import GlobalBatch, MicroBatch, UserBatch
@@ -25,8 +25,10 @@ from lightning_dpx.step.selector import Selector
 from lightning_dpx.sync.report import KEEPS_ROWS, NEEDS_SLICES, MicroBatchReport, StepFlags
 from lightning_dpx.view.autograd import start_of_backward
 from lightning_dpx.view.batch import MetadataError, from_cut, from_slice, from_unsliced, taken_over
+from lightning_dpx.view.graph_batches import rows_between_graphs
 from lightning_dpx.view.meter import Meter
 from lightning_dpx.view.scopes import Scopes
+from lightning_dpx.view.split import Rows
 from lightning_dpx.view.subclasses import with_class_of, without_class
 from lightning_dpx.view.view import View
 from lightning_dpx.view_choice import Reason
@@ -63,6 +65,7 @@ class GlobalStep(Step[GlobalReport]):
         self._selector = selector
         self._cache = cache
         self._sizes: list[int] = []  # Of each loader's batch.
+        self._uneven: dict[int, Rows] = {}
         self._reason: Reason | None = None  # For slices, which this rank has met.
         self._meter: Meter | None = None
         self._asked_ranks: list[tuple[AskedRank, Reason]] = []
@@ -72,7 +75,9 @@ class GlobalStep(Step[GlobalReport]):
         super().__init__(context, batch, *combine(batch.map(self._wrap), 1, context.parallelism.notes))
 
     def _new_view(self) -> View:
-        return View(self._parallelism.home, self._parallelism.notes, self._parallelism.devices)
+        view = View(self._parallelism.home, self._parallelism.notes, self._parallelism.devices)
+        view.bucket_bytes = self._parallelism.gradients.bucket_bytes
+        return view
 
     def _wrap(self, loaded: GlobalBatch) -> GlobalBatch:
         """One loader's batch, in which every rank seems to have all rows."""
@@ -82,6 +87,8 @@ class GlobalStep(Step[GlobalReport]):
         view = self._loop_view
         sizes = [loaded.size] if loaded.size > 1 else []  # Every rank has a single row, if only as its stand-in.
         self._sizes += sizes
+        if view.group.size > 1 and loaded.form != "sliced":
+            self._uneven |= rows_between_graphs(batch, view.rows_of)
         if loaded.form == "cut":
             batch = from_cut(batch, loaded.cuts, view)
         elif loaded.form == "unsliced" or not sizes or len(view.rows_of(loaded.size).sizes) == 1:
@@ -118,8 +125,9 @@ class GlobalStep(Step[GlobalReport]):
         batch = self.call.args[0]
         if self.view is not self._loop_view:
             batch = from_unsliced(batch, self._sizes, self.view)
+        self.view.uneven = {length: rows for length, rows in self._uneven.items() if length not in self._sizes}
         self.view.policy.lengths.update(self._sizes)
-        self.view.policy.batch_sizes = self._sizes if self._loop_view.live.made else ()
+        self.view.policy.batch_sizes = tuple(self._sizes) if self._loop_view.live.made else ()
         logs = self._enter_step(rank, MicroBatch(batch, 0, self.loaded.size))
         self._phase = _Phase.FORWARD
         with self._scopes.in_forward():
@@ -138,10 +146,11 @@ class GlobalStep(Step[GlobalReport]):
         view = self.view
         view.compare_operands()
         with ExitStack() as stack:
-            if self._selector.is_probing and "torch._dynamo" in sys.modules:
+            if self._selector.is_probing and missing_names():
                 stack.enter_context(_refusing_to_compile())
             if self._parallelism.layout.devices > 1:
-                self._meter = stack.enter_context(Meter(view))
+                self._meter = Meter(view)
+                stack.enter_context(self._meter.measuring())
             return self._call_step(rank, batch)
 
     def _judge_asked_ranks(self) -> None:
@@ -237,5 +246,4 @@ def _refusing_to_compile() -> Iterator[None]:
     except RuntimeError as error:
         if "fail_on_recompile" not in str(error):
             raise
-        remedy = "Leave torch.compile out to keep the global view."
-        raise NeedsSlicesError("the step runs compiled code", remedy, line_of(error)) from error
+        raise NeedsSlicesError(*why_unsupported()._replace(line=line_of(error))) from error

@@ -137,6 +137,8 @@ def has_state(value: Any) -> bool:
     if isinstance(value, nn.Module):
         return not (is_unbuilt(value) or isinstance(value, torch.jit.ScriptModule))  # A lazy layer stays built.
     kind = type(value)
+    if str(kind.__module__).startswith("torch._dynamo"):  # It leads to the backend, and all that has been compiled.
+        return False
     packages = [(each.__module__ or "").partition(".")[0] for each in kind.__mro__]
     is_pythons = packages[0] in sys.stdlib_module_names and kind.__name__ not in ("SimpleNamespace", "Namespace")
     is_left_out = isinstance(value, _NOT_STATE) or is_pythons or not _FRAMEWORKS.isdisjoint(packages)

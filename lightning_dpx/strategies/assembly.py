@@ -31,6 +31,8 @@ from lightning_dpx.adapter.steps import Steps
 from lightning_dpx.call_seeds import HookSeeder, Seeds
 from lightning_dpx.checkpoint.entry import Entry
 from lightning_dpx.comm.rank import acting_as
+from lightning_dpx.compiling.dynamo import missing_names, watching_dynamo
+from lightning_dpx.compiling.graph import lower
 from lightning_dpx.data.loader_copy import explain_shared_memory
 from lightning_dpx.data.sliced_loader import Context
 from lightning_dpx.errors import ConfigurationError, say
@@ -162,12 +164,14 @@ class Assembly:
                 "optimization each call would step the optimizer. Leave micro_batch_size out."
             )
         steps = self.steps
-        look_at_code(trainer, self.selectors)
+        look_at_code(trainer, self.selectors, parallelism.notes)
         if self.selectors.is_any_global:
             self._patches.enter_context(
                 watching_autograd(lambda: None if steps.current is None else steps.current.view)
             )
             watch_generation(module, self._patches)
+            if not missing_names():
+                self._patches.enter_context(watching_dynamo(lower))
         steps.hooks.scan(trainer)
         seed_lazy_layers(module, self._seeds.call, parallelism.home.device, self._patches)
         parallelism.set_up(self._patches, training=self.trains, manual_optimization=is_manual)

@@ -30,7 +30,7 @@ def _tasks_of_job() -> int:
 class ThreadedRun(SameRun):
     """Data parallel in one process, which gives the same run as ``DPXDDPStrategy``.
 
-    It suits notebooks and debuggers. It runs on one node, and refuses compiled modules on several devices.
+    It suits notebooks and debuggers. It runs on one node.
     """
 
     num_nodes = 1

@@ -64,7 +64,7 @@ def _note_limits(parallelism: Parallelism, choice: ViewChoice) -> None:
         notes.add("per device", 'With batch_size_is="per_device", the global batch grows with the device count.')
     if compression := options.grad_compression:
         notes.add("compression", f"Gradients are rounded to {compression} for the exchange, which is lossy.")
-    if has_compiled_steps(module) and options.loss_weight is None:
+    if choice.name == "slice" and has_compiled_steps(module) and options.loss_weight is None:
         notes.add(
             "unknown denominator",
             "A compiled training_step hides its loss's denominator, so slices are weighted by their samples. That is "

@@ -49,7 +49,7 @@ def rerouted_forward(choose: Callable[[], Any], forward: Callable[..., object], 
 def _batch_norm_for(owner: Rank, layer: _BatchNorm, tag: str, across_slices: bool) -> Callable[..., Tensor] | None:
     rank = current_rank() or owner  # Activation checkpointing runs the forward again, in autograd's thread.
     uses_batch = rank.forward.in_step and (layer.training or layer.running_mean is None)
-    if not uses_batch or rank.has_global_view:  # The view has a rule of its own.
+    if not uses_batch:
         return None
     if across_slices:
         return lambda x, *args: global_batch_norm(rank, tag, [x], *args)[0]

@@ -27,7 +27,8 @@ def _references(tensor: Tensor) -> int:
 def has_other_users(tensor: Tensor) -> bool:
     """Whether a view, an array, a graph or a weak reference would miss it if this tensor became another."""
     owns_memory = tensor.untyped_storage().resizable() and _references(tensor) == 2  # With the storage's own.
-    return not owns_memory or tensor._use_count() > 1 or getweakrefcount(tensor) > 0  # type: ignore[attr-defined]
+    with torch._C.DisableTorchFunction():  # A mode would count as a user.
+        return not owns_memory or tensor._use_count() > 1 or getweakrefcount(tensor) > 0  # type: ignore[attr-defined]
 
 
 def _version(tensor: Tensor) -> int:
@@ -159,7 +160,7 @@ class AliasTracker:
 
     def before_writing(self, local: Tensor, source: GatheredCopy | None = None) -> None:
         """Drop the copies of these rows, but for the ``source`` of the write, and refuse if one is in use."""
-        if self._read_only is not None and parts_of(local)[0].untyped_storage() in self._read_only:
+        if self.is_read_only(local):
             raise ViewError("A layer changes its input in place, of which each rank has all rows. Change a clone().")
         for copy in self._of(local) if self._copies else ():
             if copy is source:
@@ -178,6 +179,9 @@ class AliasTracker:
         if self._read_only is None:
             self._read_only = WeakSet()
         self._read_only.add(parts_of(local)[0].untyped_storage())
+
+    def is_read_only(self, local: Tensor) -> bool:
+        return self._read_only is not None and parts_of(local)[0].untyped_storage() in self._read_only
 
     def freeze(self, tensor: Tensor, name: str) -> None:
         """Have ``check`` refuse a write to this tensor."""

@@ -15,7 +15,7 @@ from torch.utils.hooks import BackwardHook
 
 from lightning_dpx.comm.group import VIEW
 from lightning_dpx.errors import ViewError
-from lightning_dpx.patching import attributes_set
+from lightning_dpx.patching import attributes_set, class_attributes_set
 from lightning_dpx.view import gradients
 from lightning_dpx.view.arguments import first_of, mapped
 from lightning_dpx.view.collectives import (
@@ -67,11 +67,7 @@ def watching_autograd(of_step: Callable[[], View | None]) -> Iterator[None]:
 
 
 def _replace(stack: ExitStack, owner: type, name: str, value: object) -> None:
-    if name in vars(owner):
-        stack.callback(setattr, owner, name, vars(owner)[name])
-    else:
-        stack.callback(delattr, owner, name)
-    setattr(owner, name, value)
+    stack.enter_context(class_attributes_set(owner, {name: value}))
 
 
 def start_of_backward(loss: Tensor, view: View) -> Tensor:
@@ -91,6 +87,8 @@ def _apply(function: Any, /, *args: Any, **kwargs: Any) -> object:
     """``Function.apply``. torch's own would let a body work on the rows without a graph."""
     apply = super(_FUNCTION, function).apply
     view = current()
+    if view is not None:
+        view.refuse_recording()
     if view is None or function.__module__.startswith("lightning_dpx.") or function.__name__ in _PASS_TENSORS_ON:
         return apply(*args, **kwargs)
     args, kwargs = as_operands(args, kwargs)

@@ -18,6 +18,7 @@ from lightning_dpx.view.fallback import name_of, run_gathered, with_global_shape
 from lightning_dpx.view.following import current
 from lightning_dpx.view.local_map import OPERATORS, declaration_of, run_declared
 from lightning_dpx.view.pending import Pending, with_plain
+from lightning_dpx.view.replays import NOT_REPLAYED, replayed
 from lightning_dpx.view.rules import (
     along,
     attention,
@@ -62,6 +63,14 @@ _FOLLOW_STRIDES = frozenset(each.__name__ for each in (along, attributes, draws,
 # Plain operands of these may give only a shape or a type, and so may be uninitialized.
 _IGNORE_VALUES = frozenset(each.__name__ for each in (attributes, autograd, shapes))
 _CLOSED = State.CLOSED
+_has_modes = torch._C._is_torch_function_mode_enabled
+_is_enabled = torch._C._is_torch_function_enabled
+# The commonest methods, and the name under which torch hands each to `__torch_function__`.
+SHORTCUTS = {
+    name: name for name in ("view", "reshape", "transpose", "permute", "contiguous", "to", "unsqueeze", "mean")
+}
+SHORTCUTS |= {"pow": "pow", "__getitem__": "__getitem__", "__neg__": "neg", "__matmul__": "matmul", "__sub__": "sub"}
+SHORTCUTS |= {"__add__": "add", "__radd__": "add", "__mul__": "mul", "__rmul__": "mul", "__truediv__": "div"}
 
 # On pending sums. Those that wait can neither fail on some values, nor draw.
 _WAITS = frozenset(
@@ -83,8 +92,25 @@ _GRADIENT = Tensor.grad.__get__  # type: ignore[union-attr]
 
 
 def on_sliced(cls: type, func: Any, kinds: Sequence[type], args: Sequence[Any] = (), kwargs: Any = None) -> object:
-    """``Sliced.__torch_function__``: run a rule on the local rows, or else gather the operands."""
-    kwargs = kwargs or {}
+    """``Sliced.__torch_function__``: replay what the rule has done for a call like this one, or else run it."""
+    result = replayed(func, args, kwargs, _by_rule)
+    return _by_rule(func, args, kwargs or {}, kinds) if result is NOT_REPLAYED else result
+
+
+def _shortcut(name: str) -> Callable[..., object]:
+    """A method of ``Sliced`` that looks for a replay itself, and so spares torch's parsing of the arguments."""
+    torchs, func = getattr(Tensor, name), getattr(Tensor, SHORTCUTS[name])
+
+    def method(*args: Any, **kwargs: Any) -> object:
+        result = NOT_REPLAYED if _has_modes() or not _is_enabled() else replayed(func, args, kwargs, _by_rule)
+        return torchs(*args, **kwargs) if result is NOT_REPLAYED else result
+
+    method.__name__ = name  # By that, Dynamo knows it for a method of tensors.
+    return method
+
+
+def _by_rule(func: Any, args: Sequence[Any], kwargs: dict[str, Any], kinds: Sequence[type] = ()) -> object:
+    """Run a rule on the local rows, or else gather the operands."""
     if len(kinds) > 1:
         if any(map(is_subclass, kinds)) and func not in _OF_AUTOGRAD:
             return run_as_subclass(func, kinds, args, kwargs)
@@ -93,13 +119,26 @@ def on_sliced(cls: type, func: Any, kinds: Sequence[type], args: Sequence[Any] =
     if first is None:
         return run_gathered(name_of(func), func, args, kwargs)
     view = first.view_
-    if view.has_replicas and func not in _OF_AUTOGRAD and (replaced := with_replicas(args, kwargs)):
+    if func in _OF_AUTOGRAD:
+        view.refuse_recording()
+    elif view.has_replicas and (replaced := with_replicas(args, kwargs)):
         return func(*replaced[0], **replaced[1])
     if view.aliases.in_use:
         rows = [each.local for each in leaves((args, kwargs)) if type(each) is Sliced]
         view.aliases.catch_up(rows, is_assignment=func is Tensor.__setitem__)
-    if view.names is not None:
+    if view.names is not None and not view.is_in_rule:
         view.sums.origin = origins.of_call(func, args, kwargs, view.names)
+    if view.is_in_rule or func in _OF_AUTOGRAD:  # The latter may run the user's hooks.
+        return _apply_rule(func, args, kwargs, first)
+    view.is_in_rule = True
+    try:
+        return _apply_rule(func, args, kwargs, first)
+    finally:
+        view.is_in_rule = False
+
+
+def _apply_rule(func: Any, args: Sequence[Any], kwargs: dict[str, Any], first: Sliced) -> object:
+    view = first.view_
     rule = RULES.get(func) or RULES.get(getattr(func, "_qualified_op_name", None))
     if rule is not None and kwargs.get("out") is None:
         if view.state is _CLOSED and first.replica is None:
@@ -176,3 +215,5 @@ def _body_of(func: Any) -> Callable[..., object]:
 _DISPATCHERS: dict[Any, Any] = {Sliced: on_sliced, Pending: on_pending}
 for kind, dispatcher in _DISPATCHERS.items():
     kind.__torch_function__ = classmethod(dispatcher)
+for name in SHORTCUTS:
+    setattr(Sliced, name, _shortcut(name))

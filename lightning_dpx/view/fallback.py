@@ -78,6 +78,7 @@ def run_gathered(
     copies: dict[int, tuple[Sliced, GatheredCopy]] = {}
 
     def gather(x: Sliced) -> Tensor:
+        x.view_.refuse_recording()
         if id(x) not in copies:
             copies[id(x)] = x, x.view_.aliases.copy_for(name, x.local, x.split_, x.number, partial(_copy_of, x, name))
         return copies[id(x)][1].tensor

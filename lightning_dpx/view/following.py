@@ -18,18 +18,23 @@ _runs: list[Callable[[], View | None]] = []  # A step may start another Trainer.
 
 
 @contextmanager
-def following(of_step: Callable[[], View | None]) -> Iterator[None]:
-    _runs.append(of_step)
+def following(view: Callable[[], View | None]) -> Iterator[None]:
+    _runs.append(view)
     try:
         yield
     finally:
-        _runs.remove(of_step)
+        _runs.remove(view)
+
+
+def of_step() -> View | None:
+    """The view of the step under way."""
+    return _runs[-1]() if _runs else None
 
 
 def current() -> View | None:
-    """The view of the step under way, unless a declared kernel is running on a device's rows."""
-    view = _runs[-1]() if _runs else None
-    return None if view is None or view.is_local else view
+    """The view of the step under way, unless a declared kernel or a recorded call is running on a device's rows."""
+    view = of_step()
+    return None if view is None or view.is_local or (view.recorder is not None and view.recorder.is_in_call) else view
 
 
 def is_followed(view: View, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:

@@ -48,7 +48,7 @@ def as_operands(args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[tuple[Any,
 
 
 def run_metered(view: View, name: str, kernel: Callable[..., Any], args: Sequence[Any], kwargs: Any) -> Any:
-    return kernel(*args, **kwargs) if view.run_kernel is None else view.run_kernel(name, kernel, args, kwargs)
+    return kernel(*args, **kwargs) if view.meter is None else view.meter.run(name, kernel, args, kwargs, is_kernel=True)
 
 
 def run_replicated(view: View, name: str, kernel: Callable[..., Any], args: Sequence[Any], kwargs: Any) -> Any:

@@ -4,8 +4,7 @@ That takes no other rank and changes no value. It serves whatever has left the b
 step tokenizes, images that it pads, the nodes of graphs, and the results of operations without a rule.
 """
 
-import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -45,8 +44,8 @@ def has_weights(layer: nn.Module) -> bool:
         elif issubclass(kind, _LOOKS_AT_ALL_ROWS):
             _has_weights[kind] = False
         else:
-            weight = layer._parameters.get("weight")
-            return type(weight) is nn.Parameter and weight.ndim > 1 and not layer._modules
+            weight = None if layer._modules else layer._parameters.get("weight")
+            return type(weight) is nn.Parameter and weight.ndim > 1
     return _has_weights[kind]
 
 
@@ -55,7 +54,6 @@ class LayerInputs:
 
     def __init__(self, view: View) -> None:
         self._view = view
-        self._thread = threading.get_ident()
         # By layer and shape. A checkpointed forward runs again in the backward, and must cut as it did at first.
         self._cut_in: dict[tuple[object, torch.Size], View | None] = {}
 
@@ -65,45 +63,67 @@ class LayerInputs:
 
     @contextmanager
     def cutting(self) -> Iterator[None]:
-        hook = nn.modules.module.register_module_forward_pre_hook(self._before_layer)
-        with hook, attributes_set(self._view, {"cut_input": self._cut}):
+        view = self._view
+        self._add_hook()
+        try:
+            with attributes_set(view, {"layer_inputs": self, "eager_only": (*view.eager_only, self._without_hook)}):
+                yield
+        finally:
+            self._hook.remove()
+
+    def _add_hook(self) -> None:
+        self._hook = nn.modules.module.register_module_forward_pre_hook(self._before_layer)
+
+    @contextmanager
+    def _without_hook(self) -> Iterator[None]:
+        self._hook.remove()
+        try:
             yield
+        finally:
+            self._add_hook()
 
     def _before_layer(self, layer: nn.Module, args: tuple[Any, ...]) -> Any:
-        if not args or not has_weights(layer):
+        if not args or _has_weights.get(type(layer)) is False or not has_weights(layer):
             return None
         given = args[0]
+        if type(given) is Sliced and given.replica is None:  # The usual case, at the least cost.
+            self._view.policy.note_shared_input(given.global_shape.numel(), given.global_shape[given.split_.dim])
+            return None
         is_packed = type(given) is PackedSequence
         x = given.data if is_packed else without_class(given)
-        if type(x) is Sliced:
-            if not x.stands_for_replica():
-                self._view.policy.note_shared_input(x, x.split_.length)
-                return None
-            x = x.replica
-        if type(x) is not Tensor or x.is_nested:
+        if type(x) not in (Sliced, Tensor):
             return None
-        dim = next((dim for dim in ([0] if is_packed else row_dims(layer, x.ndim)) if x.shape[dim] > 1), None)
-        sliced = None if dim is None else self._cut(layer, x, dim)
+        sliced = self.enter(layer, x, (lambda: [0]) if is_packed else lambda: row_dims(layer, x.ndim))
         if sliced is None:
             return None
         sliced = with_class_of(given, sliced)
         cut = given._replace(data=sliced) if is_packed else sliced
         return tuple(cut if each is given else each for each in args)
 
-    def _cut(self, layer: object, x: Tensor, dim: int) -> Sliced | None:
+    def enter(self, layer: object, x: Any, dims: Callable[[], Sequence[int]]) -> Sliced | None:
+        """Note a layer's input, and cut it along the first of ``dims`` that suits. None if it stays as it is."""
+        if type(x) is Sliced:
+            if not x.stands_for_replica():
+                self._view.policy.note_shared_input(x.numel(), x.split_.length)
+                return None
+            x = x.replica
+        dim = None if x.is_nested else next((dim for dim in dims() if x.shape[dim] > 1), None)
+        return None if dim is None else self.cut(layer, x, dim)
+
+    def cut(self, layer: object, x: Tensor, dim: int) -> Sliced | None:
         """Cut the input of a layer or of a declared kernel, unless it is to stay replicated."""
         view = self._view_for(layer, x, dim) if self._can_cut(x) else None
         if view is None:
             return None
         view.sums.origin = origins.of_layer(layer, self._view.names) if isinstance(layer, nn.Module) else 0
-        view.policy.note_shared_input(x, x.shape[dim])
+        view.policy.note_shared_input(x.numel(), x.shape[dim])
         return view.cut(x, dim)
 
     def _can_cut(self, x: Tensor) -> bool:
         is_dense = x.layout == torch.strided and not (x.is_nested or x.is_meta)
         is_transformed = torch._C._are_functorch_transforms_active() or torch._C._get_tracing_state() is not None
-        is_of_step = self._view.backwards or threading.get_ident() == self._thread  # A GPU's backward has a thread.
-        return x.is_floating_point() and is_dense and not is_transformed and bool(is_of_step) and self._view.may_cut
+        is_free = self._view.owns_this_thread and self._view.may_cut
+        return x.is_floating_point() and is_dense and not is_transformed and is_free
 
     def _view_for(self, layer: object, x: Tensor, dim: int) -> View | None:
         """The view in which to cut an input, or None to leave it replicated."""
@@ -111,6 +131,5 @@ class LayerInputs:
         key = layer, x.shape
         if view.backwards:
             return self._cut_in.get(key)
-        is_cut = self._cut_in[key] is not None if key in self._cut_in else view.policy.should_cut(x, dim)
-        self._cut_in[key] = view.to_cut_in() if is_cut else None
+        self._cut_in[key] = view.to_cut_in() if view.policy.should_cut(layer, x.shape, dim) else None
         return self._cut_in[key]

@@ -153,6 +153,7 @@ def declaration_of(kernel: Any) -> Declaration | None:
 
 def run_declared(view: View, declared: Declaration, kernel: Any, run: Any, args: Sequence[Any], kwargs: Any) -> Any:
     """``run`` a kernel on each device's rows. Where that cannot be it gets all, and the results are cut alike."""
+    view.refuse_recording()
     name = _name_of(kernel)
     names, defaults = _parameters(kernel)
     places: list[str | int] = [*names[: len(args)], *range(len(names), len(args))]
@@ -235,8 +236,8 @@ def _first_input(view: View, declared: Declaration, inputs: dict[Any, Dim], argu
         if type(x) is Sliced:
             split = Split(dim, x.view_.rows_of(x.shape[dim]))
             return x.like(part(x, split), split)
-        if type(x) is Tensor and view.cut_input is not None:
-            return view.cut_input(declared, x, dim)
+        if type(x) is Tensor and view.layer_inputs is not None:
+            return view.layer_inputs.cut(declared, x, dim)
     return None
 
 

@@ -4,8 +4,8 @@ import math
 import re
 import sys
 from collections import Counter
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -14,10 +14,12 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from lightning_dpx.errors import IdleDevicesWarning, users_line
+from lightning_dpx.patching import attributes_set
 from lightning_dpx.view.arguments import leaves
 from lightning_dpx.view.sliced import Sliced
 from lightning_dpx.view.subclasses import inside
 from lightning_dpx.view.view import View
+from lightning_dpx.view.wrapper import WrapperTensor
 
 _PRODUCTS = re.compile(
     r"linear|_*r?matmul_*|.*b?mm|einsum|tensordot|cdist|conv(_transpose)?\dd|(lstm|gru|rnn_tanh|rnn_relu)(_cell)?"
@@ -52,13 +54,24 @@ class Meter(TorchFunctionMode):
         self._shared = 0.0
         self._replicated: Counter[_Source] = Counter()
 
-    def __enter__(self) -> "Meter":
-        self._view.run_kernel = partial(self.run, is_kernel=True)
-        return super().__enter__()
+    @contextmanager
+    def measuring(self) -> Iterator[None]:
+        view = self._view
+        with self, attributes_set(view, {"meter": self, "eager_only": (*view.eager_only, self.paused)}):
+            yield
 
-    def __exit__(self, *error: Any) -> None:
-        self._view.run_kernel = None
-        super().__exit__(*error)
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Leave the stack of modes, wherever in it the meter is."""
+        modes = torch.overrides._get_current_function_mode_stack()
+        place = next((place for place, mode in enumerate(modes) if mode is self), None)
+        _set_modes([mode for mode in modes if mode is not self])
+        try:
+            yield
+        finally:
+            if place is not None:
+                modes = torch.overrides._get_current_function_mode_stack()
+                _set_modes([*modes[:place], self, *modes[place:]])
 
     def __torch_function__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> object:
         name = getattr(func, "__name__", "")
@@ -74,19 +87,22 @@ class Meter(TorchFunctionMode):
         counted = self._shared + self._replicated.total() if is_kernel else 0
         result = func(*args, **kwargs)
         operands = [inside(each) for each in leaves((args, kwargs)) if isinstance(each, Tensor)]
-        results = [inside(each) for each in leaves([result]) if isinstance(each, Tensor)]
-        if not (operands and results):
-            return result
-        work = _work(operands, results, is_product=is_kernel or bool(_PRODUCTS.fullmatch(name)))
+        work = work_of(name, operands, result, is_kernel=is_kernel)
         if is_kernel:
             work = max(0, work - (self._shared + self._replicated.total() - counted))
         has_rows = any(type(each) is Sliced and each.view_ is view and each.replica is None for each in operands)
         if has_rows and view.fallbacks == fallbacks:
+            self.add(name, work, None)
+        else:
+            self.add(name, work, "kernel" if is_kernel else "no rule" if has_rows else "replicated")
+        return result
+
+    def add(self, name: str, work: float, kind: str | None) -> None:
+        """Count an operation's work. ``kind`` is why it is replicated, if it is."""
+        if kind is None:
             self._shared += work
         elif work:
-            kind = "kernel" if is_kernel else "no rule" if has_rows else "replicated"
             self._replicated[_Source(self._layer(sys._getframe()), name, users_line(), kind)] += round(work)
-        return result
 
     def _layer(self, frame: FrameType | None) -> str:
         """The name of the innermost module that is running, without the numbers of repeated blocks."""
@@ -113,11 +129,24 @@ class Meter(TorchFunctionMode):
         )
 
 
-def _work(operands: Sequence[Tensor], results: Sequence[Tensor], *, is_product: bool) -> float:
-    sizes = sorted(each.numel() for each in operands)
-    largest = max(each.numel() for each in results)
-    if is_product and len(sizes) > 1:
+def _set_modes(modes: Sequence[TorchFunctionMode]) -> None:
+    for _ in torch.overrides._get_current_function_mode_stack():
+        torch.overrides._pop_mode()
+    for mode in modes:
+        torch.overrides._push_mode(mode)
+
+
+def work_of(
+    name: str, operands: Sequence[Tensor], result: object, *, is_kernel: bool = False, as_int: Any = int
+) -> float:
+    """Estimate the multiply-adds of an operation. ``as_int`` reads a size that may be symbolic."""
+    results = [inside(each) for each in leaves([result]) if isinstance(each, Tensor)]
+    if not (operands and results):
+        return 0
+    sizes = sorted(as_int(each.numel()) for each in operands)
+    largest = max(as_int(each.numel()) for each in results)
+    if (is_kernel or _PRODUCTS.fullmatch(name)) and len(sizes) > 1:
         # For matrices, m x k, k x n and m x n give m k n. For the others it is near enough.
         return max(math.sqrt(sizes[-2] * sizes[-1] * largest), sizes[-1])
-    is_view = all(type(each) is Tensor and each._is_view() for each in results)
+    is_view = all(not isinstance(each, WrapperTensor) and each._is_view() for each in results)
     return 0 if is_view or results[0] is operands[0] else _FOR_EACH_ELEMENT * largest

@@ -13,6 +13,7 @@ from weakref import WeakKeyDictionary
 from torch import Tensor, nn
 
 from lightning_dpx.comm.rank import Rank
+from lightning_dpx.view.arguments import leaves
 from lightning_dpx.view.sliced import Sliced
 
 Names = Mapping[int, int]  # The origins of parameters and buffers, by their `id`.
@@ -45,26 +46,44 @@ def _of_function(func: Any) -> int:
     return 0 if name in _ADDITIONS else 1 if name in _TRANSFERS else of_text(name)
 
 
-def of_call(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any], names: Names) -> int:
+def of_call(
+    func: Any, args: Sequence[Any], kwargs: Mapping[str, Any], names: Names, of_operands: Sequence[int] | None = None
+) -> int:
+    """The origin of a call's results. ``of_operands`` are those of its tensors, if they have changed since."""
+    if of_operands is None:
+        of_operands = of_tensors([each for each in leaves((args, kwargs)) if isinstance(each, Tensor)], names)
+    constant = _of_constants(func, args, kwargs)
+    return hash((constant, *of_operands)) if _of_function(func) else constant + sum(of_operands)
+
+
+def as_source(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any], of_operands: Sequence[str]) -> str:
+    """``of_call`` as an expression, for any tensors."""
+    terms = [str(_of_constants(func, args, kwargs)), *of_operands]
+    return f"hash(({', '.join(terms)},))" if _of_function(func) else " + ".join(terms)
+
+
+def of_tensors(tensors: Sequence[Tensor], names: Names) -> list[int]:
+    return [each.origin if type(each) is Sliced else names.get(id(each), 0) for each in tensors]
+
+
+def _of_constants(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> int:
     code = _of_function(func)
-    if kwargs:
-        args = [*args, *(value for name, value in kwargs.items() if name != "device")]
-    origins = _of_values(args[:1] if code == 1 else args, names)
-    return hash((code, *origins)) if code else sum(map(hash, origins))
+    if code == 1:
+        return code
+    numbers = _numbers_in([*args, *(value for name, value in kwargs.items() if name != "device")])
+    return hash((code, *numbers)) if code else sum(map(hash, numbers))
 
 
-def _of_values(values: Sequence[Any], names: Names) -> list[Any]:
-    origins = []
+def _numbers_in(values: Sequence[Any]) -> list[Any]:
+    numbers = []
     for value in values:
         kind = type(value)
-        if kind is Sliced:
-            origins.append(value.origin)
-        elif kind is int or (kind is float and value == value):  # The hash of NaN is its address.
-            origins.append(value)
+        if kind is int or (kind is float and value == value):  # The hash of NaN is its address.
+            numbers.append(value)
         elif kind is tuple or kind is list:
-            origins += _of_values(value, names)
+            numbers += _numbers_in(value)
         elif kind is slice:
-            origins += _of_values((value.start, value.stop), names)
+            numbers += _numbers_in((value.start, value.stop))
         else:
-            origins.append(names.get(id(value), 0))
-    return origins
+            numbers.append(0)
+    return numbers

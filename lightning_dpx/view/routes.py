@@ -27,6 +27,7 @@ class _Route(NamedTuple):
     lent_sizes: list[int]  # By rank.
     halo_sizes: list[int]
     name: str
+    is_local: bool  # On all ranks, so that none exchanges.
 
 
 def owners(split: Split) -> Tensor:
@@ -54,7 +55,8 @@ def _work_out(index: bytes, table: Split, items: Split, rank: int, device: torch
     with torch.inference_mode(False):  # A later step may save them for its backward.
         tensors = [torch.from_numpy(each).to(device, non_blocking=True) for each in (own, in_own_rows[lent % length])]
     sizes = [np.bincount(each // length, minlength=len(table.rows.sizes)).tolist() for each in (lent, halo)]
-    return _Route(tensors[0], tensors[1], sizes[0], sizes[1], f"rows for the index {zlib.crc32(index):x}")
+    name = f"rows for the index {zlib.crc32(index):x}"
+    return _Route(tensors[0], tensors[1], sizes[0], sizes[1], name, not is_foreign.any())
 
 
 def _route(x: Sliced, index: Tensor, table: Split, items: Split) -> _Route | None:
@@ -77,6 +79,8 @@ def take(table: Sliced, index: Tensor, items: Split) -> Tensor:
         rows = _all_rows(table)
         own = items.at(0).cut(index.to(table.device, non_blocking=True))
         return rows.index_select(dim, own)
+    if route.is_local:
+        return table.local.index_select(dim, route.places)
     if table.ndim == 1:  # cat would leave an empty vector out of the second derivative, and its exchange with it.
         return take(table.like(table.local[:, None]), index, items)[:, 0]
     lent = table.local.index_select(dim, route.lent).movedim(dim, 0)
@@ -99,6 +103,8 @@ def add_up(items: Sliced, index: Tensor, table: Split, add: Callable[[Tensor, Te
         terms = sums(table.length, items.split_.at(0).cut(index))
         return table.cut(sum_over_ranks(terms, group, items.tag("sums by an index")))
     sizes = [table.outer * table.rows.own * table.inner, sum(route.halo_sizes)]
+    if route.is_local:
+        return sums(sizes[0], route.places)
     own, halo = sums(sum(sizes), route.places)[..., None].split(sizes, dim)  # No empty vector, as in `take`.
     lent = swap_rows(halo.movedim(dim, 0), route.halo_sizes, route.lent_sizes, group, items.tag(route.name))
     return own.index_add(dim, route.lent, lent.movedim(0, dim)).squeeze(-1)

@@ -3,6 +3,7 @@
 import math
 import weakref
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
@@ -15,12 +16,13 @@ from lightning_dpx.view.collectives import join_rows
 from lightning_dpx.view.layout import Layout
 from lightning_dpx.view.parts import parts_of
 from lightning_dpx.view.split import Split
-from lightning_dpx.view.wrapper import WrapperTensor, new_wrapper
+from lightning_dpx.view.wrapper import WrapperTensor, forbid_memory, make_wrapper, new_wrapper
 
 if TYPE_CHECKING:
     from lightning_dpx.view.view import View
 
 saving_hooks = torch._C._autograd._top_saved_tensors_default_hooks
+_STRIDED = torch.strided
 _COPIES = ("_to_copy", "clone", "detach", "alias")  # What torch.tensor and torch.as_tensor call, past Python.
 
 
@@ -28,6 +30,18 @@ _COPIES = ("_to_copy", "clone", "detach", "alias")  # What torch.tensor and torc
 def _global_shape(local: torch.Size, dim: int, for_each_row: int, own: int, total: int) -> torch.Size:
     assert local[dim] == for_each_row * own, (local, dim, for_each_row, own)
     return torch.Size([*local[:dim], for_each_row * total, *local[dim + 1 :]])
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Form:
+    """All that a rule can know of a sliced tensor but its values. Tensors that agree in it share one object."""
+
+    shape: torch.Size
+    split: Split
+    layout: Layout | None
+    dtype: torch.dtype
+    device: torch.device
+    is_thin: bool
 
 
 class Sliced(WrapperTensor):
@@ -40,6 +54,7 @@ class Sliced(WrapperTensor):
     view_: "View"
     origin: int  # See origins.py.
     layout_: Layout | None = None  # Where too few rows are here to tell it. See thin.py.
+    form: Form | None = None  # Once it has been asked for. See replays.py.
     # Once the view is replicated:
     replica: Tensor | None = None  # All rows.
     node: object = None  # While this is the `grad_fn` of `replica`, all of its gradient reaches `local`.
@@ -50,7 +65,10 @@ class Sliced(WrapperTensor):
     @staticmethod
     def __new__(cls, local: Tensor, split: Split, view: "View") -> "Sliced":
         dim, rows, outer, inner = split
-        shape = _global_shape(local.shape, dim, outer * inner, rows.own, rows.total)
+        try:
+            shape = _global_shape(local.shape, dim, outer * inner, rows.own, rows.total)
+        except TypeError:  # Symbolic sizes have no hash.
+            shape = _global_shape.__wrapped__(local.shape, dim, outer * inner, rows.own, rows.total)
         self = new_wrapper(cls, shape, local, view.live)
         self.split_ = split
         self.view_ = view
@@ -70,15 +88,18 @@ class Sliced(WrapperTensor):
 
     def in_place_of(self, plain: Any) -> "Sliced":
         """Turn a plain tensor into this new one, and return it. The reverse of ``become``."""
+        self.view_.refuse_recording()
         made = self.view_.live.made
         made.pop()  # A tensor with a weak reference cannot be swapped.
-        with torch._C.DisableTorchFunctionSubclass():
+        with torch._C.DisableTorchFunction():  # A mode would count as a user.
             torch.utils.swap_tensors(plain, self)
         made.append(weakref.ref(plain))
         return plain
 
     def tag(self, doing: str) -> str:
         """Name an exchange of this tensor, so that ranks notice if they mean different ones."""
+        if self.view_.group.size > 1:
+            self.view_.refuse_recording()
         return f"{VIEW} {doing} of a tensor of origin {self.origin % 2**32:x}, {self.dtype} {list(self.global_shape)}"
 
     def gathered(self, doing: str, rows: Tensor | None = None) -> Tensor:
@@ -113,6 +134,11 @@ class Sliced(WrapperTensor):
         return Layout(torch.empty(self.global_shape, device="meta").stride(), 0)
 
     @property
+    def is_tracked(self) -> bool:
+        """``requires_grad``, without the detour through ``__torch_function__``."""
+        return parts_of(self.local)[0].requires_grad
+
+    @property
     def keeps_gradient(self) -> bool:
         """Whether autograd leaves a ``.grad`` on the rows."""
         return self.local.retains_grad or (self.local.is_leaf and self.local.requires_grad)
@@ -136,6 +162,26 @@ class Sliced(WrapperTensor):
 
 
 _new_sliced = Sliced.__new__
+
+
+def with_form(local: Tensor, form: Form, view: "View", origin: int) -> Sliced:
+    """Make a sliced tensor whose form is known. Most operations end here, so it calls nothing of ours."""
+    dtype = local.dtype
+    self: Sliced = make_wrapper(Sliced, form.shape, None, None, None, dtype, _STRIDED, form.device)
+    forbid_memory(self)
+    made = view.live.made
+    made.append(weakref.ref(self))
+    self.__dict__ = {
+        "global_shape": form.shape,
+        "local": local,
+        "number": len(made),
+        "split_": form.split,
+        "view_": view,
+        "origin": origin,
+        "layout_": form.layout,
+        "form": form if dtype is form.dtype else None,  # The default dtype has a say.
+    }
+    return self
 
 
 def cut_from(full: Tensor, local: Tensor, split: Split, view: "View") -> Sliced:

@@ -86,9 +86,10 @@ class Split(NamedTuple):
 
     def cut(self, full: Tensor) -> Tensor:
         """Return this process's part of a replicated tensor, as a view if it can be."""
-        if self.outer == 1:
-            return self.rows.make(lambda own: full.narrow(self.dim, own.start * self.inner, len(own) * self.inner))
-        return self.rows.make(lambda own: self.rows_back(self.rows_first(full).narrow(0, own.start, len(own))))
+        dim, rows, outer, inner = self
+        if outer == 1:
+            return rows.make(lambda own: full.narrow(dim, own.start * inner, (own.stop - own.start) * inner))
+        return rows.make(lambda own: self.rows_back(self.rows_first(full).narrow(0, own.start, own.stop - own.start)))
 
     def take(self, full: Tensor) -> Tensor:
         """Return this process's part, to be a sliced tensor's rows. It has the views that ``full`` has."""

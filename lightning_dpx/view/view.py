@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from enum import Enum, auto
 from functools import partial
@@ -14,10 +15,12 @@ from torch import Tensor
 from lightning_dpx.comm.group import VIEW, SoloGroup
 from lightning_dpx.comm.rank import Forward, Rank
 from lightning_dpx.errors import Notes, ViewError
-from lightning_dpx.view import origins, rejoining
+from lightning_dpx.sync.batch_statistics import global_batch_norm
+from lightning_dpx.view import origins, rejoining, rng
 from lightning_dpx.view.agreement import ReplicatedOperands
 from lightning_dpx.view.aliases import AliasTracker
 from lightning_dpx.view.cut_policy import CutPolicy
+from lightning_dpx.view.parts import parts_of
 from lightning_dpx.view.pending import Sums
 from lightning_dpx.view.replicate import Description, Key, by_key, describe, replicate
 from lightning_dpx.view.sliced import Sliced, cut_from
@@ -40,6 +43,13 @@ class State(Enum):
 class View:
     """The sliced tensors and pending sums of one global batch, from its transfer to the end of its step."""
 
+    is_traced = False  # Its tensors are fakes, on which the rules are traced for a compiler.
+    bucket_bytes: int | None = None  # If gradients leave in buckets during the backward.
+    # While the step's code runs:
+    layer_inputs: Any = None  # See layer_inputs.py.
+    meter: Any = None  # In a stage's first step. See meter.py.
+    eager_only: Sequence[Callable[[], contextlib.AbstractContextManager[None]]] = ()  # Each hides one of those two.
+
     def __init__(self, rank: Rank, notes: Notes, devices: Sequence[torch.device] = ()) -> None:
         """``devices`` are given where this process drives several."""
         # Its exchanges are no part of the step's own account of its slice.
@@ -53,11 +63,14 @@ class View:
         self.sums = Sums(rank.group, self.aliases)
         self.policy = CutPolicy()
         self.repeated: dict[int, Split] = {}  # By length, where rows are repeated, as for beams. A cut follows these.
+        self.uneven: dict[int, Rows] = {}  # By length, where the batch has a better cut than the even one.
         self.names = origins.of_weights(rank) if rank.group.size > 1 else None  # Only processes need origins.
         self.operands: ReplicatedOperands | None = None  # While they are being compared between the ranks.
-        self.run_kernel: Callable[..., Any] | None = None  # While a meter counts the work.
         self.fallbacks = 0  # Operations so far that have run on gathered operands.
+        self.recorder: Any = None  # While it writes down what a rule does. See recorder.py.
+        self.is_in_rule = False
         self.is_in_forward = False
+        self._thread = threading.get_ident()
         self.backwards = 0  # That are running.
         self.followed_backwards = 0  # Of those, how many are in a custom function's backward, which the view follows.
         self.accumulations = 0  # The user's own backwards so far.
@@ -70,13 +83,13 @@ class View:
         self.is_in_function = False  # In a forward, which its backward may run again.
         self.may_cut = True  # Not within a kernel that runs on all rows.
         self.is_local = False  # A declared kernel is running on a device's rows, as plain tensors.
-        self.cut_input: Callable[[object, Tensor, int], Sliced | None] | None = None  # While the step's code runs.
 
         # Once code has asked for its rank:
         self.has_replicas = False
         self.late_hooks = 0  # Added while the ranks may have parted ways.
         self.solo: View | None = None  # Takes the cuts if they have. It is a view of one device, on each rank.
         self.is_solo = False
+        self.parted_graphs: set[object] = set()  # Compiled ones that have begun while the view was replicated.
 
     @property
     def is_replicated(self) -> bool:
@@ -90,6 +103,11 @@ class View:
     def is_in_engine(self) -> bool:
         """Whether autograd is at work, with this rank's own gradients."""
         return self.backwards > self.followed_backwards
+
+    @property
+    def owns_this_thread(self) -> bool:
+        """Whether the running code is the step's. A GPU's backward has a thread of its own."""
+        return bool(self.backwards) or threading.get_ident() == self._thread
 
     @property
     def kernels(self) -> dict[object, Any]:
@@ -118,18 +136,49 @@ class View:
         if self.names is not None and self.operands is None:
             self.operands = ReplicatedOperands(self.names)
 
+    # For the rules, which may be recorded
+
+    def refuse_recording(self) -> None:
+        """Call before doing something that a recorder would miss."""
+        if self.recorder is not None:
+            self.recorder.refuse()
+
+    def record(self, func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Make a call that a recorder is to write down as one, whatever it does within."""
+        return func(*args, **kwargs) if self.recorder is None else self.recorder.record(func, *args, **kwargs)
+
+    def is_arange(self, x: Tensor) -> bool:
+        """Whether a plain tensor is known to count up from 0. The host does not read one on a GPU, as it would wait."""
+        return x.is_cpu and torch.equal(x.flatten(), torch.arange(x.numel(), device="cpu"))
+
+    def start_draw(self) -> rng.Draw:
+        """Begin a new sequence of random integers."""
+        if not self.devices:
+            return partial(self.record, rng.draw_anew)
+        return partial(rng.draw, rng.draw_key())
+
+    def batch_norm(self, x: Sliced, *running: Any, **arguments: Any) -> list[Tensor]:
+        """``F.batch_norm`` in training, for each of this process's devices."""
+        self.refuse_recording()
+        return global_batch_norm(self.rank, x.tag("BatchNorm"), parts_of(x.local), *running, **arguments)
+
     # Cutting
 
     def rows_of(self, length: int) -> Rows:
-        """How a dimension of this length is shared evenly between the devices."""
+        """How a dimension of this length is shared between the devices."""
+        if self.group.size > 1:
+            self.refuse_recording()  # Another batch may have another answer.
+        if length in self.uneven:
+            return self.uneven[length]
         return even_rows(length, len(self.devices) or self.group.size, self.group.rank, self.devices)
 
     def cut(self, x: Tensor, dim: int) -> Sliced:
         """Cut a replicated tensor that the user's code may still use. A write to the result is refused."""
-        split = self.repeated.get(x.shape[dim], Split(dim, self.rows_of(x.shape[dim]))).at(dim)
+        repeated = self.repeated.get(x.shape[dim]) if self.repeated else None
+        split = Split(dim, self.rows_of(x.shape[dim])) if repeated is None else repeated.at(dim)
         if self.operands is not None:
             self.operands.note([x], self.sums.origin)
-        self.policy.lengths.add(split.length)
+        self.policy.note_length(split.length)
         sliced = cut_from(x, split.take(x), split, self)
         self.aliases.forbid_writes(sliced.local)
         return sliced

@@ -1,6 +1,7 @@
 """What the view's two tensor classes share. Both sit above autograd, and hold no values of their own."""
 
 import contextlib
+import math
 import weakref
 from operator import attrgetter
 from typing import Any, Generic, TypeVar
@@ -33,7 +34,7 @@ class WrapperTensor(Tensor):
         return len(self.global_shape)
 
     def numel(self) -> int:
-        return self.global_shape.numel()
+        return math.prod(self.global_shape)
 
     def become(self, plain: Tensor, gradient: Tensor | None, *, is_leaf: bool) -> None:
         """Turn into that tensor, in place. If a graph still holds this one, it goes on standing for it."""
@@ -47,14 +48,14 @@ class WrapperTensor(Tensor):
 F = TypeVar("F", bound=WrapperTensor)
 
 
-_make_wrapper = Tensor._make_wrapper_subclass
-_forbid_memory = torch._C._set_throw_on_mutable_data_ptr  # An extension gets an error, and no null pointer.
+make_wrapper = Tensor._make_wrapper_subclass
+forbid_memory = torch._C._set_throw_on_mutable_data_ptr  # An extension gets an error, and no null pointer.
 
 
 def new_wrapper(cls: type[F], shape: torch.Size, local: Tensor, live: "LiveTensors[F]") -> F:
     """Make a wrapper around ``local``, and list it in ``live``. Most operations do, so each lookup counts."""
-    self: F = _make_wrapper(cls, shape, None, None, None, local.dtype, torch.strided, local.device)
-    _forbid_memory(self)
+    self: F = make_wrapper(cls, shape, None, None, None, local.dtype, torch.strided, local.device)
+    forbid_memory(self)
     self.global_shape = shape
     self.local = local
     live.made.append(weakref.ref(self))

@@ -20,6 +20,7 @@ from torch.utils.data import DataLoader
 from toys import Stream, rows
 
 from lightning_dpx.adapter.namespace import find
+from lightning_dpx.compiling import dynamo
 
 NAMESPACES = pytest.mark.parametrize("namespace", [lightning.pytorch, pytorch_lightning], ids=attrgetter("__name__"))
 EPOCH = "fit_loop.epoch_loop"
@@ -160,6 +161,10 @@ OTHER_LIBRARIES = {
     "_current_level": lambda: torch.autograd.forward_ad,
     "_opoverload": lambda: torch.library.custom_op("dpx_tests::pinned", abs, mutates_args=(), schema="(int x) -> int"),
     "_qualified_op_name": lambda: torch.ops.aten.add,
+    "_is_torch_function_mode_enabled _is_any_autocast_enabled _disabled_torch_function_impl": lambda: torch._C,
+    "_set_grad_enabled _log_api_usage_once _nn": lambda: torch._C,
+    "_get_current_function_mode_stack _pop_mode _push_mode": lambda: torch.overrides,
+    "_foreach_copy_": lambda: torch,
     "_use_count": lambda: torch.Tensor,
     "_is_torch_function_enabled": lambda: torch._C,
     "_assert_async _pack_padded_sequence _pad_packed_sequence": lambda: torch,
@@ -265,7 +270,7 @@ def test_torchdata_marks_a_finished_pass():
 NOT_PINNED = """
     _asdict _replace _make _fields _exit _current_frames _target_ _orig _mask _batch_ _batch_start _batch_end _loss
     _accuracy _as _batched _draws _is_read_again _datasets _iterator_finished _batches_that_stepped
-    _end _epoch_end _step_context _batch _getframe _dpx_whole_at _contextlib _function
+    _end _epoch_end _step_context _batch _getframe _dpx_whole_at _contextlib _function _operator
 """
 NOT_PINNED += "_fMHA _input"  # In declarations for other libraries. Without a match, a kernel only runs on all rows.
 
@@ -293,6 +298,15 @@ def test_every_private_name_in_the_source_is_pinned_here_and_lightnings_stay_in_
     tables = [*METHODS, *ATTRIBUTES, *ATTRIBUTES.values(), FOUND, *OBJECTS, *SPELLED]
     lightnings = set(re.findall(r"\w+", " ".join(tables)))
     others = set(" ".join([*OTHER_LIBRARIES, NOT_PINNED]).split())
-    for path, (used, _) in found.items():
-        allowed = others | lightnings if "adapter" in path.parts else others
-        assert used - ours - allowed == set(), path
+    dynamos = set(
+        re.findall(r"\w+", " ".join([*dynamo.NAMES, *dynamo.NAMES.values(), *dynamo._BACKEND_LINKS, *dynamo.COMPILER]))
+    )
+    unpinned = {
+        path.name: used
+        - ours
+        - others
+        - (lightnings if "adapter" in path.parts else set())
+        - (dynamos if path.name == "dynamo.py" else set())
+        for path, (used, _) in found.items()
+    }
+    assert {name: names for name, names in unpinned.items() if names} == {}

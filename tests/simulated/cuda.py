@@ -36,6 +36,10 @@ class Event:
             device.native.finish_copies()
         return has_happened
 
+    def elapsed_time(self, later):
+        """Kernels take no time here."""
+        return 0.0
+
     def synchronize(self):
         device.wait("an event", self.blockers)
 

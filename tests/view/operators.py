@@ -82,16 +82,23 @@ def _compare(threads, op, sample, place, dim, outer, inner, *, alike_too):
     length = leaves[place].shape[dim]
     sizes = Layout(RANKS, ()).slices(length // outer // inner)
 
-    def on_rank(rank):
+    def operands_of(own, rank):
         view = View(Rank(threads.groups[rank], CPU, None), Notes(speaks=False))
         split = Split(dim, Rows(sizes, rank), outer, inner)
-        own = _copies(leaves)
-        operands = [
+        return [
             Sliced(split.cut(each), split, view)
             if number == place or (alike_too and _is_dense(each) and each.shape[dim : dim + 1] == (length,))
             else each
             for number, each in enumerate(own)
         ]
+
+    def on_rank(rank):
+        """The last rank runs the rule itself. The others have it recorded first, and then replay it."""
+        first, args, kwargs = tree_unflatten(operands_of(_copies(leaves), rank), structure)
+        op(first, *args, **kwargs)
+        own = _copies(leaves)
+        operands = operands_of(own, rank)
+        operands[place].view_.has_replicas = rank == RANKS - 1
         return _results_and_gradients(op, operands, structure, own, rank)
 
     own = _copies(leaves)

@@ -54,7 +54,8 @@ def gathers():
     gather, found = Sliced.gathered, []
 
     def noted(x, doing, *args):
-        found.append((x.numel(), doing))
+        if not x.view_.is_traced:
+            found.append((x.numel(), doing))
         return gather(x, doing, *args)
 
     with mock.patch.object(Sliced, "gathered", noted):

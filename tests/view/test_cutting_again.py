@@ -142,11 +142,11 @@ def test_a_batch_is_cut_by_its_tensors_own_rows_but_not_within_samples():
 
 def test_only_a_small_side_input_of_a_shared_path_stays_replicated():
     policy, table = CutPolicy(), torch.zeros(30, 8)
-    policy.note_shared_input(torch.zeros(4, 16, 8), 4)
-    assert [policy.should_cut(table, 0) for _ in range(3)] == [False, False, True]
-    assert policy.should_cut(torch.zeros(4, 1), 0)
+    policy.note_shared_input(4 * 16 * 8, 4)
+    assert [policy.should_cut(layer, table.shape, 0) for layer in range(3)] == [False, False, True]
+    assert policy.should_cut(0, (4, 1), 0)
     policy.note_gather()
-    assert not policy.should_cut(torch.zeros(3, 8), 0)
+    assert not policy.should_cut(0, (3, 8), 0)
 
 
 class TestReport:

@@ -7,6 +7,8 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from lightning_dpx.data.fingerprint import sparse_checksum
+from lightning_dpx.view.graph_batches import rows_between_graphs
+from lightning_dpx.view.split import even_rows
 from view.sharing import Model, assert_shared
 
 geometric = pytest.importorskip("torch_geometric")
@@ -105,3 +107,16 @@ def test_each_is_the_one_device_run_with_dropout_and_is_shared():
 def test_graphs_have_a_checksum_of_their_content():
     one, other = graph(5), graph(6)
     assert sparse_checksum([one]) == sparse_checksum([one.clone()]) != sparse_checksum([other])
+
+
+def test_a_batch_is_cut_between_graphs_unless_that_is_uneven():
+    def rows_of(sizes):
+        batch = Batch.from_data_list(list(map(graph, sizes)))
+        found = rows_between_graphs({"graphs": batch}, lambda length: even_rows(length, 2, 0, ()))
+        return batch, {length: rows.sizes for length, rows in found.items()}
+
+    torch.manual_seed(0)
+    batch, found = rows_of([20, 20, 21, 21])
+    first_edges = batch[0].num_edges + batch[1].num_edges
+    assert found == {82: (40, 42), batch.num_edges: (first_edges, batch.num_edges - first_edges)}
+    assert rows_of([5, 5, 5, 40])[1] == {}

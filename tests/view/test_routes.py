@@ -226,7 +226,7 @@ def test_a_target_that_has_a_view_stays_plain_and_passes_the_write_on():
 
 def test_what_is_picked_across_an_ordinary_batch_is_replicated():
     x = cut(values(), [ROWS], SoloGroup())
-    x.view_.policy.batch_sizes = [ROWS]
+    x.view_.policy.batch_sizes = (ROWS,)
     assert {type(x[INDEX]), type(x[1:]), type(zeros(x).index_add_(0, TARGETS, x))} == {torch.Tensor}
 
 

@@ -53,7 +53,7 @@ def shares(step, batch):
     own = [each[: ROWS // RANKS].clone() for each in batch]
     view = View(Rank(Mirror(), torch.device("cpu"), None), Notes(speaks=False))
     view.policy.lengths.add(ROWS)
-    view.policy.batch_sizes = [ROWS]
+    view.policy.batch_sizes = (ROWS,)
     sliced_batch = [each.like(each.local.clone()) for each in from_unsliced(batch, [ROWS], view)]
     with LayerInputs(view).cutting(), watching_autograd(lambda: view):
         viewed = cost(step, sliced_batch)
@@ -88,10 +88,8 @@ def test_architectures_from_transformers():
 
 def test_a_draw_makes_only_this_ranks_numbers(monkeypatch):
     counts = []
-    words = rng.words
-    monkeypatch.setattr(
-        rng, "words", lambda key, first, count, device: counts.append(count) or words(key, first, count, device)
-    )
+    words = rng._on_host
+    monkeypatch.setattr(rng, "_on_host", lambda key, first, count: counts.append(count) or words(key, first, count))
     for ranks in (2, 64):
         F.dropout(sliced(torch.ones(4 * ranks, 100), [4] * ranks, rank=1))
     assert counts == [202, 202]

@@ -215,7 +215,6 @@ class Cached(PlainSGD):
             {"data": lambda: DataLoader(rows(8), 2, sampler=DistributedSampler(rows(8), 2, 0))},
             "shards the train",
         ),
-        ("ddp", {"model": lambda: Net(torch.compile(nn.Tanh(), backend="eager"))}, "compiled"),
         ("ddp", {"options": GLOBAL | {"micro_batch_size": 2}}, "micro_batch_size=2"),
         ("ddp", {"model": with_loss(lambda s, b: Net.loss(s, b) * (1 + s.global_rank))}, "losses differ"),
     ],

@@ -56,13 +56,17 @@ def _attention(
     x = first_sliced([query, key, value, attn_mask])
     split = from_right(x)
     if x is query and split.dim == -2 and has_own_rows(x):
+        if len(split.rows.sizes) == 1 and not dropout_p:  # One device has all tokens.
+            local = (each.local if type(each) is Sliced else each for each in (query, key, value, attn_mask))
+            return result_from_right(x, func(*local, 0.0, is_causal, **how), split)
         return _of_tokens(x, key, value, attn_mask, dropout_p, is_causal, **how)
     need(split.dim < (-3 if how.get("enable_gqa") else -2))
     need(query.ndim == key.ndim == value.ndim)  # If they broadcast, an empty slice gets another graph.
     operands = query, key, value, attn_mask
     dropout = None
     if dropout_p:
-        if split.dim == -4:  # The fused kernels' batch.
+        if split.dim == -4 and x.device.type == "cuda":  # The fused kernels' batch.
+            x.view_.refuse_recording()
             dropout = fused_masks.plan_dropout(operands, dropout_p, is_causal, how, x.view_.notes)
         if dropout is None:
             return first_sliced([_in_steps(*operands, partial(F.dropout, p=dropout_p), is_causal, **how)])

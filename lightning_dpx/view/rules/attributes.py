@@ -45,7 +45,7 @@ def _address(func: Any, x: Sliced, *args: object, **kwargs: object) -> None:
 
 @rule(torch.numel, "nelement")
 def _count(func: Any, x: Sliced) -> int:
-    return x.shape.numel()
+    return x.numel()
 
 
 @rule("ndimension")
@@ -117,4 +117,5 @@ def _set_data(func: Any, x: Tensor, value: Tensor) -> None:
     is_alike = type(value) is Sliced and value.split_ == x.split_
     x.local.data = part(value, x.split_) if is_alike else part(value, x.split_).clone()
     x.layout_ = value.layout_ if type(value) is Sliced and is_alike else None
+    x.form = None
     x.origin = x.view_.sums.origin

@@ -25,11 +25,10 @@ def _dropout(func: Any, x: Tensor, p: float, train: bool) -> Sliced:
     if func.__name__.startswith("feature"):  # One draw for each channel.
         need(x.ndim > 1 and x.split_.dim < 2)
         shape = torch.Size([*shape[:2], *[1] * (x.ndim - 2)])
-    kept = rng.kept(x, p, shape)  # It is all that the backward needs, at a byte an element.
     if func.__name__.endswith("_"):
-        writing(x).mul_(kept).div_(1 - p)
+        writing(x).mul_(rng.kept(x, p, shape)).div_(1 - p)
         return x
-    return x.like((x.local * kept).div_(1 - p))
+    return x.like(rng.dropped(x, p, shape))
 
 
 @rule("alpha_dropout")

@@ -24,6 +24,8 @@ from lightning_dpx.view.rules.table import (
 from lightning_dpx.view.sliced import Sliced
 from lightning_dpx.view.split import Split
 
+_EVERYTHING = (slice(None), slice(0, None))
+
 
 def _is_positions(item: object, ndim: int | None = None) -> bool:
     return isinstance(item, Tensor) and item.dtype in (torch.int32, torch.int64) and ndim in (None, item.ndim)
@@ -62,7 +64,7 @@ def _beside_the_rows(x: Sliced, index: object) -> tuple[tuple[Any, ...], Split, 
     across, items[place] = items[place], slice(None)
     need(is_simple or (_is_positions(across) and across.ndim))
     length = x.split_.length
-    is_all = type(across) is slice and across.indices(length) == (0, length, 1)
+    is_all = type(across) is slice and (across in _EVERYTHING or across.indices(length) == (0, length, 1))
     return (
         tuple(items),
         x.split_.at(sum(not _drops_dimension(item) for item in items[:place])),
@@ -101,14 +103,15 @@ def _narrowed(x: Sliced, window: slice) -> Sliced:
 
 
 def _picked_in_each_row(x: Sliced, rows: Tensor, *others: Tensor) -> Tensor:
-    """``x[arange(len(x))[:, None], columns]``. The host does not read ``rows`` on a GPU, as it would have to wait."""
+    """``x[arange(len(x))[:, None], columns]``."""
     only_sliced(x, [rows])
-    need(x.split_.dim == 0 and rows.is_cpu and all(each.ndim <= rows.ndim for each in others))
-    need(len(rows) == len(x) and torch.equal(rows.flatten(), torch.arange(len(x), device="cpu")))
+    need(x.split_.dim == 0 and all(each.ndim <= rows.ndim for each in others))
+    need(rows.shape[0] == rows.numel() == x.shape[0] and x.view_.is_arange(rows))
     parts = [part(each, x.split_.at(-rows.ndim)) for each in others]
 
     def of_rows(_: range, local: Tensor, *own: Tensor) -> Tensor:
-        return local[(torch.arange(len(local), device=local.device).view(len(local), *rows.shape[1:]), *own)]
+        count = local.shape[0]
+        return local[(torch.arange(count, device=local.device).view(count, *rows.shape[1:]), *own)]
 
     result = x.like(x.split_.rows.each(of_rows, x.local, *parts))
     # Pooled features are replicated, which decides the numbers that a seed gives their dropout.

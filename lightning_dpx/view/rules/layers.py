@@ -7,9 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lightning_dpx.sync.batch_statistics import global_batch_norm
 from lightning_dpx.view import routes
-from lightning_dpx.view.parts import Parts, parts_of
+from lightning_dpx.view.parts import Parts
 from lightning_dpx.view.rules.table import RULES, map_results, need, only_sliced, part, plain, rule
 from lightning_dpx.view.sliced import Sliced
 from lightning_dpx.view.split import Split
@@ -49,8 +48,9 @@ rule("tril triu")(_all_but(2))
 rule(F.pixel_shuffle, F.pixel_unshuffle, F.unfold)(_all_but(3))
 rule(F.embedding)(_leaves_alone(_of_embedding))
 rule(F.one_hot)(_leaves_alone(lambda x, num_classes=-1: x.ndim if num_classes > 0 else 0))
-rule(F.layer_norm, F.rms_norm)(_leaves_alone(lambda x, shape, *args, **kwargs: x.ndim - len(shape)))
-rule(F.pad)(_leaves_alone(lambda x, pad, mode, value: x.ndim - len(pad) // 2 - (mode != "constant")))
+# torch.compile looks inside F.rms_norm and F.pad, and calls what they call.
+rule(F.layer_norm, F.rms_norm, torch.rms_norm)(_leaves_alone(lambda x, shape, *args, **kwargs: x.ndim - len(shape)))
+rule(F.pad, torch._C._nn.pad)(_leaves_alone(lambda x, pad, mode, value: x.ndim - len(pad) // 2 - (mode != "constant")))
 rule(F.interpolate, torch.group_norm, F.prelu, torch.prelu)(_leaves_alone(lambda x, /, *args, **kwargs: x.ndim > 1))
 for axes in (1, 2, 3):
     names = ("conv", "conv_transpose", "max_pool", "avg_pool", "adaptive_avg_pool", "adaptive_max_pool")
@@ -105,6 +105,5 @@ def _batch_norm(func: Any, x: Tensor, *running: Tensor | None, training: bool, *
     need(x.split_.dim != 1 and x.ndim > 1 and x.numel() > x.shape[1] * training)
     if not training or len(x.split_.rows.sizes) == 1:
         return x.like(func(x.local, *running, training=training, **kwargs))
-    mean, variance = running
-    results = global_batch_norm(x.view_.rank, x.tag("BatchNorm"), parts_of(x.local), mean, variance, **kwargs)
+    results = x.view_.batch_norm(x, *running, **kwargs)
     return x.like(Parts(results, x.local.devices) if type(x.local) is Parts else results[0])

@@ -31,15 +31,6 @@ _ACTIVATIONS = (F.silu, F.mish, F.relu6, F.hardswish, F.hardsigmoid, F.hardtanh,
 
 
 def on_parts(func: Any, args: tuple[object, ...], kwargs: dict[str, object]) -> Sliced:
-    x = args[0] if args else None
-    if type(x) is Sliced and len(args) < 3 and not kwargs:  # The usual calls, at the least cost.
-        other = args[-1]
-        if len(args) == 1:
-            return x.like(func(x.local))
-        if type(other) in (int, float):
-            return x.like(func(x.local, other))
-        if type(other) is Sliced and other.split_ == x.split_ and other.ndim == x.ndim:
-            return x.like(func(x.local, other.local))
     x = first_sliced((*args, *kwargs.values()))
     split = from_right(x)
     local = func(*[part(each, split) for each in args], **{name: part(each, split) for name, each in kwargs.items()})

@@ -1,9 +1,8 @@
 """Operations that rearrange a tensor. The sliced dimension is followed through them."""
 
 import math
-from collections.abc import Callable, Sequence
-from functools import lru_cache
-from typing import Any, TypeVar
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,9 +13,7 @@ from lightning_dpx.view.rules.table import NoRuleError, dims_of, first_sliced, n
 from lightning_dpx.view.sliced import Sliced
 from lightning_dpx.view.split import Split
 
-T = TypeVar("T")
 Arguments = tuple[object, ...]
-_ONLY_INTS = frozenset([int])
 
 
 def _on_meta(func: Any, shape: Sequence[int], args: Arguments, kwargs: dict[str, object]) -> torch.Size:
@@ -25,37 +22,22 @@ def _on_meta(func: Any, shape: Sequence[int], args: Arguments, kwargs: dict[str,
     return func(torch.empty(shape, device="meta"), *args, **kwargs).shape
 
 
-def _remembered(work_out: Callable[..., T]) -> Callable[..., T]:
-    """For a function of shapes that ends with a call's arguments, which are the same in every step."""
-    cached = lru_cache(4096)(lambda *values: work_out(*values, {}))
-
-    def recall(*values: Any) -> T:
-        args, kwargs = values[-2:]
-        numbers = args[0] if len(args) == 1 and type(args[0]) in (tuple, torch.Size) else args
-        is_key = not kwargs and _ONLY_INTS.issuperset(map(type, numbers))
-        return cached(*values[:-1]) if is_key else work_out(*values)
-
-    return recall
-
-
 def _with_length(shape: Sequence[int], dim: int, length: int) -> list[int]:
     return [*shape[:dim], length, *shape[dim + 1 :]]
 
 
-@_remembered
 def _reshaped(
     func: Any, old: torch.Size, old_dim: int, old_outer: int, old_inner: int, args: Arguments, kwargs: Any
 ) -> tuple[list[int], int, int, int]:
     """The local shape, and the split's dimension, outer and inner. The rows must stay within one dimension."""
     shape = _on_meta(func, old, args, kwargs)
-    need(old.numel())
+    need(math.prod(old))
     before = math.prod(old[:old_dim]) * old_outer
     after = math.prod(old[old_dim + 1 :]) * old_inner
     for dim in range(len(shape)):
-        outer, outer_rest = divmod(before, math.prod(shape[:dim]))
-        inner, inner_rest = divmod(after, math.prod(shape[dim + 1 :]))
-        if not (outer_rest or inner_rest):
-            return _with_length(shape, dim, -1), dim, outer, inner
+        leading, trailing = math.prod(shape[:dim]), math.prod(shape[dim + 1 :])
+        if before % leading == 0 and after % trailing == 0:
+            return _with_length(shape, dim, -1), dim, before // leading, after // trailing
     raise NoRuleError
 
 
@@ -73,7 +55,6 @@ def _as_other(func: Any, x: Tensor, other: Tensor) -> Tensor:
     return getattr(x, func.__name__.removesuffix("_as"))(other.shape)
 
 
-@_remembered
 def _permuted(func: Any, ndim: int, dim: int, args: Arguments, kwargs: Any) -> int:
     return _on_meta(func, _with_length([1] * ndim, dim, 2), args, kwargs).index(2)
 
@@ -97,7 +78,7 @@ def _expand(func: Any, x: Tensor, /, *args: object, **kwargs: object) -> Sliced:
 def _repeat(func: Any, x: Tensor, /, *args: object, **kwargs: object) -> Sliced:
     x = only_sliced(x)
     shape = _on_meta(func, x.shape, args, kwargs)
-    need(shape.numel())
+    need(math.prod(shape))
     old = x.split_
     dim = old.dim + len(shape) - x.ndim
     return x.like(func(x.local, *args, **kwargs), Split(dim, old.rows, old.outer * shape[dim] // old.length, old.inner))
@@ -111,8 +92,9 @@ def _repeat_interleave(func: Any, x: Tensor, repeats: object, dim: int | None = 
     split = x.split_
     if dims_of(x, dim) == [split.dim]:
         split = split._replace(inner=split.inner * repeats)
+        x.view_.refuse_recording()
         x.view_.repeated[split.length] = split
-        x.view_.policy.lengths.add(split.length)
+        x.view_.policy.note_length(split.length)
     return x.like(x.local.repeat_interleave(repeats, dim), split)
 
 

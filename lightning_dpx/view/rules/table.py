@@ -138,4 +138,6 @@ def writing(x: Sliced) -> Tensor:
     """The rows that an in-place operation is about to change."""
     x.view_.aliases.before_writing(x.local)
     x.origin = x.view_.sums.origin + 1
+    if x.view_.recorder is not None:
+        x.view_.recorder.written.append(x)
     return x.local

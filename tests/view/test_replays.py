@@ -1,0 +1,91 @@
+"""A replay does what the rule would have done. The operator check and all runs of the tests use replays too."""
+
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from lightning_dpx.view import dispatch, replays
+from view.test_rules import sliced
+
+
+@pytest.fixture(autouse=True)
+def _nothing_known():
+    replays.known.clear()
+
+
+def twice(call, x):
+    """The second call's result, and whether a rule has run for it."""
+    call(x)
+    with mock.patch.object(dispatch, "_apply_rule", wraps=dispatch._apply_rule) as rule:
+        return call(x), rule.called
+
+
+def test_a_second_call_needs_no_rule_and_uses_the_new_values():
+    weight = torch.randn(5, 3)
+    F.linear(sliced(torch.randn(4, 3)), weight)
+    x = torch.randn(4, 3)
+    with mock.patch.object(dispatch, "_apply_rule", side_effect=AssertionError):
+        assert torch.equal(F.linear(sliced(x), weight.mul_(2)).local, F.linear(x, weight))
+
+
+def test_dropout_draws_anew_and_as_its_rule_does():
+    x = sliced(torch.ones(4, 64))
+    torch.manual_seed(0)
+    by_rule = F.dropout(x).local
+    torch.manual_seed(0)
+    first, second = F.dropout(x).local, F.dropout(x).local
+    assert not twice(F.dropout, x)[1]
+    assert torch.equal(first, by_rule)
+    assert not torch.equal(first, second)
+
+
+def test_a_rule_that_reads_values_runs_each_time():
+    x = sliced(torch.arange(12).view(3, 4))
+    rows, columns = torch.arange(3)[:, None], torch.tensor([[0, 1]])
+    assert twice(lambda x: x[rows, columns], x)[1]
+    assert x[rows.flip(0), columns].tolist() == [[8, 9], [4, 5], [0, 1]]
+
+
+@pytest.mark.parametrize(("one", "other"), [(1, True), (1, 1.0), (0.0, -0.0)])
+def test_numbers_that_are_equal_in_python_have_keys_of_their_own(one, other):
+    whole = torch.ones(4, 2, dtype=torch.bool)
+    twice(lambda x: x * one, sliced(whole))
+    assert repr((sliced(whole) * other).local) == repr(whole * other)
+
+
+def test_autocast_and_the_default_dtype_decide_a_replays_dtype():
+    x, counts, weight = sliced(torch.ones(4, 3)), sliced(torch.ones(4, 3, dtype=torch.int64)), torch.ones(2, 3)
+    twice(lambda x: F.linear(x, weight).float(), x)
+    with torch.autocast("cpu"):
+        assert F.linear(x, weight).dtype == torch.bfloat16
+        assert F.linear(x, weight).float().dtype == torch.float32
+    twice(lambda counts: (counts / 2).float(), counts)
+    torch.set_default_dtype(torch.float64)
+    try:
+        assert (counts / 2).float().dtype == torch.float32
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+def test_origins_do_not_tell_a_replay_from_its_rule():
+    def origins():
+        x = sliced(torch.ones(4, 3))
+        x.view_.names, x.origin = {}, 7
+        y = F.normalize(2 * x + 1).split(1, 1)[2].relu_()
+        return y.origin, x.view_.sums.origin
+
+    assert origins() == origins()
+
+
+@pytest.mark.parametrize("name", dispatch.SHORTCUTS)
+def test_a_shortcut_is_keyed_as_torch_calls_it(name):
+    class Naming(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, func, *_, **__):
+            return func
+
+    x = torch.ones(2, 2).as_subclass(Naming)
+    operands = {"transpose": (0, 1), "to": ("cpu",), "__matmul__": (x,), "contiguous": (), "__neg__": (), "mean": ()}
+    assert getattr(x, name)(*operands.get(name, (1,))) is getattr(torch.Tensor, dispatch.SHORTCUTS[name])

@@ -99,7 +99,7 @@ def is_projects(module_name: str) -> bool:
 
 def package_of(value: object) -> str:
     """The top-level package that a function or a class says it is from."""
-    return (getattr(value, "__module__", None) or "").partition(".")[0]
+    return str(getattr(value, "__module__", None) or "").partition(".")[0]
 
 
 def users_line(frames: Iterable[tuple[FrameType, int]] | None = None) -> str:

@@ -3,12 +3,13 @@
 import queue
 import random
 import re
+import sys
 import threading
 from collections import deque
 from collections.abc import Collection, Iterator, Mapping
-from functools import partial
+from functools import cache, partial
 from operator import setitem
-from types import FunctionType, MethodType, ModuleType
+from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,17 @@ from lightning_dpx.step.snapshot import CONTAINERS, Variable, has_state, slots_o
 _MOST_ITEMS = 50_000
 _MOST_ARRAY_BYTES = 2**20
 _ATOMS = {bool, int, float, complex, str, bytes, type(None)}
+_WITHOUT_NATIVE_STATE = {"torch", "numpy", "tokenizers"}  # Other than in tensors, arrays and generators.
+_KNOWN = _WITHOUT_NATIVE_STATE | sys.stdlib_module_names
+_MUTABLE = (
+    "bytearray",
+    "array",
+    "mmap",
+    "Connection",
+    "socket",
+    "SwigPyObject",
+)  # Of classes that Python's modules claim.
+_IS_IMMUTABLE = 1 << 8  # Among the flags of a class. None that is written in Python has it.
 _REGISTRIES = re.compile(r"\._(modules|parameters|buffers)(?=\.)")
 
 
@@ -32,7 +44,7 @@ def is_atom(value: object) -> bool:
 
 
 def _is_opaque(value: Any) -> bool:
-    """Whether changes to a value cannot be seen and undone, or not cheaply: a file, an iterator, a large table."""
+    """Whether changes to a value cannot be seen and undone, or not cheaply, as with a file or a large table."""
     kind = type(value)
     if issubclass(kind, (*CONTAINERS, tuple)):
         return len(value) > _MOST_ITEMS
@@ -41,7 +53,20 @@ def _is_opaque(value: Any) -> bool:
     is_service = has_state(value) and kind.__dictoffset__ and not issubclass(kind, nn.Module)
     held = vars(value).values() if is_service else ()
     has_threads = any(issubclass(type(each), threading.Thread | queue.Queue) for each in (value, *held))
-    return has_threads or issubclass(kind, Iterator)
+    return has_threads or issubclass(kind, Iterator) or _has_native_state(kind)
+
+
+@cache
+def _has_native_state(kind: type) -> bool:
+    """Whether objects keep state in compiled code, as an index of faiss or a connection to a database does."""
+    if package_of(kind) in _WITHOUT_NATIVE_STATE:
+        return False
+    compiled = (each for each in kind.__mro__ if each.__flags__ & _IS_IMMUTABLE or _has_compiled_constructor(each))
+    return any(package_of(each) not in _KNOWN or each.__name__ in _MUTABLE for each in compiled)
+
+
+def _has_compiled_constructor(kind: type) -> bool:
+    return type(vars(kind).get("__new__")) is BuiltinFunctionType
 
 
 class State:

@@ -143,7 +143,7 @@ def make_plan(trainer: Trainer, topology: Topology, steps: Steps, loaders: Loade
         _note_limits(parallelism, choice)
         factor = optimizers.full_factor()
         gradient_bytes = _gradient_bytes(parallelism)
-        if parallelism.global_batch_norm:
+        if parallelism.global_batch_norm and described[0].verdict != "dealt":
             layers = sum(layer.training for layer in batch_norm_layers(module).values())
         if math.isfinite(trainer.num_training_batches):
             steps_per_epoch = math.ceil(trainer.num_training_batches / trainer.accumulate_grad_batches)

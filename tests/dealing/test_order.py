@@ -1,6 +1,7 @@
 """A step or a hook that changes what a later batch may read keeps its order, whenever that first shows."""
 
 import itertools
+import sqlite3
 
 import lightning.pytorch as pl
 import numpy as np
@@ -31,6 +32,8 @@ class Stateful(Small):
         self.cycle = itertools.cycle([1.0, 2.0, 3.0])
         self.generator = torch.Generator().manual_seed(0)
         self.mean = tm.MeanMetric()
+        self.database = sqlite3.connect(":memory:")
+        self.database.execute("create table calls (x)")
 
     def counter(self, x):
         self.count += 1
@@ -57,6 +60,9 @@ class Stateful(Small):
 
     def iterator(self, x):
         return next(self.cycle)
+
+    def compiled_object(self, x):
+        return self.database.execute("insert into calls values (1)").lastrowid
 
     def own_generator(self, x):
         return torch.rand((), generator=self.generator)

@@ -20,7 +20,7 @@ import lightning.pytorch as pl
 import psutil
 import torch
 import torch.nn.functional as F
-from processes import measure
+from processes import measure, prepare_to_fork
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 from torch_geometric.data import Batch, Data
@@ -237,8 +237,7 @@ def main() -> None:
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
     given = parser.parse_args()
-    torch.set_num_threads(1)
-    torch.optim.AdamW([torch.zeros(1)])  # The first optimizer imports torch's compiler, which takes seconds.
+    prepare_to_fork()
     for workload in given.workloads:
         race(workload, given.contenders, given.rounds, given.steps)
 

@@ -22,7 +22,7 @@ import torch
 import transformers
 from contenders import QUIET
 from lightning.pytorch.strategies import DDPStrategy
-from processes import measure
+from processes import measure, prepare_to_fork
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
@@ -163,8 +163,7 @@ def main() -> None:
     given.contenders = [*given.peers, "dpx_ddp"]
     if given.quick:
         given.rounds, given.steps = 3, 10
-    torch.set_num_threads(1)
-    torch.optim.AdamW([torch.zeros(1)])  # The first optimizer imports torch's compiler, which takes seconds.
+    prepare_to_fork()
     print(f"torch {torch.__version__}, {given.ranks} x {given.accelerator}")
     print("A peer's cell has its time for a step, and then dpx_ddp's as a multiple of that: the median and the range.")
     print(f"\n| model | {' | '.join(given.contenders)} |\n{'|---' * (1 + len(given.contenders))}|")

@@ -1,6 +1,7 @@
 """Fresh processes for each measurement."""
 
 import contextlib
+import gc
 import io
 import logging
 import os
@@ -9,6 +10,8 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
+
+import torch
 
 from lightning_dpx.supervision.subprocesses import on_processes
 
@@ -26,6 +29,13 @@ def _quietly(function: Callable[[], T], processes: int) -> T:
     warnings.simplefilter("ignore")
     with contextlib.redirect_stdout(io.StringIO()):
         return function()
+
+
+def prepare_to_fork() -> None:
+    """Do once what would otherwise fall into the timed steps of each fresh process."""
+    torch.set_num_threads(1)
+    torch.optim.AdamW([torch.zeros(1)])  # The first optimizer imports torch's compiler, which takes seconds.
+    gc.collect()  # After the imports a full collection is due, which takes half a second in a fork.
 
 
 def measure(function: Callable[[], T], processes: int) -> list[T]:

@@ -6,7 +6,6 @@ With --baseline, each dpx contender also runs from another source tree, in the s
 """
 
 import argparse
-import gc
 import importlib
 import math
 import os
@@ -23,7 +22,7 @@ import scale
 import studies
 import torch
 from contenders import CONTENDERS, from_checkout
-from processes import measure
+from processes import measure, prepare_to_fork
 from workloads import WORKLOADS, Workload
 
 from lightning_dpx import find_num_workers
@@ -49,14 +48,6 @@ def with_tuned_workers(workload: Workload, ranks: int) -> Workload:
     workers = find_num_workers(workload.dataset(workload.samples), batch_size=workload.batch, devices=ranks)
     print(f"\nThe tuner chose {workers} workers a rank, which dpx, the tuned peer and the limit get.")
     return replace(workload, tuned_workers=workers)
-
-
-def load_what_contenders_load(contenders: list[str]) -> None:
-    """Once, here. Each fresh process would spend longer on these imports than on its timed steps."""
-    torch.optim.AdamW([torch.zeros(1)])  # The first optimizer imports torch's compiler.
-    if "Accelerate" in contenders:
-        importlib.import_module("accelerate")
-    gc.collect()
 
 
 def race(name: str, chosen: list[str], arguments: argparse.Namespace) -> Results:
@@ -140,11 +131,12 @@ def main() -> None:
     if arguments.studies is None:
         has_studies = arguments.accelerator == "cpu" and arguments.ranks > 1 and not arguments.baseline
         arguments.studies = list(STUDIES) if has_studies else []
-    torch.set_num_threads(1)
     print(
         f"torch {torch.__version__}, {arguments.ranks} x {measure(partial(_device_name, arguments.accelerator), 1)[0]}"
     )
-    load_what_contenders_load(arguments.contenders)
+    if "Accelerate" in arguments.contenders:
+        importlib.import_module("accelerate")
+    prepare_to_fork()
     everything = {}
     with tempfile.TemporaryDirectory() as cache:
         os.environ["XDG_CACHE_HOME"] = cache  # The tuner starts without knowing this machine.

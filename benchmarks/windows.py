@@ -19,7 +19,7 @@ import lightning.pytorch as pl
 import torch
 from contenders import QUIET
 from peft import LoraConfig, get_peft_model
-from processes import measure
+from processes import measure, prepare_to_fork
 from torch import Tensor
 from torch.utils.data import DataLoader, DistributedSampler
 from transformers import LlamaConfig, LlamaForCausalLM
@@ -102,8 +102,7 @@ def main() -> None:
     parser.add_argument("--workloads", nargs="+", choices=LENGTHS, default=list(LENGTHS))
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
     given = parser.parse_args()
-    torch.set_num_threads(1)
-    torch.optim.AdamW([torch.zeros(1)])  # The first optimizer imports torch's compiler, which takes seconds.
+    prepare_to_fork()
     for workload in given.workloads:
         race(workload, given)
 

@@ -1,7 +1,7 @@
 """Notice when a batch changes state that a later one may read, and undo that."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from itertools import accumulate, chain
+from itertools import accumulate, chain, zip_longest
 from operator import attrgetter, is_
 from typing import Any, NamedTuple
 
@@ -140,8 +140,8 @@ class _Contents:
         """Accept the present contents, if no value that has come or gone holds state of its own."""
         for holder, before in self.changed():
             now = _contents(holder)
-            pairs = (pair for pair in zip(now, before) if pair[0] is not pair[1])
-            if len(now) != len(before) or not all(map(is_atom, chain.from_iterable(pairs))):
+            pairs = (pair for pair in zip_longest(now, before) if pair[0] is not pair[1])
+            if not (before and all(map(is_atom, chain.from_iterable(pairs)))):  # An empty holder is listed apart.
                 return False
             before[:] = now
         self._values = self._dict_values()

@@ -16,6 +16,9 @@ from lightning_dpx.view.layout import Layout
 from lightning_dpx.view.parts import parts_of
 from lightning_dpx.view.sliced import Sliced
 
+_MOST_KNOWN = 4096
+_known: dict[object, list[tuple[Layout, bool]]] = {}
+
 
 class _Operand:
     """What a meta kernel needs to know of a tensor."""
@@ -24,6 +27,9 @@ class _Operand:
         self._shape = tensor.shape
         self._dtype = tensor.dtype
         self._layout = tensor.global_layout() if type(tensor) is Sliced else Layout(tensor.stride(), 0)
+
+    def __repr__(self) -> str:
+        return f"{self._shape}{self._dtype}{self._layout.strides}{self._layout.offset}"
 
     def on_meta(self) -> Tensor:
         memory = torch.empty(self._layout.end(self._shape), dtype=self._dtype, device="meta")
@@ -39,13 +45,24 @@ def follow_layout(results: object, func: Any, args: Sequence[Any], kwargs: dict[
     if not sliced or any(sliced[0] is each for each in operands):
         return
     call = mapped((args, kwargs), lambda each: _Operand(each) if isinstance(each, Tensor) else each)
-    for result, (layout, is_view) in zip(sliced, _on_meta(func, call)):
+    layouts = _on_meta(func, call) if sliced[0].view_.is_traced else _remembered(func, call)
+    for result, (layout, is_view) in zip(sliced, layouts):
         result.form = None
         parts = [part for each in operands for part in parts_of(each.local)]
         if not is_view and any(share_memory(own, part) for own in parts_of(result.local) for part in parts):
             result.local = result.local.clone()
         if not (_is_dense(result) and layout == result.global_layout()):
             result.layout_ = layout
+
+
+def _remembered(func: Any, call: Any) -> list[tuple[Layout, bool]]:
+    """Meta kernels are slow, and pieces of a tensor have no replays."""
+    key = func, repr(call)
+    if key not in _known:
+        if len(_known) >= _MOST_KNOWN:
+            _known.clear()
+        _known[key] = _on_meta(func, call)
+    return _known[key]
 
 
 def _is_usual(value: object) -> bool:

@@ -1,8 +1,9 @@
 """Operations that rearrange a tensor. The sliced dimension is followed through them."""
 
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -13,7 +14,9 @@ from lightning_dpx.view.rules.table import NoRuleError, dims_of, first_sliced, n
 from lightning_dpx.view.sliced import Sliced
 from lightning_dpx.view.split import Split
 
+T = TypeVar("T")
 Arguments = tuple[object, ...]
+_ONLY_INTS = frozenset([int])
 
 
 def _on_meta(func: Any, shape: Sequence[int], args: Arguments, kwargs: dict[str, object]) -> torch.Size:
@@ -22,10 +25,27 @@ def _on_meta(func: Any, shape: Sequence[int], args: Arguments, kwargs: dict[str,
     return func(torch.empty(shape, device="meta"), *args, **kwargs).shape
 
 
+def _remembered(work_out: Callable[..., T]) -> Callable[..., T]:
+    """For a function of shapes that ends with a call's arguments. It serves the calls that have no replay."""
+    cached = lru_cache(4096)(lambda *values: work_out(*values, {}))
+
+    def recall(*values: Any) -> T:
+        args, kwargs = values[-2:]
+        numbers = args[0] if len(args) == 1 and type(args[0]) in (tuple, torch.Size) else args
+        is_key = not kwargs and _ONLY_INTS.issuperset(map(type, numbers))
+        try:
+            return cached(*values[:-1]) if is_key else work_out(*values)
+        except TypeError:  # Symbolic sizes have no hash.
+            return work_out(*values)
+
+    return recall
+
+
 def _with_length(shape: Sequence[int], dim: int, length: int) -> list[int]:
     return [*shape[:dim], length, *shape[dim + 1 :]]
 
 
+@_remembered
 def _reshaped(
     func: Any, old: torch.Size, old_dim: int, old_outer: int, old_inner: int, args: Arguments, kwargs: Any
 ) -> tuple[list[int], int, int, int]:
@@ -55,6 +75,7 @@ def _as_other(func: Any, x: Tensor, other: Tensor) -> Tensor:
     return getattr(x, func.__name__.removesuffix("_as"))(other.shape)
 
 
+@_remembered
 def _permuted(func: Any, ndim: int, dim: int, args: Arguments, kwargs: Any) -> int:
     return _on_meta(func, _with_length([1] * ndim, dim, 2), args, kwargs).index(2)
 

@@ -45,7 +45,7 @@ def is_atom(value: object) -> bool:
 
 def _is_opaque(value: Any) -> bool:
     """Whether changes to a value cannot be seen and undone, or not cheaply, as with a file or a large table."""
-    kind = type(value)
+    kind: Any = type(value)
     if issubclass(kind, (*CONTAINERS, tuple)):
         return len(value) > _MOST_ITEMS
     if issubclass(kind, np.ndarray):

@@ -202,7 +202,7 @@ class Plan:
         run = _Run(live, results, view, origin)
         made = [make(run) for make in self._makers]
         for node, output in segment.outputs.items():
-            values[node] = made[output.place] if type(output) is _Output else _filled(output, made)
+            values[node] = rebuilt(output, lambda each: made[each.place])
 
     def _call(self, weights: list[Tensor], inputs: list[Tensor], device: torch.device) -> Sequence[Tensor]:
         code = self.segment.code
@@ -216,7 +216,3 @@ class Plan:
         self._has_run = True
         with dynamo.marked_dynamic(dims) if dims else nullcontext(), dynamo.outside_the_view():
             return code.run(*weights, *inputs, draws, *self._numbers)
-
-
-def _filled(output: Any, made: Sequence[Any]) -> Any:
-    return made[output.place] if type(output) is _Output else type(output)([_filled(each, made) for each in output])

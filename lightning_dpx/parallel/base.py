@@ -58,7 +58,9 @@ class Parallelism:
         self.home.has_global_view = is_global
         self._of_slices.close()
         self.ranks = [self.home] if is_global else self._ranks_on_slices()
-        for rank in self.ranks if not is_global and (self.layout.devices > 1 or self.home.micro_batched) else ():
+        if is_global or (self.layout.devices == 1 and not self.home.micro_batched):
+            return
+        for rank in self.ranks:
             install_batch_norm(rank, self._of_slices, across_slices=self.global_batch_norm)
 
     def _ranks_on_slices(self) -> list[Rank]:

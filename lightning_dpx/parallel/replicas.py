@@ -204,7 +204,7 @@ def _differs(value: object, kept: object) -> bool:
 
 
 def parameter_copies(module: nn.Module, replicas: Sequence[Replica]) -> list[Sequence[nn.Parameter]]:
-    """Each trained parameter, with its copies. Every step asks, and ``parameters()`` takes five times as long."""
+    """Each trained parameter, with its copies. Every step asks, and ``parameters()`` also builds all names."""
     modules = [module]
     seen = {id(module)}
     for each in modules:

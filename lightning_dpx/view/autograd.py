@@ -32,7 +32,7 @@ from lightning_dpx.view.local_map import declaration_of, run_declared
 from lightning_dpx.view.parts import Parts, parts_of
 from lightning_dpx.view.pending import Pending, with_plain
 from lightning_dpx.view.rules.attributes import DATA
-from lightning_dpx.view.rules.table import only_sliced, part, plain, rule
+from lightning_dpx.view.rules.table import RULES, only_sliced, part, plain, rule
 from lightning_dpx.view.sliced import Sliced
 from lightning_dpx.view.subclasses import inside, without_class
 from lightning_dpx.view.view import View
@@ -264,3 +264,7 @@ def _set_gradient(func: Any, x: Sliced, value: Tensor | None) -> None:
         x.gradient = replica_of(value) if type(value) is Sliced else value
     else:
         x.replica.grad = replica_of(value) if type(value) is Sliced else value
+
+
+# The functions with a rule above. They need the rows' graph, also in a replicated view, and may run the user's hooks.
+OF_AUTOGRAD = frozenset(func for func, own in RULES.items() if own.__module__ == __name__)

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from lightning_dpx.view import autograd, origins
 from lightning_dpx.view.arguments import first_of, leaves
+from lightning_dpx.view.autograd import OF_AUTOGRAD
 from lightning_dpx.view.fallback import name_of, run_gathered, with_global_shapes, with_replicas
 from lightning_dpx.view.following import current
 from lightning_dpx.view.local_map import OPERATORS, declaration_of, run_declared
@@ -56,8 +57,6 @@ FAMILIES = (
     scatters,
     shapes,
 )
-# These need the rows' graph, also in a replicated view.
-_OF_AUTOGRAD = frozenset(func for func, rule in RULES.items() if rule.__module__ == autograd.__name__)
 # The results of the other families are new tensors, whatever their operands' strides.
 _FOLLOW_STRIDES = frozenset(each.__name__ for each in (along, attributes, draws, indexing, pieces, pointwise, shapes))
 # Plain operands of these may give only a shape or a type, and so may be uninitialized.
@@ -112,14 +111,14 @@ def _shortcut(name: str) -> Callable[..., object]:
 def _by_rule(func: Any, args: Sequence[Any], kwargs: dict[str, Any], kinds: Sequence[type] = ()) -> object:
     """Run a rule on the local rows, or else gather the operands."""
     if len(kinds) > 1:
-        if any(map(is_subclass, kinds)) and func not in _OF_AUTOGRAD:
+        if any(map(is_subclass, kinds)) and func not in OF_AUTOGRAD:
             return run_as_subclass(func, kinds, args, kwargs)
         args, kwargs = with_plain((args, kwargs))
     first = args[0] if args and type(args[0]) is Sliced else first_of(Sliced, (args, kwargs))
     if first is None:
         return run_gathered(name_of(func), func, args, kwargs)
     view = first.view_
-    if func in _OF_AUTOGRAD:
+    if func in OF_AUTOGRAD:
         view.refuse_recording()
     elif view.has_replicas and (replaced := with_replicas(args, kwargs)):
         return func(*replaced[0], **replaced[1])
@@ -128,7 +127,7 @@ def _by_rule(func: Any, args: Sequence[Any], kwargs: dict[str, Any], kinds: Sequ
         view.aliases.catch_up(rows, is_assignment=func is Tensor.__setitem__)
     if view.names is not None and not view.is_in_rule:
         view.sums.origin = origins.of_call(func, args, kwargs, view.names)
-    if view.is_in_rule or func in _OF_AUTOGRAD:  # The latter may run the user's hooks.
+    if view.is_in_rule or func in OF_AUTOGRAD:  # The latter may run the user's hooks.
         return _apply_rule(func, args, kwargs, first)
     view.is_in_rule = True
     try:
@@ -169,7 +168,7 @@ def _apply_rule(func: Any, args: Sequence[Any], kwargs: dict[str, Any], first: S
 def on_pending(cls: type, func: Any, kinds: Sequence[type], args: Sequence[Any] = (), kwargs: Any = None) -> object:
     """``Pending.__torch_function__``: defer an operation that cannot fail, and else exchange the sums first."""
     kwargs = kwargs or {}
-    if len(kinds) > 1 and any(map(is_subclass, kinds)) and func not in _OF_AUTOGRAD:
+    if len(kinds) > 1 and any(map(is_subclass, kinds)) and func not in OF_AUTOGRAD:
         return run_as_subclass(func, kinds, args, kwargs)
     first = args[0] if args and type(args[0]) is Pending else None
     in_place = func in _WAITS_IN_PLACE

@@ -17,7 +17,7 @@ from lightning_dpx.view import autograd, origins
 from lightning_dpx.view.fallback import with_global_shapes
 from lightning_dpx.view.parts import Parts, parts_of
 from lightning_dpx.view.recorder import Recorder
-from lightning_dpx.view.rules.table import RULES, writing
+from lightning_dpx.view.rules.table import writing
 from lightning_dpx.view.sliced import Form, Sliced, with_form
 from lightning_dpx.view.split import Rows
 from lightning_dpx.view.view import State, View
@@ -204,7 +204,7 @@ def _learn(key: Key, call: Call, tensors: Sequence[Tensor], first: Sliced, by_ru
     if count < SIGHTINGS or len(set(map(id, given))) < len(given):  # The source could not tell such operands apart.
         known[key] = count + 1
         return by_rule(*call)
-    if getattr(RULES.get(call[0]), "__module__", None) == autograd.__name__:  # It may run the user's hooks.
+    if call[0] in autograd.OF_AUTOGRAD:
         known[key] = None
         return by_rule(*call)
     view = first.view_

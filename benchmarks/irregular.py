@@ -20,7 +20,7 @@ import lightning.pytorch as pl
 import psutil
 import torch
 import torch.nn.functional as F
-from processes import measure, prepare_to_fork
+from processes import in_turns, measure, prepare_to_fork, spread
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 from torch_geometric.data import Batch, Data
@@ -215,18 +215,16 @@ def cost_of_a_step(workload: str, contender: str, steps: int) -> Cost:
 
 
 def race(workload: str, contenders: list[str], rounds: int, steps: int) -> None:
-    costs: dict[str, list[Cost]] = {each: [] for each in contenders}
-    for number in range(rounds):
-        turn = number % len(contenders)
-        for each in contenders[turn:] + contenders[:turn]:
-            costs[each].append(measure(partial(cost_of_a_step, workload, each, steps), CONTENDERS[each][1])[0])
+    def run(contender: str, _: int) -> Cost:
+        return measure(partial(cost_of_a_step, workload, contender, steps), CONTENDERS[contender][1])[0]
+
+    costs = in_turns(contenders, rounds, run)
     columns = "ms a step", "CPU ms", "MB sent", "exchanges", f"speed of {contenders[0]}, times this (range)"
     print(f"\n| {workload} | {' | '.join(columns)} |\n{'|---' * 6}|")
     for each, own in costs.items():
         seconds, cpu_seconds, sent, exchanges = map(statistics.median, zip(*own))
         ratios = [theirs.seconds / first.seconds for theirs, first in zip(own, costs[contenders[0]])]
-        spread = f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
-        cells = f"{seconds * 1e3:.0f} | {cpu_seconds * 1e3:.0f} | {sent / 1e6:.2f} | {exchanges:.0f} | {spread}"
+        cells = f"{seconds * 1e3:.0f} | {cpu_seconds * 1e3:.0f} | {sent / 1e6:.2f} | {exchanges:.0f} | {spread(ratios)}"
         print(f"| {each} | {cells} |", flush=True)
 
 

@@ -5,8 +5,9 @@ import gc
 import io
 import logging
 import os
+import statistics
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
@@ -41,3 +42,17 @@ def prepare_to_fork() -> None:
 def measure(function: Callable[[], T], processes: int) -> list[T]:
     """The result of each rank, which has one compute thread."""
     return on_processes(partial(_quietly, function, processes), processes)
+
+
+def in_turns(contenders: Sequence[str], rounds: int, run: Callable[[str, int], T]) -> dict[str, list[T]]:
+    """Each contender's result in each round. Another one goes first each time."""
+    results: dict[str, list[T]] = {each: [] for each in contenders}
+    for number in range(rounds):
+        turn = number % len(contenders)
+        for each in (*contenders[turn:], *contenders[:turn]):
+            results[each].append(run(each, number))
+    return results
+
+
+def spread(values: Sequence[float]) -> str:
+    return f"{statistics.median(values):.2f} ({min(values):.2f} to {max(values):.2f})"

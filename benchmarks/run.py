@@ -22,7 +22,7 @@ import scale
 import studies
 import torch
 from contenders import CONTENDERS, from_checkout
-from processes import measure, prepare_to_fork
+from processes import measure, prepare_to_fork, spread
 from workloads import WORKLOADS, Workload
 
 from lightning_dpx import find_num_workers
@@ -69,10 +69,6 @@ def race(name: str, chosen: list[str], arguments: argparse.Namespace) -> Results
 
 def ratios(results: Results, contender: str, peer: str = "stock") -> list[float]:
     return [own[0] / other[0] for own, other in zip(results[contender], results[peer])]
-
-
-def spread(values: list[float]) -> str:
-    return f"{statistics.median(values):.2f} ({min(values):.2f} to {max(values):.2f})"
 
 
 def print_table(name: str, results: Results) -> None:

@@ -19,7 +19,7 @@ import lightning.pytorch as pl
 import torch
 from contenders import QUIET
 from peft import LoraConfig, get_peft_model
-from processes import measure, prepare_to_fork
+from processes import in_turns, measure, prepare_to_fork, spread
 from torch import Tensor
 from torch.utils.data import DataLoader, DistributedSampler
 from transformers import LlamaConfig, LlamaForCausalLM
@@ -81,17 +81,16 @@ def seconds_of_a_step(workload: str, contender: str, accelerator: str, steps: in
 
 def race(workload: str, given: argparse.Namespace) -> None:
     contenders = given.contenders
-    seconds: dict[str, list[float]] = {each: [] for each in contenders}
-    for number in range(given.rounds):
-        turn = number % len(contenders)
-        for each in contenders[turn:] + contenders[:turn]:
-            run = partial(seconds_of_a_step, workload, each, given.accelerator, given.steps, number)
-            seconds[each].append(max(measure(run, CONTENDERS[each][1])))
+
+    def run(contender: str, number: int) -> float:
+        one = partial(seconds_of_a_step, workload, contender, given.accelerator, given.steps, number)
+        return max(measure(one, CONTENDERS[contender][1]))
+
+    seconds = in_turns(contenders, given.rounds, run)
     print(f"\n| {workload} | ms an optimizer step | speed of {contenders[0]}, times this (range) |\n|---|---|---|")
     for each, own in seconds.items():
         ratios = [theirs / first for theirs, first in zip(own, seconds[contenders[0]])]
-        spread = f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
-        print(f"| {each} | {statistics.median(own) * 1e3:.0f} | {spread} |", flush=True)
+        print(f"| {each} | {statistics.median(own) * 1e3:.0f} | {spread(ratios)} |", flush=True)
 
 
 def main() -> None:

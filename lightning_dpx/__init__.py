@@ -1,6 +1,6 @@
 """Lightning strategies that give the same run on any number of devices.
 
-Importing the package registers ``dpx_ddp``, ``dpx_ddp_spawn``, ``dpx_ddp_notebook`` and ``dpx_dp`` with
+Importing the package registers ``dpx_ddp``, ``dpx_ddp_spawn``, ``dpx_ddp_notebook``, ``dpx_dp`` and ``dpx_fsdp`` with
 ``lightning.pytorch`` and ``pytorch_lightning``. It imports neither: each takes over Lightning's logger when it is
 imported, so the names are registered once the program has imported its own.
 """
@@ -23,12 +23,13 @@ from lightning_dpx.view.local_map import local_map
 
 if TYPE_CHECKING:
     from lightning_dpx import pytorch_lightning
-    from lightning_dpx.strategies.bindings import DPXDataParallelStrategy, DPXDDPStrategy
+    from lightning_dpx.strategies.bindings import DPXDataParallelStrategy, DPXDDPStrategy, DPXFSDPStrategy
 
 __all__ = [
     "DPXDDPStrategy",
     "DPXDataParallelStrategy",
     "DPXError",
+    "DPXFSDPStrategy",
     "DPXWarning",
     "IdleDevicesWarning",
     "Plan",
@@ -47,7 +48,7 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name == "pytorch_lightning":
         return import_module(BINDINGS["pytorch_lightning"])
-    if name in ("DPXDDPStrategy", "DPXDataParallelStrategy"):
+    if name in ("DPXDDPStrategy", "DPXDataParallelStrategy", "DPXFSDPStrategy"):
         return getattr(import_module(BINDINGS["lightning.pytorch"]), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 

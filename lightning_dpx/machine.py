@@ -4,6 +4,7 @@ import ctypes
 import math
 import os
 import shutil
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -57,6 +58,12 @@ def end_compute_threads() -> None:
     """End OpenMP's threads, for which a fork's child would wait for ever. They start again when next needed."""
     if (pause := getattr(ctypes.CDLL(None), "omp_pause_resource_all", None)) is not None:
         pause(_OMP_PAUSE_SOFT)
+
+
+def return_free_memory() -> None:
+    """Give the system the freed blocks that glibc keeps between those in use."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)) is not None:
+        trim(0)
 
 
 def free_memory() -> int:

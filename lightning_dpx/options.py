@@ -3,7 +3,7 @@
 import difflib
 import inspect
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from numbers import Integral, Real
 from types import NoneType
@@ -45,6 +45,8 @@ class Options:
         pin_memory: Whether loaders pin their batches, on CUDA. None keeps the loader's setting.
         fuse_optimizer: Use the fused kernel of Adam and AdamW, where neither fused nor foreach is set.
         shard_optimizer: Split the optimizer's state over the ranks. It needs dpx_ddp.
+        shard_units: Under dpx_fsdp, the layers whose weights are gathered together: "auto", some classes or their
+            names, or "configured" for just those that configure_model has given to fully_shard.
         grad_compression: Round gradients to "bf16" or "fp16" for the exchange, which is lossy. It needs dpx_ddp.
         stall_timeout: The seconds that ranks wait for a stuck one before the job ends.
         on_nonfinite: What a NaN or infinite loss does: "warn", "skip" the step on all ranks, or "error".
@@ -66,6 +68,7 @@ class Options:
     pin_memory: bool | None = None
     fuse_optimizer: bool = True
     shard_optimizer: bool = False
+    shard_units: str | Sequence[str | type] = "auto"
     grad_compression: Literal["bf16", "fp16"] | None = None
     stall_timeout: float = 1800
     on_nonfinite: Literal["warn", "skip", "error"] = "warn"
@@ -74,8 +77,9 @@ class Options:
 
     def __post_init__(self) -> None:
         for option in fields(self):
-            if option.name not in ("loss_weight", "stall_timeout"):
+            if option.name not in ("loss_weight", "stall_timeout", "shard_units"):
                 self._check_type(option.name, _constants(option.type))
+        self._check_units()
         self._require("seed", self.seed is None or self.seed < 2**32, "a number below 2**32")
         has_few_workers = not isinstance(self.num_workers, int) or self.num_workers <= _MOST_WORKERS
         self._require("num_workers", has_few_workers, f"at most {_MOST_WORKERS}")
@@ -121,6 +125,16 @@ class Options:
                 return
         is_listed = any(isinstance(value, type(each)) and value == each for each in constants)
         self._require(name, is_listed, " or ".join(wanted))
+
+    def _check_units(self) -> None:
+        """Keep classes as a tuple, also a single one, or those in a set as Lightning's FSDPStrategy takes them."""
+        given: object = self.shard_units
+        if given in ("auto", "configured"):
+            return
+        classes = tuple(given) if isinstance(given, Iterable) and not isinstance(given, str | type) else (given,)
+        are_classes = bool(classes) and all(isinstance(each, str | type) for each in classes)
+        self._require("shard_units", are_classes, "'auto', 'configured', or classes of layers or their names")
+        object.__setattr__(self, "shard_units", classes)
 
     def for_slices(self) -> dict[str, object]:
         """The options that are set, and that rule out the global view."""

@@ -4,6 +4,8 @@ from dataclasses import asdict, dataclass
 from itertools import groupby
 from typing import Any, Literal
 
+from tqdm import tqdm
+
 Verdict = Literal["sliced", "sharded", "dealt", "undecided"]
 
 
@@ -72,6 +74,10 @@ class Plan:
     view_reason: str = ""  # Why it is slices.
     evaluation_view: Literal["slice", "global"] = "slice"
     evaluation_view_reason: str = ""
+    # Weights, gradients and optimizer state on a device, without activations:
+    memory_bytes: int = 0  # Without dpx_fsdp.
+    sharded_memory_bytes: int = 0  # With it.
+    sharded_units: int = 0  # In which this run gathers its weights. 0 if they are not sharded.
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -102,11 +108,18 @@ class Plan:
             steps = "" if self.steps_per_epoch is None else f", {self.steps_per_epoch} steps an epoch"
             extras = ", fused optimizer" * self.fused_optimizer + ", sharded optimizer" * self.sharded_optimizer
             lines.append(self.describe_rate() + steps + extras)
+        if self.sharded_units:
+            sizes = f"{describe_bytes(self.sharded_memory_bytes)} a device, and {describe_bytes(self.memory_bytes)} unsharded"
+            lines.append(f"weights sharded in {self.sharded_units} unit{'s' * (self.sharded_units > 1)}: about {sizes}")
         if self.batch_norm_exchanges:
             layers = f"{self.global_batch_norm_layers} layer{'s' * (self.global_batch_norm_layers > 1)}"
             lines.append(f"BatchNorm over the global batch: {layers}, {self.batch_norm_exchanges} exchanges a step")
         lines += [f"note: {warning}" for warning in self.warnings]
         return "\n  ".join(lines)
+
+
+def describe_bytes(count: int | None) -> str:
+    return "unknown" if count is None else str(tqdm.format_sizeof(count, "B"))
 
 
 def describe_slices(slices: tuple[int, ...], cut: str = "") -> str:

@@ -11,8 +11,9 @@ from lightning_dpx.options import with_options
 from lightning_dpx.strategies.ddp import DistributedRun
 from lightning_dpx.strategies.dp import ThreadedRun
 from lightning_dpx.strategies.factory import register
+from lightning_dpx.strategies.fsdp import ShardedRun
 
-__all__ = ["DPXDDPStrategy", "DPXDataParallelStrategy"]
+__all__ = ["DPXDDPStrategy", "DPXDataParallelStrategy", "DPXFSDPStrategy"]
 
 
 class AtomicCheckpointIO(AtomicWrites, TorchCheckpointIO):
@@ -25,10 +26,16 @@ class DPXDDPStrategy(DistributedRun, DDPStrategy):
     atomic_io = AtomicCheckpointIO
 
 
+class DPXFSDPStrategy(ShardedRun, DDPStrategy):
+    __doc__ = with_options(ShardedRun.__doc__)
+    namespace = "pytorch_lightning"
+    atomic_io = AtomicCheckpointIO
+
+
 class DPXDataParallelStrategy(ThreadedRun, ParallelStrategy):
     __doc__ = with_options(ThreadedRun.__doc__)
     namespace = "pytorch_lightning"
     atomic_io = AtomicCheckpointIO
 
 
-register(StrategyRegistry, DPXDDPStrategy, DPXDataParallelStrategy)
+register(StrategyRegistry, DPXDDPStrategy, DPXDataParallelStrategy, DPXFSDPStrategy)

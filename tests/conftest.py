@@ -8,9 +8,11 @@ import torch
 import toys
 from gpu import hardware
 
+from lightning_dpx.fsdp import choosing
 from lightning_dpx.view import replays  # The package is imported once here, so that forked ranks start at no cost.
 
 torch.set_num_threads(1)
+choosing.LEAST_ELEMENTS = 1  # So that the layers of a toy are units of their own.
 replays.SIGHTINGS = 0  # Runs are short here, and should spend them in replays as long ones do.
 for name in ("lightning.pytorch", "lightning.fabric", "pytorch_lightning", "lightning_fabric"):
     logging.getLogger(name).setLevel(logging.WARNING)
@@ -25,6 +27,7 @@ def pytest_addoption(parser):
     parser.addoption("--require-gpus", action="store_true", help="fail where GPUs are neither there nor simulated")
     parser.addoption("--simulated-gpus", type=int, default=4, help="how many; with 1, ranks share a card")
     parser.addoption("--all-on-gpus", action="store_true", help="run the CPU's tests on GPUs too")
+    parser.addoption("--fsdp", action="store_true", help="put dpx_fsdp in the place of dpx_ddp, to look for faults")
     parser.addoption("--view", choices=["auto", "slice"], default="auto", help="for tests that do not choose one")
 
 
@@ -66,6 +69,7 @@ def _devices(request, monkeypatch, _own_folder):
 def _view(request, monkeypatch):
     view = "slice" if request.node.get_closest_marker("slices") else request.config.getoption("--view")
     monkeypatch.setitem(toys.OPTIONS, "view", view)
+    monkeypatch.setattr(toys, "SHARDS_ALL_IT_CAN", request.config.getoption("--fsdp"))
 
 
 @pytest.fixture(params=["auto", "slice"])

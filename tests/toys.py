@@ -1,5 +1,6 @@
 """Small models and datasets in float64, and runs of them to compare."""
 
+import contextlib
 import inspect
 import random
 
@@ -12,10 +13,12 @@ from ranks import outcomes, succeeded
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 
-from lightning_dpx import DPXDataParallelStrategy, DPXDDPStrategy
+from lightning_dpx import DPXDataParallelStrategy, DPXDDPStrategy, DPXFSDPStrategy
+from lightning_dpx.errors import ConfigurationError
 
 TOLERANCE = 1e-9
 GPU_BACKEND = "nccl"
+SHARDS_ALL_IT_CAN = False  # pytest --fsdp
 OPTIONS = {}  # For every strategy of a test. conftest.py puts the view here.
 QUIET = {
     "accelerator": "cpu",
@@ -123,13 +126,17 @@ def with_loss(loss, base=PlainSGD):
 
 def trainer(kind="ddp", devices=1, options=None, **settings):
     settings = {**QUIET, "max_epochs": 2, **settings}
-    options = {**OPTIONS, **(options or {})} if kind in ("ddp", "dp") else dict(options or {})
+    options = {**OPTIONS, **(options or {})} if kind in ("ddp", "dp", "fsdp") else dict(options or {})
+    if kind == "ddp" and SHARDS_ALL_IT_CAN:
+        with contextlib.suppress(ConfigurationError):
+            kind = DPXFSDPStrategy(**options) and "fsdp"
     if settings["accelerator"] == "cuda" and devices > torch.cuda.device_count():  # They share cards.
         options["parallel_devices"] = [torch.device("cuda", n % torch.cuda.device_count()) for n in range(devices)]
         devices = 1
-    if settings["accelerator"] == "cuda" and kind == "ddp":
+    if settings["accelerator"] == "cuda" and kind in ("ddp", "fsdp"):
         options.setdefault("process_group_backend", GPU_BACKEND)
     classes = {"ddp": DPXDDPStrategy, "dp": DPXDataParallelStrategy, "stock ddp": pl.strategies.DDPStrategy}
+    classes["fsdp"] = DPXFSDPStrategy
     return pl.Trainer(strategy="auto" if kind == "stock" else classes[kind](**options), devices=devices, **settings)
 
 
@@ -153,7 +160,7 @@ def attempt(
         fitted.fit(module, data(), val and val(), ckpt_path=ckpt_path)
         return report(fitted, fitted.lightning_module)
 
-    return outcomes(fit, devices if kind.endswith("ddp") else 1)
+    return outcomes(fit, devices if kind.endswith(("ddp", "fsdp")) else 1)
 
 
 def fit(*args, **kwargs):

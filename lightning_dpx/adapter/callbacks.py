@@ -3,6 +3,7 @@
 from lightning_dpx.adapter.lightning_types import Trainer
 from lightning_dpx.adapter.namespace import callbacks_of, set_hyperparameter
 from lightning_dpx.checkpoint.entry import TENSORS_KEY
+from lightning_dpx.errors import ConfigurationError
 from lightning_dpx.patching import Patches
 
 
@@ -62,3 +63,13 @@ def will_step_without_backward(trainer: Trainer) -> bool:
         averaging._model_contains_batch_norm and trainer.current_epoch >= averaging.swa_end
         for averaging in callbacks_of(trainer, "StochasticWeightAveraging")
     )
+
+
+def refuse_meta_averages(trainer: Trainer) -> None:
+    """Such a callback has copied the model in its ``setup``, before that had any values."""
+    for averaging in (*callbacks_of(trainer, "WeightAveraging"), *callbacks_of(trainer, "StochasticWeightAveraging")):
+        if averaging._average_model is not None and any(each.is_meta for each in averaging._average_model.parameters()):
+            raise ConfigurationError(
+                f"{type(averaging).__name__} has copied a model that is still on the meta device. Build the model on "
+                "the CPU, or keep the average in a frozen module of its own."
+            )

@@ -53,6 +53,8 @@ class Selectors:
                 return made
             earlier = saved.views.get(stage) if call == "fit" else None
             made = Selector(stage, options.view, parallelism.group, parallelism.notes, earlier)
+            if stage == "training" and parallelism.shards_weights:
+                made.keep_for_shards()
             for name, value in options.for_slices().items():
                 if name != "deal_batches" or stage == "evaluation":
                     made.report(f"of {name}={value!r}")
@@ -99,7 +101,7 @@ def look_at_code(trainer: Trainer, selectors: Selectors, notes: Notes) -> None:
     stages = {"test" if call == "test" else "validation": selectors.evaluation}
     if call == "fit":
         stages["train"] = selectors.training
-    stages = {stage: selector for stage, selector in stages.items() if selector.is_probing}
+    stages = {stage: selector for stage, selector in stages.items() if selector.is_probing or selector.is_for_shards}
     if not stages:
         return
 

@@ -16,6 +16,7 @@ from lightning_dpx.checkpoint.entry import Entry, Tensors
 from lightning_dpx.checkpoint.model_changes import pruned_names, pruning_state
 from lightning_dpx.comm.group import SAVING, Group
 from lightning_dpx.parallel.base import Parallelism
+from lightning_dpx.shards import copy_to_host
 
 
 @dataclass(eq=False)
@@ -96,7 +97,7 @@ class FitEntry:
         if not (is_manual or callbacks.will_step_without_backward(self._trainer)):
             return {}
         parameters = self._parallelism.module.named_parameters()
-        return {name: each.grad.to("cpu", copy=True) for name, each in parameters if each.grad is not None}
+        return {name: copy_to_host(each.grad) for name, each in parameters if each.grad is not None}
 
 
 def _plain(running: RunningValue) -> list[object]:

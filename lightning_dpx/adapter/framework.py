@@ -1,5 +1,6 @@
 """Lightning as the framework around a step: precision, transfer hooks and backward hooks."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import cast
 
@@ -35,7 +36,10 @@ def _is_state(value: object) -> bool:
 class LightningFramework:
     """Lightning's side of ``step.framework.Framework``."""
 
-    def __init__(self, trainer: Trainer, optimizers: Optimizers) -> None:
+    def __init__(
+        self, trainer: Trainer, optimizers: Optimizers, around_step: Callable[[], AbstractContextManager[object]]
+    ) -> None:
+        self._around_step = around_step
         self._trainer = trainer
         self._optimizers = optimizers
         self._precision = trainer.precision_plugin
@@ -67,7 +71,7 @@ class LightningFramework:
 
     def call_step(self, module: nn.Module, hook: str, *args: object) -> object:
         cast("LightningModule", module)._current_fx_name = hook  # self.log asks its own module, which may be a replica.
-        with getattr(self._precision, _STEP_CONTEXTS[hook])():
+        with getattr(self._precision, _STEP_CONTEXTS[hook])(), self._around_step():
             return getattr(module, hook)(*args)
 
     def leave_step(self) -> None:

@@ -23,9 +23,11 @@ from lightning_dpx.adapter.namespace import find
 from lightning_dpx.call_seeds import Call, History, Seeds, begin_call, end_call
 from lightning_dpx.errors import RankFailedError
 from lightning_dpx.machine import cpus_per_process, end_compute_threads, restore_environment
+from lightning_dpx.patching import Patches
 from lightning_dpx.plan import Plan
 from lightning_dpx.seeding import host_states, set_host_states
 from lightning_dpx.supervision import children, job, sweeps
+from lightning_dpx.sync.meta import initialize
 
 RunHere = Callable[[Trainer, Callable[[], object]], object]
 
@@ -145,6 +147,8 @@ class SpawnLauncher(Launcher):
             self._prepare_parent(undo)
             folder = Path(name)
             arguments = (trainer, folder, call.func, *call.args)  # Lightning's launcher looks for the module in these.
+            undo.enter_context(patches := Patches())
+            patches.wrap(self._lightnings, "_recover_results_in_main_process", self._with_real_weights)
             if self.is_interactive_compatible:
                 end_compute_threads()
             try:
@@ -162,6 +166,12 @@ class SpawnLauncher(Launcher):
             result.adopt(trainer)
             raise find(trainer, "utilities.exceptions._TunerExitException")
         return result
+
+    def _with_real_weights(self, recover: Callable[..., None], output: object, trainer: Trainer) -> None:
+        """The ranks' weights could not be loaded into a model on the meta device."""
+        assert self._calls.seeds is not None
+        initialize(trainer.lightning_module, self._calls.seeds.call)
+        recover(output, trainer)
 
     def _explain(self, error: ProcessExitedException, folder: Path) -> BaseException:
         if error.exit_code == children.TERMINATED:

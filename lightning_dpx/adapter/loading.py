@@ -1,12 +1,18 @@
 """Read a call's checkpoint before ``setup``, whose random split needs the checkpoint's seed."""
 
+import os
 import pickle
+import tempfile
+import zipfile
 from collections.abc import Callable, Mapping
+
+import torch
+from fsspec.implementations.local import LocalFileSystem
 
 from lightning_dpx.adapter.lightning_types import Trainer
 from lightning_dpx.adapter.namespace import find
 from lightning_dpx.checkpoint.entry import Checkpoint
-from lightning_dpx.checkpoint.files import PathLike, damage_of, damaged
+from lightning_dpx.checkpoint.files import PathLike, damage_of, damaged, is_file, locate
 from lightning_dpx.comm.group import Group
 from lightning_dpx.errors import ConfigurationError
 
@@ -26,6 +32,20 @@ def load_early(
             "ckpt_path everywhere, on a file system that all nodes can read."
         )
     return checkpoint
+
+
+def load_mapped(path: PathLike, weights_only: bool | None = False) -> Checkpoint | None:
+    """Map a checkpoint into memory, so that a rank reads only its own rows. None if it is no file of that kind.
+
+    The default of ``weights_only`` is that of the versions of Lightning that do not pass it.
+    """
+    if os.fspath(path).startswith(("http://", "https://")) or not is_file(path):
+        return None
+    filesystem, local = locate(path)
+    with tempfile.TemporaryDirectory(prefix="dpx-") as folder:  # A mapped file outlasts its name.
+        if not isinstance(filesystem, LocalFileSystem):
+            filesystem.get_file(local, local := os.path.join(folder, "checkpoint"))
+        return torch.load(local, "cpu", mmap=True, weights_only=weights_only) if zipfile.is_zipfile(local) else None
 
 
 def _load(trainer: Trainer, path: PathLike, options: Mapping[str, object]) -> Checkpoint | None:

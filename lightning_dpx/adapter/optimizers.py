@@ -3,11 +3,13 @@
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from typing import TypeVar
 
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import StateDict
+from torch.utils._pytree import tree_map
 
 from lightning_dpx.adapter.lightning_types import Trainer
 from lightning_dpx.adapter.loaders import Loaders
@@ -18,6 +20,8 @@ from lightning_dpx.optim.fusing import Fusing
 from lightning_dpx.optim.scaling import ScaledRates, full_factor
 from lightning_dpx.optim.sharding import is_sharded, load_unsharded_state, parameters_of, shard, unsharded_state
 from lightning_dpx.parallel.base import Parallelism
+from lightning_dpx.patching import Patches
+from lightning_dpx.shards import copy_to_host, is_shard, placed_like
 
 T = TypeVar("T")
 
@@ -29,6 +33,7 @@ class Optimizers:
     _trainer: Trainer
     _parallelism: Parallelism
     _loaders: Loaders
+    _patches: Patches
 
     def __post_init__(self) -> None:
         self.fusing = Fusing()
@@ -45,9 +50,11 @@ class Optimizers:
         trainer = self._trainer
         parallelism = self._parallelism
         find(trainer, "strategies.strategy._optimizers_to_device")(trainer.optimizers, parallelism.home.device)
-        if self._options.shard_optimizer and parallelism.group.size > 1:
+        if self._options.shard_optimizer and parallelism.group.size > 1 and not parallelism.shards_weights:
             schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
             trainer.optimizers = [shard(optimizer, schedulers) for optimizer in trainer.optimizers]
+        for optimizer in trainer.optimizers:
+            parallelism.adopt(optimizer, self._patches)
         self._fuse()
         self.steps = [trainer.global_step] * len(trainer.optimizers)
 
@@ -99,6 +106,7 @@ class Optimizers:
 
         def completed() -> T:
             rates.undo()  # Until before_update.
+            self._parallelism.before_closure()
             loss = closure()
             self._parallelism.before_optimizer_step()
             return loss
@@ -115,6 +123,7 @@ class Optimizers:
         """Call at the last moment before the weights change, after the user's hooks and clipping."""
         if self._rates is not None:
             self._rates.apply()
+        self._parallelism.before_update()
         self.fusing.align_gradients(optimizer)
 
     def note_backward(self) -> None:
@@ -136,7 +145,7 @@ class Optimizers:
         parallelism.gradients.complete()
         waiting = {parameter for optimizer in self._unstepped for parameter in parameters_of(optimizer)}
         return {
-            name: parameter.grad.detach().to("cpu", copy=True)
+            name: copy_to_host(parameter.grad)
             for name, parameter in parallelism.module.named_parameters()
             if parameter in waiting and parameter.grad is not None
         }
@@ -153,5 +162,22 @@ class Optimizers:
             if is_sharded(optimizer):
                 load_unsharded_state(optimizer, state)
             else:
-                optimizer.load_state_dict(state)
+                optimizer.load_state_dict(_sharded_like_parameters(optimizer, state))
         self._fuse()
+
+
+def _sharded_like_parameters(optimizer: Optimizer, saved: StateDict) -> StateDict:
+    """A saved state with only this rank's rows for each sharded parameter. The optimizer would load all of them."""
+    parameters = parameters_of(optimizer)
+    if not any(map(is_shard, parameters)):
+        return saved
+    by_index = dict(zip((index for group in saved["param_groups"] for index in group["params"]), parameters))
+
+    def own(parameter: Tensor | None, value: object) -> object:
+        if not isinstance(value, Tensor):
+            return value
+        is_cut = is_shard(parameter) and value.shape == parameter.shape and value.is_floating_point()
+        return placed_like(parameter, value) if is_cut else value.clone()  # type: ignore[arg-type]  # Out of the mapped file.
+
+    states = saved["state"].items()
+    return {**saved, "state": {index: tree_map(partial(own, by_index.get(index)), state) for index, state in states}}

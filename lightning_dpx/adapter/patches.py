@@ -96,9 +96,16 @@ def for_fit(
         with weights.trained():
             save(*args, **kwargs)
 
+    def after_meeting(write: Callable[..., None], *args: object, **kwargs: object) -> None:
+        steps.parallelism.meet_before_write()
+        write(*args, **kwargs)
+
     patches.after(module, "on_train_epoch_end", after_epoch_hooks)
     patches.wrap(trainer.precision_plugin, "_after_closure", before_update)
     patches.wrap(trainer, "save_checkpoint", with_trained_weights)
+    if steps.parallelism.shards_weights:  # A hook on one rank may still be reading the gradients.
+        patches.wrap(trainer.precision_plugin, "clip_grad_by_value", after_meeting)
+        patches.wrap(module, "optimizer_zero_grad", after_meeting)
     saver.save_again_after_validation(patches)
     for callback in trainer.checkpoint_callbacks:
         if steps.hooks.around["training_step"].exist:

@@ -27,6 +27,7 @@ _NOT_OF_STEPS = ("torch.optim.", "lightning_dpx.parallel.", "lightning_dpx.data.
 # Collectives that need one shape on all ranks, and the argument that has it.
 _EVEN = {"all_gather": "tensor", "all_gather_into_tensor": "input_tensor", "all_gather_single": "input_tensor"}
 _EVEN |= dict.fromkeys(("all_reduce", "gather", "reduce"), "tensor")
+_PAIRWISE = ("send", "recv", "isend", "irecv", "send_object_list", "recv_object_list")
 _ASKING = "code that asks for its rank"
 
 
@@ -170,6 +171,8 @@ class RankWatch:
             if is_of_all_ranks and self._home.apart:
                 raise _idle_ranks_error(name)
             self._before_collective(name, repeats_count=_repeats_count(called))
+            if is_of_all_ranks and called is innermost and self._group.serve is not None and name not in _PAIRWISE:
+                self._group.barrier(f"the project's own {name}")  # Another rank may first need this one's shards.
             if is_of_all_ranks and called is innermost and name in _EVEN and not self._home.has_global_view:
                 self._require_one_shape(name, tuple(called.f_locals[_EVEN[name]].shape))
 

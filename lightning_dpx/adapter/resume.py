@@ -25,6 +25,7 @@ from lightning_dpx.data.sliced_loader import Cursor
 from lightning_dpx.devices import as_scalar, widest_float
 from lightning_dpx.parallel.base import Parallelism
 from lightning_dpx.patching import Patches
+from lightning_dpx.shards import copy_to_host, placed_like
 
 
 class SavedFit(NamedTuple):
@@ -139,7 +140,7 @@ class Resume:
             yield
             return
         weights = {
-            name: value.to("cpu", copy=True)
+            name: copy_to_host(value)
             for name, value in module.state_dict().items()
             if isinstance(value, torch.Tensor) and not torch.nn.parameter.is_lazy(value)
         }
@@ -164,7 +165,7 @@ class Resume:
         unused = saved.tensors.get("gradients", {})
         for name, gradient in (saved.tensors.get("used_gradients", {}) | unused).items():
             parameter = self._parallelism.module.get_parameter(name)
-            parameter.grad = gradient.to(parameter)
+            parameter.grad = placed_like(parameter, gradient)
         if unused:
             self._progress.optimizers.note_backward()
         self._progress.metrics.resume(saved.tensors.get("metrics", {}), self._parallelism.group, self._notes)

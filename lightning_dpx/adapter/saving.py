@@ -5,6 +5,8 @@ import sys
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 
+from torch.utils._pytree import tree_leaves
+
 from lightning_dpx.adapter.fit_entry import FitEntry
 from lightning_dpx.adapter.hooks import overrides
 from lightning_dpx.adapter.lightning_types import Trainer
@@ -17,6 +19,7 @@ from lightning_dpx.comm.group import SAVING, Group, remedy_for
 from lightning_dpx.errors import CheckpointError, say, warn
 from lightning_dpx.optim.sharding import is_sharded
 from lightning_dpx.patching import Patches
+from lightning_dpx.shards import gathered_to_host, is_shard
 from lightning_dpx.supervision.deadlines import if_longer_than
 
 _PATIENCE = 20.0
@@ -60,6 +63,10 @@ class Saver:
 
     def save(self, checkpoint: Checkpoint, path: PathLike, storage_options: object) -> None:
         self._meet()
+        if self._group.broken and any(map(is_shard, tree_leaves(checkpoint))):
+            if self._group.rank == 0:
+                warn(f"Not writing {path}: the model is sharded, and the other ranks have failed or gone.")
+            return
         entry = Entry.of_weights(self._seeds)
         if self._fit is not None and "optimizer_states" in checkpoint:
             entry, tensors = self._fit.gather(self._group)
@@ -71,6 +78,7 @@ class Saver:
 
         failure: Exception | None = None
         if self._group.rank == 0:
+            checkpoint = gathered_to_host(checkpoint, {})  # The other ranks give their rows from the broadcast below.
             self.guard.inspect(checkpoint.get("state_dict", {}))
             entry.finite = not self.guard.bad_keys
             entry.write(checkpoint)

@@ -26,6 +26,7 @@ from lightning_dpx.devices import as_scalar
 from lightning_dpx.parallel.base import Parallelism
 from lightning_dpx.patching import Patches, attributes_set
 from lightning_dpx.seeding import Place, derive_seed
+from lightning_dpx.shards import is_shard
 from lightning_dpx.slices.shares import Weigher
 from lightning_dpx.slices.step import SliceStep
 from lightning_dpx.step.base import Batch, BatchHooks, Step, StepContext
@@ -79,7 +80,7 @@ class Steps:
             parallelism.show(is_global=selector.is_global)
             metrics.watch([rank.module for rank in parallelism.ranks[1:]])
             metrics.regroup(parallelism.group, parallelism.notes, alike=selector.is_global)
-            self._global_cache.parameters = list(parallelism.module.parameters())
+            self._global_cache.parameters = [each for each in parallelism.module.parameters() if not is_shard(each)]
 
     # A batch
 

@@ -10,7 +10,7 @@ from torch.nn.parameter import is_lazy
 def _nonfinite_keys(state: Mapping[str, object]) -> set[str]:
     tensors = {key: value for key, value in state.items() if isinstance(value, torch.Tensor) and not is_lazy(value)}
     floats = {key: value for key, value in tensors.items() if value.is_floating_point()}
-    dense = {key: value for key, value in floats.items() if value.layout == torch.strided}
+    dense = {key: value for key, value in floats.items() if value.layout == torch.strided and not value.is_meta}
     return {key for key, value in dense.items() if value.element_size() > 1 and not value.isfinite().all()}
 
 

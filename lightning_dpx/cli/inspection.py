@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 from omegaconf import DictConfig
-from tqdm import tqdm
 
 from lightning_dpx.cli.job import Job
 from lightning_dpx.cli.settings import count_devices, prepare
@@ -22,7 +21,7 @@ from lightning_dpx.diagnostics.progress import Progress
 from lightning_dpx.diagnostics.report import check_plot_request
 from lightning_dpx.diagnostics.verification import verify as verify_model
 from lightning_dpx.errors import ConfigurationError, say
-from lightning_dpx.plan import Plan, describe_slices
+from lightning_dpx.plan import Plan, describe_bytes, describe_slices
 from lightning_dpx.strategies.planning import Topology
 
 _USUAL_VERIFIED_DEVICES = 4
@@ -47,10 +46,6 @@ def _dry_run(config: DictConfig) -> tuple[Plan, Any]:
         hardware = config.hardware
         topology = Topology(strategy=config.strategy.name, accelerator=hardware.accelerator, nodes=hardware.num_nodes)
         return plan_run(job.model, job.data, job.strategy.options, topology, count_devices(hardware), job.settings)
-
-
-def _size(count: int | None) -> str:
-    return "unknown" if count is None else tqdm.format_sizeof(count, "B")
 
 
 def plan(config: DictConfig, *, as_json: bool) -> None:
@@ -78,9 +73,11 @@ def plan(config: DictConfig, *, as_json: bool) -> None:
         ("effective rate", made.describe_rate()),
         ("workers", pool),
         ("BatchNorm exchanges", f"{made.batch_norm_exchanges} a step"),
-        ("gradients", f"{_size(made.gradient_bytes)} a step"),
-        ("model memory", f"{_size(made.model_bytes)} a device"),
-        ("optimizer memory", f"{_size(made.optimizer_bytes)} {optimizer_is}"),
+        ("gradients", f"{describe_bytes(made.gradient_bytes)} a step"),
+        ("model memory", f"{describe_bytes(made.model_bytes)} a device"),
+        ("optimizer memory", f"{describe_bytes(made.optimizer_bytes)} {optimizer_is}"),
+        ("memory unsharded", f"{describe_bytes(made.memory_bytes)} a device, without activations"),
+        ("memory with dpx_fsdp", f"{describe_bytes(made.sharded_memory_bytes)} a device, without activations"),
         *(("warning", warning) for warning in made.warnings),
     ]
     for name, value in rows:

@@ -1,7 +1,7 @@
 """Structured configs for the hardware and strategy groups, and the resolvers that read the machine."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, make_dataclass
 from datetime import datetime, timedelta
 from functools import reduce
@@ -46,7 +46,8 @@ def _config_type(annotation: object) -> object:
     if get_origin(annotation) in (Union, UnionType):
         kinds = [_config_type(kind) for kind in get_args(annotation)]
         return Any if Any in kinds else reduce(or_, kinds)
-    return Any if get_origin(annotation) is Callable else annotation  # As a config whose _target_ gives the function.
+    # A function comes as a config with a _target_, and classes as one name or a list.
+    return Any if get_origin(annotation) in (Callable, Sequence) else annotation
 
 
 # The options that the hardware profile decides, unless the strategy's config sets them.

@@ -110,6 +110,15 @@ class ControlGroup(Group):
             dist.all_gather_object(values, value, self._bulk)
         return values
 
+    # Requests
+
+    def ask(self, tag: str, request: T) -> list[T | None]:
+        """Make a request, which a rank in any other exchange answers with ``serve``. Returns those of all ranks."""
+        if self._finish_open is not None:
+            self._finish_open()
+        in_step = self._meet(tag, Frame(asks=True)).in_step
+        return [request] * self.size if in_step else self._gather(tag, request)
+
     # Packed sums
 
     def start_reduction(self, tag: str, packed: PackedSums) -> Callable[[], PackedSums]:
@@ -178,9 +187,9 @@ class ControlGroup(Group):
 
         def receive() -> Answer:
             with self.waiting(tag):
-                answer = self._checked(first(), tags)
-                while answer.is_early and not frame.is_early:
-                    answer = self._checked(send()(), tags)
+                answer = self._checked(first(), frame, tags)
+                while (answer.is_early or answer.is_asked) and not (frame.is_early or frame.asks):
+                    answer = self._checked(send()(), frame, tags)
             if not answer.is_early:
                 del self._unchecked[: len(tags) - 1]
                 self.exchanges += 1
@@ -188,11 +197,15 @@ class ControlGroup(Group):
 
         return receive
 
-    def _checked(self, answer: Answer, tags: list[str]) -> Answer:
+    def _checked(self, answer: Answer, frame: Frame, tags: list[str]) -> Answer:
         if answer.failed_rank >= 0:
             self.broken = True
             raise PeerLostError("Another rank failed.", f"rank {answer.failed_rank} failed")
-        if not answer.in_step:
+        if answer.is_asked:
+            assert self.serve is not None
+            if not frame.asks:
+                self.serve(self._gather(tags[-1], None))
+        elif not answer.in_step:
             self._unchecked = []
             for by_rank in zip(*self._gather(tags[-1], tags)):
                 check_tags(by_rank)

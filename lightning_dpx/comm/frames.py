@@ -14,7 +14,7 @@ from lightning_dpx.comm.butterfly import Butterfly, Wait
 from lightning_dpx.comm.packed_sums import EXACT, Vector
 
 _INLINE_BYTES = 2**14  # For the messages of all ranks together.
-_HEADER = 8  # Numbers, as `_pack` lists them.
+_HEADER = 9  # Numbers, as `_pack` lists them.
 
 
 def fingerprint(data: bytes) -> int:
@@ -31,6 +31,7 @@ class Frame(NamedTuple):
     has_extras: bool = False  # The sums and maxima are not all that the rank has to say.
     is_early: bool = False  # The rank still waits for its GPU, and will come again.
     failed_rank: int = -1
+    asks: bool = False  # The rank needs the others for a collective on shards, wherever they are.
 
 
 class Answer(NamedTuple):
@@ -40,6 +41,7 @@ class Answer(NamedTuple):
     has_extras: bool
     is_early: bool
     failed_rank: int
+    is_asked: bool
     messages: list[bytes] | None  # Each rank's, or one for all if they are alike. None if they did not fit.
     sums: Vector
     maxima: Vector
@@ -60,7 +62,8 @@ class Frames:
 
         def answer() -> Answer:
             reduced, rows = receive()
-            doing, least_doing, said, least_said, length, has_extras, is_early, failed_rank = reduced[:_HEADER].tolist()
+            header = reduced[:_HEADER].tolist()
+            doing, least_doing, said, least_said, length, has_extras, is_early, failed_rank, is_asked = header
             messages = None
             if said == -least_said:
                 messages = [frame.message]
@@ -71,6 +74,7 @@ class Frames:
                 has_extras=bool(has_extras),
                 is_early=bool(is_early),
                 failed_rank=int(failed_rank),
+                is_asked=bool(is_asked),
                 messages=messages,
                 sums=reduced[sums_start:],
                 maxima=reduced[_HEADER:sums_start],
@@ -79,9 +83,9 @@ class Frames:
         return answer
 
     def _pack(self, frame: Frame) -> Vector:
-        doing, message, sums, maxima, has_extras, is_early, failed_rank = frame
+        doing, message, sums, maxima, has_extras, is_early, failed_rank, asks = frame
         said = fingerprint(message) if len(message) <= _INLINE_BYTES else self._rank
-        header = doing, -doing, said, -said, len(message), has_extras, is_early, failed_rank
+        header = doing, -doing, said, -said, len(message), has_extras, is_early, failed_rank, asks
         sums_start = _HEADER + self.width
         message_start = sums_start + self.width
         vector = np.zeros(message_start + self._inline_numbers)

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -31,6 +31,7 @@ class Group(ABC):
     has_spoiled_weights = False  # By an optimizer step on gradients whose exchange that failure cut short.
     runs_ahead = False  # Collectives of GPU tensors are only queued, and the host goes on.
     agrees_before_collectives = False  # A rank may drop out, so even those wait until all ranks have come.
+    serve: Callable[[Sequence[Any]], object] | None = None  # Runs what the ranks ask for. See `ControlGroup.ask`.
     before_next_exchange: Callable[[], None] | None = None  # An exchange that the other ranks may be waiting in.
 
     @abstractmethod

@@ -49,7 +49,8 @@ class ProcessGroup(ControlGroup):
         return self.gpu.add(start) if self.gpu is not None and tensor.is_cuda else start()
 
     def _start_tagged(self, tag: str, collective: Callable[..., Any], tensor: Tensor) -> dist.Work:
-        if self.runs_ahead and tensor.is_cuda and not self.agrees_before_collectives:
+        may_be_asked = self.serve is not None  # A request's collective must not overtake this one.
+        if self.runs_ahead and tensor.is_cuda and not (self.agrees_before_collectives or may_be_asked):
             self.before_collective()
             self._unchecked.append(tag)
         else:

@@ -124,14 +124,17 @@ class Runner:
         earlier = [each.grad for each in leaves]
         refusal = partial(needs_order, "talks to the other ranks")
         with ExitStack() as stack:
-            stack.enter_context(attributes_set(self._parallelism.group, {"before_next_exchange": refusal}))
             stack.callback(_set_gradients, leaves, earlier)
             _set_gradients(leaves, [None] * len(leaves))
             copies = [
                 stack.enter_context(device.with_model(watch.state, watch.tensors.tensors))
                 for device in self._devices.values()
             ]
-            yield
+            with (
+                self._parallelism.dealing(),
+                attributes_set(self._parallelism.group, {"before_next_exchange": refusal}),
+            ):
+                yield
             for leaf in leaves:
                 found = [each.grad for each in (leaf, *(own[leaf] for own in copies if leaf in own))]
                 if parts := [each.to(leaf.device) for each in found if each is not None]:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_dpx.dealing.state import State, is_atom
+from lightning_dpx.shards import is_shard
 from lightning_dpx.step.snapshot import Variable, contents_differ, contents_of, put_contents
 from lightning_dpx.view.rules.attributes import DATA
 
@@ -41,6 +42,7 @@ class Tensors:
             self._memory = [each.detach() for each in self._dense]
             self._copied = {id(each) for each in copied}
             self._versioned = [each for each in tensors if id(each) not in self._copied and not each.is_inference()]
+            self._sharded = [place for place, each in enumerate(self._versioned) if is_shard(each)]
             self._trains, self._addresses, self._versions = self._marks()
         self._by_device: dict[torch.device, list[Tensor]] = {}
         for each in copied:
@@ -50,7 +52,10 @@ class Tensors:
     def _marks(self) -> tuple[list[bool], list[int], list[int]]:
         with _plainly():
             trains = list(map(attrgetter("requires_grad"), self.tensors))
-            return trains, list(map(Tensor.data_ptr, self._dense)), list(map(attrgetter("_version"), self._versioned))
+            versions = list(map(attrgetter("_version"), self._versioned))
+            for place in self._sharded:
+                versions[place] += self._versioned[place].writes  # type: ignore[attr-defined]
+            return trains, list(map(Tensor.data_ptr, self._dense)), versions
 
     def overwritten(self) -> list[Tensor]:
         """Those that have been written to, and of which there is no copy."""

@@ -3,7 +3,7 @@
 import importlib
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -14,8 +14,10 @@ from lightning_dpx.comm.group import Group
 from lightning_dpx.errors import Notes
 from lightning_dpx.options import Options
 from lightning_dpx.parallel.base import Parallelism
+from lightning_dpx.patching import Patches
 from lightning_dpx.plan import Plan
 from lightning_dpx.strategies.factory import make_strategy
+from lightning_dpx.strategies.fsdp import configuring
 from lightning_dpx.strategies.planning import Topology
 from lightning_dpx.supervision import job
 
@@ -38,6 +40,11 @@ class _MirrorGroup(Group):
 
     def start(self, tag: str, value: Any) -> Callable[[], list[Any]]:
         return lambda: [value] * self.size
+
+
+class _Planned(Parallelism):
+    def place_weights(self, seed: int, patches: Patches) -> None:
+        """A model on the meta device stays there, so that one of any size can be planned."""
 
 
 class _PlannedError(Exception):
@@ -78,11 +85,17 @@ def plan_run(
             group = _MirrorGroup(processes)
 
             def parallelize(module: torch.nn.Module, notes: Notes) -> Parallelism:
-                parallelism = Parallelism(module, options, torch.device("cpu"), group, notes)
+                parallelism = _Planned(module, options, torch.device("cpu"), group, notes)
                 parallelism.layout.devices = devices * topology.nodes
                 return parallelism
 
             return self.run_with_parts(trainer, call, group, topology, parallelize)
+
+        def model_to_device(self) -> None:
+            """The model stays where it is, which may be the meta device."""
+
+        def model_sharded_context(self) -> AbstractContextManager[None]:
+            return configuring(self) if topology.strategy == "dpx_fsdp" else nullcontext()
 
         def on_train_start(self) -> None:
             raise _PlannedError

@@ -51,5 +51,5 @@ def _candidates(pair: Pair) -> Iterator[dict[str, object]]:
     elif pair.many.view != "global" or pair.many.evaluation_view == "slice":
         resets = {**resets, "view": "global"}
         yield resets
-    if pair.fit.strategy == "dpx_dp":
+    if pair.fit.strategy != "dpx_ddp":
         yield {**resets, "strategy": "dpx_ddp"}

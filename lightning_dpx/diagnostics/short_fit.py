@@ -42,7 +42,7 @@ class ShortFit:
     model: torch.nn.Module
     data: object
     val_data: object
-    strategy: str  # "dpx_ddp", "dpx_dp", STOCK or STOCK_DDP
+    strategy: str  # "dpx_ddp", "dpx_dp", "dpx_fsdp", STOCK or STOCK_DDP
     devices: int
     steps: int
     options: dict[str, Any]  # The strategy's.
@@ -55,6 +55,7 @@ class ShortFit:
     def with_options(self, **changes: Any) -> ShortFit:
         """A copy with other options. ``strategy`` counts as one here, as it does in a call of ``verify``."""
         strategy = changes.pop("strategy", self.strategy)
+        changes |= {} if strategy == "dpx_fsdp" else {"shard_units": "auto"}
         return replace(self, strategy=strategy, options={**self.options, **changes})
 
     def run(self, watcher: object, outcome: T, **settings: Any) -> list[T]:

@@ -47,7 +47,7 @@ def verify(
         model: A LightningModule of either namespace.
         data: What you would pass to ``Trainer.fit``: loaders, a datamodule, or None if the model has its own.
         steps: The optimizer steps before the epoch's last batch.
-        strategy: ``"dpx_ddp"`` or ``"dpx_dp"``.
+        strategy: ``"dpx_ddp"``, ``"dpx_dp"`` or ``"dpx_fsdp"``.
         trainer: Arguments of the Trainer that shape a step, such as ``accumulate_grad_batches``.
         val_data: Validation loaders, unless the model or the datamodule has them.
         progress: Whether to show on standard error how long work goes on.
@@ -70,7 +70,7 @@ def verify(
             model=model,
             data=data,
             val_data=val_data,
-            strategy="dpx_dp" if strategy == "dpx_dp" else "dpx_ddp",
+            strategy=strategy if strategy in ("dpx_dp", "dpx_fsdp") else "dpx_ddp",
             devices=devices,
             steps=steps,
             options={**options, "seed": seed, "num_workers": workers, "pin_memory": False},

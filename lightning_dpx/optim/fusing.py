@@ -6,6 +6,8 @@ import torch
 from torch.optim import Adam, AdamW, Optimizer
 from torch.optim.optimizer import StateDict
 
+from lightning_dpx.shards import is_shard
+
 # Fused SGD is left out: it fails when only some parameters have a momentum buffer, as after an idle branch.
 _FUSABLE = (Adam, AdamW)
 
@@ -64,7 +66,7 @@ def _may_be_fused(group: dict[str, Any]) -> bool:
 
 def _suits_kernel(parameter: torch.Tensor) -> bool:
     return (
-        type(parameter) is torch.nn.Parameter
+        (type(parameter) is torch.nn.Parameter or is_shard(parameter))
         and parameter.dtype in (torch.float32, torch.float64)
         and parameter.device.type in ("cpu", "cuda")
         and parameter.is_contiguous()

@@ -1,11 +1,13 @@
 """The interface of every kind of parallelism, and its simplest case: one device on its own."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import ClassVar, TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from lightning_dpx.comm.group import Group
 from lightning_dpx.comm.rank import Rank
@@ -17,6 +19,7 @@ from lightning_dpx.parallel.host_watch import HostWatch
 from lightning_dpx.parallel.replicas import parameter_copies
 from lightning_dpx.patching import Patches
 from lightning_dpx.sync.batch_norm import install_batch_norm, make_sync_batch_norm_plain
+from lightning_dpx.sync.meta import initialize
 
 T = TypeVar("T")
 
@@ -30,6 +33,7 @@ class Parallelism:
     device: torch.device  # Of the first rank.
     group: Group  # Of the job's processes.
     notes: Notes
+    shards_weights: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         micro = self.options.micro_batch_size
@@ -42,11 +46,17 @@ class Parallelism:
         self.gradients: Gradients = LocalGradients(lambda: parameter_copies(self.module, ()))
         self.share_a_generator = False  # Some of this process's ranks do: threads on the CPU, or on one card.
         self.host_watch = HostWatch(self.notes)
+        self.from_meta: dict[str, Tensor] = {}  # The tensors that were built on the meta device, by name.
+        self.configured_units: Sequence[Sequence[nn.Module]] = ()  # Those that `configure_model` has sharded.
         self._of_slices = Patches()  # The global view needs none, and they would break a compiler's graphs.
 
     @property
     def global_batch_norm(self) -> bool:
         return self.options.batch_norm == "global" and self.options.micro_batch_size is None and self.layout.devices > 1
+
+    def place_weights(self, seed: int, patches: Patches) -> None:
+        """Call once the module has its layers and its type, before any weights are loaded into it."""
+        self.from_meta = initialize(self.module, seed)
 
     def set_up(self, patches: Patches, *, training: bool, manual_optimization: bool) -> None:
         """Call once the module is on its device, before the optimizers are made."""
@@ -98,3 +108,28 @@ class Parallelism:
 
     def before_optimizer_step(self) -> None:
         """Leave the gradients of the global batch in ``.grad``."""
+
+    # For sharded weights
+
+    def around_step(self) -> AbstractContextManager[object]:
+        """Call the user's step in here."""
+        return nullcontext()
+
+    def dealing(self) -> AbstractContextManager[object]:
+        """Each rank runs batches of its own in here, whose gradients are in ``.grad`` afterwards."""
+        return nullcontext()
+
+    def adopt(self, optimizer: Optimizer, patches: Patches) -> None:
+        """Call once for each optimizer."""
+
+    def before_closure(self) -> None:
+        """Call within an optimizer's step, before the user's step runs."""
+
+    def before_update(self) -> None:
+        """Call within an optimizer's step, after the user's hooks and clipping."""
+
+    def meet_before_write(self) -> None:
+        """Call on all ranks before weights or gradients change, which one rank's hook may still be reading."""
+
+    def release_weights(self, *, has_failed: bool, keeps_gradients: bool = True) -> None:
+        """Undo ``place_weights``, at the end of the call."""

@@ -20,6 +20,7 @@ from lightning_dpx.parallel.buckets import Bucket, CommunicationHook
 from lightning_dpx.parallel.gradients import Gradients
 from lightning_dpx.parallel.hooks import DeferredHooks
 from lightning_dpx.patching import attributes_set
+from lightning_dpx.shards import is_shard
 from lightning_dpx.sync.report import Correction
 
 _TAG = "exchanging gradients"
@@ -80,7 +81,7 @@ class BucketedGradients(Gradients):
     def _build(self) -> None:
         self.close()
         ignored = set(getattr(self.module, "_ddp_params_and_buffers_to_ignore", ()))
-        named = [parameter for name, parameter in self.module.named_parameters() if name not in ignored]
+        named = [each for name, each in self.module.named_parameters() if name not in ignored and not is_shard(each)]
         tables = (m for m in self.module.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag) and m.sparse)
         self._sparse = {table.weight: None for table in tables}  # type: ignore[misc]
         trained = [p for p in named if (_is_trained(p) or p in self._bucket_of) and p not in self._sparse]

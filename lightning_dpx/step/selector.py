@@ -87,6 +87,7 @@ class Selector:
         self.mode = {"auto": Mode.PROBING, "global": Mode.GLOBAL, "slice": Mode.SLICES}[option]
         self.may_change = option == "auto"
         self.expects_out_of_memory = False  # As the batch-size finder does, which deals with that itself.
+        self.is_for_shards = False
         self._stage = stage
         self._group = group
         self._notes = notes
@@ -97,6 +98,13 @@ class Selector:
         if self.may_change and earlier == "slice":
             self.mode = Mode.SLICES
             self._reason = "the checkpoint was written on slices"
+
+    def keep_for_shards(self) -> None:
+        """Rule out slices, whose gradients would be reduced before they have their weights."""
+        self.mode = Mode.GLOBAL
+        self.may_change = False
+        self.is_for_shards = True
+        self._reason = ""
 
     @property
     def is_global(self) -> bool:
@@ -119,6 +127,11 @@ class Selector:
                 self._announce(reason)
 
     def _take_slices(self, reason: Reason) -> None:
+        if self.is_for_shards:
+            raise ConfigurationError(
+                f"dpx_fsdp trains only under the global view, which is ruled out because {reason}. {reason.remedy} Or "
+                "use dpx_ddp, which then takes slices."
+            )
         if not self.may_change:
             raise ConfigurationError(
                 f'view="global" cannot show the step one global batch, because {reason}. {reason.remedy} Or leave the '
@@ -201,6 +214,8 @@ class Selector:
             batch.forget()
         except Exception as raised:
             error = next(iter(view_errors.get() or ()), raised)  # The user's code may have raised another in its place.
+            if self.is_for_shards and isinstance(error, ViewError):
+                self._take_slices(_reason_from(error))
             if not self._may_be_the_views(error):
                 raise
             failure = self._agree_on(error, batch.line)

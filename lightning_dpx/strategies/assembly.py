@@ -41,6 +41,7 @@ from lightning_dpx.patching import Patches
 from lightning_dpx.plan import Plan
 from lightning_dpx.strategies.planning import Topology, make_plan
 from lightning_dpx.sync.lazy_layers import seed_lazy_layers
+from lightning_dpx.sync.meta import require_set
 from lightning_dpx.sync.metrics import Metrics
 from lightning_dpx.view.autograd import watching_autograd
 from lightning_dpx.view.generation import watch_generation
@@ -66,6 +67,7 @@ class Assembly:
         self.trains = trainer.state.fn == "fit"
         self._patches = Patches()
         self._has_announced = False
+        self._has_weights = False
         self.metrics = metrics = Metrics()
         self.selectors = selectors = Selectors.of_call(trainer.state.fn, parallelism, self._saved)
         if group.size > 1 and selectors.is_any_global:
@@ -87,8 +89,8 @@ class Assembly:
             tunes_workers=self._tunes_workers,
         )
         self.loaders = loaders = Loaders(trainer, context, self.seeder, selectors)
-        self.optimizers = optimizers = Optimizers(trainer, parallelism, loaders)
-        framework = LightningFramework(trainer, optimizers)
+        self.optimizers = optimizers = Optimizers(trainer, parallelism, loaders, self._patches)
+        framework = LightningFramework(trainer, optimizers, parallelism.around_step)
         self.steps = Steps(
             trainer, parallelism, framework, metrics, logs, optimizers, signals, hooks, selectors, seeds.call
         )
@@ -139,8 +141,11 @@ class Assembly:
 
     def _prepare_for_last_save(self, error: BaseException) -> None:
         """Go back to a state that can be resumed, since callbacks may save once more in ``on_exception``."""
-        self.validation_weights.swap_back()
-        if self.trains and not is_orderly_exit(error):
+        has_failed = not is_orderly_exit(error)
+        if not (has_failed and self.parallelism.shards_weights):  # Then nothing can be saved.
+            self.validation_weights.swap_back()
+        self.parallelism.release_weights(has_failed=has_failed)
+        if self.trains and has_failed and not self.parallelism.shards_weights:
             self.progress.roll_back(
                 has_all_ranks=not self.parallelism.group.broken,
                 has_trained_weights=not self.validation_weights.are_out_of_reach(),
@@ -150,6 +155,19 @@ class Assembly:
         """Call once the module has added its own, before their ``setup``."""
         tuner.agree_on_batch_size(self._trainer, self.parallelism.group, self.steps, self._patches)
         callbacks.fix_spike_detection(self._trainer)
+
+    def place_weights(self) -> None:
+        """Give the weights their type and their memory, and shard them. Only the first call counts."""
+        if not self._has_weights:
+            self._has_weights = True
+            callbacks.refuse_meta_averages(self._trainer)
+            self._trainer.precision_plugin.convert_module(self._module)
+            self.parallelism.place_weights(self._seeds.call, self._patches)
+
+    def release_weights(self) -> None:
+        """Call before Lightning moves the module to the host. After a failure, that has been done."""
+        are_used = self.trains and self._module.automatic_optimization and not self.optimizers.has_pending_gradients
+        self.parallelism.release_weights(has_failed=False, keeps_gradients=not are_used)
 
     def set_up_module(self) -> None:
         """Call once the module is on its device, before the optimizers are made."""
@@ -164,11 +182,13 @@ class Assembly:
                 "optimization each call would step the optimizer. Leave micro_batch_size out."
             )
         steps = self.steps
+        require_set(parallelism.from_meta, parallelism.group)
         look_at_code(trainer, self.selectors, parallelism.notes)
-        if self.selectors.is_any_global:
+        if self.selectors.is_any_global or parallelism.shards_weights:
             self._patches.enter_context(
                 watching_autograd(lambda: None if steps.current is None else steps.current.view)
             )
+        if self.selectors.is_any_global:
             watch_generation(module, self._patches)
             if not missing_names():
                 self._patches.enter_context(watching_dynamo(lower))
@@ -182,6 +202,7 @@ class Assembly:
             return
 
         self.saver.guard_weights()
+        parallelism.meet_before_write()
         steps.framework.start_scaler(parallelism.home.device)
         self.progress.set_up()
         callbacks.restore_unsaved_state(trainer, self._patches)

@@ -21,7 +21,7 @@ from lightning_dpx.checkpoint.files import PathLike
 from lightning_dpx.checkpoint.model_changes import pruned_names, with_plain_keys
 from lightning_dpx.comm.group import Group, SoloGroup
 from lightning_dpx.comm.rank import current_rank
-from lightning_dpx.errors import Notes
+from lightning_dpx.errors import ConfigurationError, Notes
 from lightning_dpx.options import Options, takes_options
 from lightning_dpx.parallel.base import Parallelism
 from lightning_dpx.patching import Patches
@@ -57,6 +57,10 @@ class SameRun(AdaptedStrategy):
     @abstractmethod
     def check_arguments(self, kwargs: Mapping[str, object]) -> None:
         """Refuse what is no option, and no argument of Lightning's strategy that we can honour."""
+
+    def refuse_shard_units(self) -> None:
+        if (units := self.options.shard_units) != "auto":
+            raise ConfigurationError(f"shard_units={units!r} needs the strategy dpx_fsdp. Use that, or leave it out.")
 
     @property
     def plan(self) -> Plan | None:
@@ -140,7 +144,7 @@ class SameRun(AdaptedStrategy):
     def setup(self, trainer: Trainer) -> None:
         assert self.accelerator is not None and self.model is not None
         self.accelerator.setup(trainer)
-        self.precision_plugin.convert_module(self.model)
+        self.parts.place_weights()
         self.model_to_device()
         self.parts.set_up_module()
         if self.parts.trains:
@@ -226,14 +230,17 @@ class SameRun(AdaptedStrategy):
     @override
     def load_checkpoint(self, *args: Any, **kwargs: Any) -> Checkpoint:
         early, self._early = self._early, None
-        return early or super().load_checkpoint(*args, **kwargs)
+        return early or self.read_checkpoint(*args, **kwargs)
+
+    def read_checkpoint(self, path: PathLike, *args: Any, **options: Any) -> Checkpoint:
+        return super().load_checkpoint(path, *args, **options)  # type: ignore[arg-type]
 
     @override
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
         module = self.lightning_module
         assert module is not None
-        # Lightning converts the module only later, so float64 weights would be rounded to float32 on the way in.
-        self.precision_plugin.convert_module(module)
+        if self._assembly is not None:  # Lightning would round float64 weights to float32 on the way in.
+            self._assembly.place_weights()
         if self._assembly is not None and self._assembly.trains:
             pruned = checkpoint.get(TENSORS_KEY, {}).get("pruning", {}).keys() - pruned_names(module)
             checkpoint = {**checkpoint, "state_dict": with_plain_keys(checkpoint["state_dict"], pruned)}

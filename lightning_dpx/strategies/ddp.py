@@ -50,11 +50,20 @@ class DistributedRun(SameRun, AdaptedDDPStrategy):
     def check_arguments(self, kwargs: Mapping[str, object]) -> None:
         lightnings = inspect.signature(find(self.namespace, "strategies.DDPStrategy")).parameters
         reject_unknown(kwargs, [*lightnings, *inspect.signature(DistributedDataParallel).parameters])
+        self.refuse_shard_units()
         for name in _UNSUPPORTED:
             if (value := kwargs.get(name)) is not None:
                 raise ConfigurationError(f'{name}={value!r} cannot give the same run. Leave it out, or use "ddp".')
         if kwargs.get("ddp_comm_hook") is not None and self.options.grad_compression:
             raise ConfigurationError("grad_compression and ddp_comm_hook both replace the gradient exchange. Pass one.")
+
+    @property
+    def name(self) -> str:
+        return NAMES.get(self.start_method, "dpx_ddp_spawn")
+
+    def parallelism_class(self) -> Callable[..., Parallelism]:
+        """How the model lives on several processes."""
+        return ProcessParallelism
 
     @property
     @override
@@ -73,8 +82,7 @@ class DistributedRun(SameRun, AdaptedDDPStrategy):
                 f"num_nodes={self.num_nodes}. Start one task for each device."
             )
         self.accelerator.setup_device(self.root_device)
-        name = NAMES.get(self.start_method, "dpx_ddp_spawn")
-        topology = Topology(strategy=name, accelerator=self.root_device.type, nodes=self.num_nodes)
+        topology = Topology(strategy=self.name, accelerator=self.root_device.type, nodes=self.num_nodes)
         placed: dict[str, Any] = {"options": self.options, "device": self.root_device}
         if self.world_size == 1:
             solo = SoloGroup()
@@ -88,7 +96,7 @@ class DistributedRun(SameRun, AdaptedDDPStrategy):
         if job.connect(self.backend, self.global_rank, self.world_size, self.root_device, timeout):
             keep_lone_metrics_local()
         group = job.new_group(self, self.root_device, timeout)
-        parallelize = partial(ProcessParallelism, group=group, settings=self.ddp_settings(), **placed)
+        parallelize = partial(self.parallelism_class(), group=group, settings=self.ddp_settings(), **placed)
 
         def step() -> int | None:
             """The step for the watchdog's messages, or None until this call's first batch."""
@@ -101,6 +109,8 @@ class DistributedRun(SameRun, AdaptedDDPStrategy):
 
     @override
     def teardown(self) -> None:
+        if self._assembly is not None:
+            self._assembly.release_weights()
         was_aborted = isinstance(self._processes, ProcessGroup) and self._processes.was_aborted
         with children.ending_job_if_stuck() if was_aborted else nullcontext():
             super().teardown()

@@ -38,6 +38,7 @@ class ThreadedRun(SameRun):
     @override
     def check_arguments(self, kwargs: Mapping[str, object]) -> None:
         reject_unknown(kwargs, _LIGHTNINGS)
+        self.refuse_shard_units()
         for name in ("shard_optimizer", "grad_compression"):
             if value := getattr(self.options, name):
                 raise ConfigurationError(f"{name}={value!r} needs several processes, and dpx_dp has one. Use dpx_ddp.")

@@ -13,6 +13,7 @@ BINDINGS = {
     "lightning.pytorch": "lightning_dpx.strategies.bindings",
     "pytorch_lightning": "lightning_dpx.pytorch_lightning",
 }
+_ALL_NAMES = [*NAMES.values(), "dpx_dp", "dpx_fsdp"]
 
 
 def make_strategy(name: str, namespace: str = "lightning.pytorch", **options: object) -> Any:
@@ -23,15 +24,18 @@ def make_strategy(name: str, namespace: str = "lightning.pytorch", **options: ob
     bindings = import_module(BINDINGS[namespace])
     if name == "dpx_dp":
         return bindings.DPXDataParallelStrategy(**options)
+    if name == "dpx_fsdp":
+        return bindings.DPXFSDPStrategy(**options)
     if name not in start_methods:
-        raise ConfigurationError(f"name={name!r} is not a strategy. Pass one of {', '.join(start_methods)}, dpx_dp.")
+        raise ConfigurationError(f"name={name!r} is not a strategy. Pass one of {', '.join(_ALL_NAMES)}.")
     return bindings.DPXDDPStrategy(start_method=start_methods[name], **options)
 
 
-def register(registry: Any, ddp: type[SameRun], dp: type[SameRun]) -> None:
+def register(registry: Any, ddp: type[SameRun], dp: type[SameRun], fsdp: type[SameRun]) -> None:
     """Add one namespace's classes to its strategy registry."""
-    allow_on_mps(ddp.namespace, [*NAMES.values(), "dpx_dp"])
+    allow_on_mps(ddp.namespace, _ALL_NAMES)
     for start_method, name in NAMES.items():
         description = f"The same run on any number of devices, in processes started by {start_method}"
         registry.register(name, ddp, description=description, override=True, start_method=start_method)
     registry.register("dpx_dp", dp, description="The same run on any number of devices, in threads", override=True)
+    registry.register("dpx_fsdp", fsdp, description="The same run, with a sharded model", override=True)

@@ -1,16 +1,11 @@
 """Put a run's decisions into its plan, with notes on what depends on the device count."""
 
-import copy
-import inspect
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
-import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
-from torch.optim import Optimizer
 
 from lightning_dpx.adapter.hooks import STAGES, has_compiled_steps
 from lightning_dpx.adapter.lightning_types import Trainer
@@ -19,12 +14,12 @@ from lightning_dpx.adapter.steps import Steps
 from lightning_dpx.call_seeds import Seeds
 from lightning_dpx.data.routing import describe
 from lightning_dpx.data.slicing import Layout
-from lightning_dpx.optim.sharding import is_sharded, parameters_of
+from lightning_dpx.optim.sharding import is_sharded
 from lightning_dpx.parallel.base import Parallelism
 from lightning_dpx.plan import LoaderPlan, Plan
 from lightning_dpx.slices.draws import note_about_draws
+from lightning_dpx.strategies import memory
 from lightning_dpx.sync.batch_norm import batch_norm_layers
-from lightning_dpx.sync.module_state import stored_values
 from lightning_dpx.view_choice import ViewChoice
 
 
@@ -81,29 +76,6 @@ def _gradient_bytes(parallelism: Parallelism) -> int:
     return sum(parameter.nbytes for parameter in trained)
 
 
-def _state_bytes(optimizer: Optimizer) -> int | None:
-    """The bytes of the unsharded state, from one step on a small parameter. None for an optimizer that refuses that."""
-    inner: Any = getattr(optimizer, "optim", optimizer)
-    if not type(inner).__module__.startswith("torch.optim."):
-        return None
-    accepted = inspect.signature(type(inner)).parameters.keys() - {"params", "fused", "capturable", "foreach"}
-    if any(map(is_lazy, parameters_of(optimizer))):
-        return None
-    total = 0.0
-    for group in optimizer.param_groups:
-        probe = nn.Parameter(torch.ones(32, 32, device="cpu"))
-        probe.grad = torch.ones_like(probe)
-        try:
-            tried = type(inner)([probe], **copy.deepcopy({key: group[key] for key in accepted & group.keys()}))
-            tried.step()
-        except (TypeError, ValueError, RuntimeError):
-            return None
-        held = sum(value.numel() for value in tried.state[probe].values() if getattr(value, "ndim", 0))
-        trained = sum(parameter.nbytes for parameter in group["params"] if parameter.requires_grad)
-        total += held / probe.numel() * trained
-    return round(total)
-
-
 def _describe_loaders(steps: Steps, loaders: Loaders) -> Iterator[LoaderPlan]:
     for stage, step in STEP_OF_STAGE.items():
         own = loaders.by_stage.get(stage, ())
@@ -137,7 +109,7 @@ def make_plan(trainer: Trainer, topology: Topology, steps: Steps, loaders: Loade
     factor = 1.0
     layers = gradient_bytes = 0
     steps_per_epoch = None
-    optimizer_bytes: int | None = 0
+    shards_weights = topology.strategy == "dpx_fsdp" and devices > 1
     sharded = False
     if loaders.training:
         _note_limits(parallelism, choice)
@@ -148,10 +120,14 @@ def make_plan(trainer: Trainer, topology: Topology, steps: Steps, loaders: Loade
         if math.isfinite(trainer.num_training_batches):
             steps_per_epoch = math.ceil(trainer.num_training_batches / trainer.accumulate_grad_batches)
         sharded = parallelism.group.size > 1 and (options.shard_optimizer or any(map(is_sharded, trainer.optimizers)))
-        sizes = [_state_bytes(optimizer) for optimizer in trainer.optimizers]
-        optimizer_bytes = None if None in sizes else sum(filter(None, sizes)) // (devices if sharded else 1)
 
-    tensors = [*module.parameters(), *module.buffers()]
+    sizes = memory.estimate(parallelism, trainer.optimizers if loaders.training else (), trains=bool(loaders.training))
+    state = sizes.optimizer
+    unsharded_bytes = sizes.unsharded - sharded * (state or 0) * (devices - 1) // devices
+    sharded |= shards_weights and bool(loaders.training)
+    room = memory.capacity(topology.accelerator, parallelism.device, devices // topology.nodes)
+    needed = sizes.sharded if shards_weights else unsharded_bytes
+    too_large = memory.advice(needed, sizes.sharded, room, is_sharded=topology.strategy == "dpx_fsdp")
     return Plan(
         strategy=topology.strategy,
         accelerator=topology.accelerator,
@@ -174,11 +150,14 @@ def make_plan(trainer: Trainer, topology: Topology, steps: Steps, loaders: Loade
         fused_optimizer=bool(optimizers.fusing),
         sharded_optimizer=sharded,
         gradient_bytes=gradient_bytes,
-        model_bytes=sum(stored_values(each).nbytes for each in tensors if not is_lazy(each)),
-        optimizer_bytes=optimizer_bytes,
+        model_bytes=sizes.model // (devices if shards_weights else 1),
+        optimizer_bytes=None if state is None else state // (devices if sharded else 1),
+        memory_bytes=unsharded_bytes,
+        sharded_memory_bytes=sizes.sharded,
+        sharded_units=sizes.units * shards_weights,
         view=choice.name,
         view_reason=choice.reason,
         evaluation_view=evaluation.name,
         evaluation_view_reason=evaluation.reason,
-        warnings=(*_idle_devices(described, parallelism.layout), *parallelism.notes.by_topic.values()),
+        warnings=(*too_large, *_idle_devices(described, parallelism.layout), *parallelism.notes.by_topic.values()),
     )

@@ -9,20 +9,25 @@ from torch.nn.parameter import is_lazy
 from lightning_dpx.comm.group import Group
 from lightning_dpx.comm.processes import ProcessGroup
 from lightning_dpx.devices import HostCopy, widest_float
+from lightning_dpx.shards import is_shard, own_part
 
 
 def shared_tensors(module: nn.Module, named: Iterable[tuple[str, Tensor]]) -> dict[str, Tensor]:
     ignored = set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
-    return {name: tensor for name, tensor in named if name not in ignored and not is_lazy(tensor)}
+    return {name: tensor for name, tensor in named if name not in ignored and not (is_lazy(tensor) or is_shard(tensor))}
 
 
-def copy_from_first_rank(group: ProcessGroup, tensors: Iterable[Tensor]) -> None:
+def require_alike(group: Group, tensors: Iterable[Tensor]) -> None:
     tag = "copying rank 0's weights and buffers"
-    own = list(tensors)
-    if not group.are_alike(tag, [(tuple(tensor.shape), tensor.dtype) for tensor in own]):
+    if not group.are_alike(tag, [(tuple(tensor.shape), tensor.dtype) for tensor in tensors]):
         raise ValueError(
             "The ranks' models have parameters or buffers of different shapes or types. Build the same model on all."
         )
+
+
+def copy_from_first_rank(group: ProcessGroup, tensors: Iterable[Tensor]) -> None:
+    own = list(tensors)
+    require_alike(group, own)
     has_inference_tensors = any(tensor.is_inference() for tensor in own)  # As buffers made in an evaluation are.
     with torch.inference_mode(has_inference_tensors), torch.no_grad():
         group.copy_from_first(own)
@@ -30,7 +35,7 @@ def copy_from_first_rank(group: ProcessGroup, tensors: Iterable[Tensor]) -> None
 
 def stored_values(tensor: Tensor) -> Tensor:
     """The numbers that a tensor of any layout and type holds, as a dense tensor."""
-    values = tensor.detach()
+    values = own_part(tensor).detach()
     if values.layout != torch.strided:
         values = values.to_sparse_coo().coalesce().values()
     if values.is_quantized:

@@ -16,6 +16,7 @@ from torch.utils.hooks import BackwardHook
 from lightning_dpx.comm.group import VIEW
 from lightning_dpx.errors import ViewError
 from lightning_dpx.patching import attributes_set, class_attributes_set
+from lightning_dpx.shards import is_shard
 from lightning_dpx.view import gradients
 from lightning_dpx.view.arguments import first_of, mapped
 from lightning_dpx.view.collectives import (
@@ -89,10 +90,14 @@ def _apply(function: Any, /, *args: Any, **kwargs: Any) -> object:
     view = current()
     if view is not None:
         view.refuse_recording()
-    if view is None or function.__module__.startswith("lightning_dpx.") or function.__name__ in _PASS_TENSORS_ON:
+    if function.__module__.startswith("lightning_dpx.") or function.__name__ in _PASS_TENSORS_ON:
+        return apply(*args, **kwargs)
+    args = tuple(each.unsharded() if is_shard(each) else each for each in args)  # A kernel needs their memory.
+    if view is None:
         return apply(*args, **kwargs)
     args, kwargs = as_operands(args, kwargs)
-    if not is_followed(view, args, kwargs):
+    is_compiled_graph = function.__module__.startswith("torch._functorch.")  # It has only plain tensors.
+    if is_compiled_graph or not is_followed(view, args, kwargs):
         return apply(*args, **kwargs)
     if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
         return run_replicated(view, function.__name__, apply, args, kwargs)  # With its own `vmap` and `jvp`.

@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lightning_dpx.shards import ShardedTensor
 from lightning_dpx.view import autograd, origins
 from lightning_dpx.view.arguments import first_of, leaves
 from lightning_dpx.view.autograd import OF_AUTOGRAD
@@ -111,6 +112,8 @@ def _shortcut(name: str) -> Callable[..., object]:
 def _by_rule(func: Any, args: Sequence[Any], kwargs: dict[str, Any], kinds: Sequence[type] = ()) -> object:
     """Run a rule on the local rows, or else gather the operands."""
     if len(kinds) > 1:
+        if _has_shards(func, kinds):
+            return NotImplemented
         if any(map(is_subclass, kinds)) and func not in OF_AUTOGRAD:
             return run_as_subclass(func, kinds, args, kwargs)
         args, kwargs = with_plain((args, kwargs))
@@ -134,6 +137,11 @@ def _by_rule(func: Any, args: Sequence[Any], kwargs: dict[str, Any], kinds: Sequ
         return _apply_rule(func, args, kwargs, first)
     finally:
         view.is_in_rule = False
+
+
+def _has_shards(func: Any, kinds: Sequence[type]) -> bool:
+    """Whether an operand is a sharded tensor, which gathers itself and then makes the call again."""
+    return func not in OF_AUTOGRAD and any(issubclass(kind, ShardedTensor) for kind in kinds)
 
 
 def _apply_rule(func: Any, args: Sequence[Any], kwargs: dict[str, Any], first: Sliced) -> object:
@@ -168,6 +176,8 @@ def _apply_rule(func: Any, args: Sequence[Any], kwargs: dict[str, Any], first: S
 def on_pending(cls: type, func: Any, kinds: Sequence[type], args: Sequence[Any] = (), kwargs: Any = None) -> object:
     """``Pending.__torch_function__``: defer an operation that cannot fail, and else exchange the sums first."""
     kwargs = kwargs or {}
+    if len(kinds) > 1 and _has_shards(func, kinds):
+        return NotImplemented
     if len(kinds) > 1 and any(map(is_subclass, kinds)) and func not in OF_AUTOGRAD:
         return run_as_subclass(func, kinds, args, kwargs)
     first = args[0] if args and type(args[0]) is Pending else None

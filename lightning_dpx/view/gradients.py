@@ -1,6 +1,6 @@
 """Give the user's hooks and ``.grad`` the true gradient, where autograd has only this rank's rows or term."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from types import SimpleNamespace
@@ -13,6 +13,7 @@ from lightning_dpx.comm.group import VIEW
 from lightning_dpx.errors import ViewError
 from lightning_dpx.parallel.hooks import hooks_replaced
 from lightning_dpx.patching import attributes_set
+from lightning_dpx.shards import is_shard
 from lightning_dpx.view.collectives import counted_once, sum_over_ranks
 from lightning_dpx.view.parts import Parts, parts_of
 from lightning_dpx.view.pending import Pending, with_plain
@@ -246,10 +247,15 @@ def exchange_held_gradients(view: View, inputs: Sequence[Any]) -> None:
     if view.group.size == 1 or view.rank.module is None or view.backwards:
         return
     wanted = set(map(id, inputs))
-    for parameter in view.rank.module.parameters():
+    for parameter in _replicated(view.rank.module.parameters()):
         held = parameter.grad
         if held is not None and not held.is_sparse and (not wanted or id(parameter) in wanted):
             held.detach().copy_(true_gradient(view, held.detach()) / view.group.size)
+
+
+def _replicated(parameters: Iterable[Tensor]) -> list[Tensor]:
+    """Leave out sharded parameters, whose gradients arrive summed, and the full weights that stand in for them."""
+    return [each for each in parameters if not is_shard(each) and each.is_leaf]
 
 
 def _sum_at_leaves(view: View, outputs: Sequence[Any], exchanged: Sequence[Tensor] | None, stack: ExitStack) -> None:
@@ -258,7 +264,7 @@ def _sum_at_leaves(view: View, outputs: Sequence[Any], exchanged: Sequence[Tenso
     summed = {id(leaf): leaf for leaf in _leaves(outputs) if id(leaf) not in known and HOLDS_ROWS not in vars(leaf)}
     parameters = list(exchanged or ())
     if view.rank.module is not None and (summed or exchanged is None):
-        parameters = list(view.rank.module.parameters())  # Also new ones, and those within a reentrant checkpoint.
+        parameters = _replicated(view.rank.module.parameters())  # Also new ones, and those in a reentrant checkpoint.
         for parameter in parameters:
             if exchanged is not None:
                 summed.pop(id(parameter), None)

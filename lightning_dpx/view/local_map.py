@@ -25,7 +25,7 @@ from lightning_dpx.view.functions import as_operands, run_metered, run_replicate
 from lightning_dpx.view.kernel_call import REDUCED, KernelCall
 from lightning_dpx.view.pending import own_saving
 from lightning_dpx.view.rules.table import part, plain, writing
-from lightning_dpx.view.sliced import Sliced, cut_from, saving_hooks
+from lightning_dpx.view.sliced import Sliced, cut_from, is_in_checkpoint
 from lightning_dpx.view.split import Rows, Split
 from lightning_dpx.view.subclasses import inside
 from lightning_dpx.view.view import View
@@ -275,8 +275,8 @@ def _checked(
 ) -> set[Any] | None:
     """Check a declaration. Returns the arguments that the kernel writes to, or None if it needs all rows."""
     owner, tag = first.view_, f"{VIEW} check of {name}"
-    is_in_checkpoint = saving_hooks(False) is not None  # Otherwise no hooks: torch.func refuses them.
-    with attributes_set(view, _LOCAL), own_saving() if is_in_checkpoint else nullcontext():
+    saving = own_saving() if is_in_checkpoint() else nullcontext()  # torch.func refuses needless hooks.
+    with attributes_set(view, _LOCAL), saving:
         sample = own | _sample(call, first, own, tag)
         try:
             fault, written = call.check(sample)

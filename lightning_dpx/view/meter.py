@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
 
 from lightning_dpx.errors import IdleDevicesWarning, users_line
@@ -86,7 +87,7 @@ class Meter(TorchFunctionMode):
         fallbacks = view.fallbacks
         counted = self._shared + self._replicated.total() if is_kernel else 0
         result = func(*args, **kwargs)
-        operands = [inside(each) for each in leaves((args, kwargs)) if isinstance(each, Tensor)]
+        operands = [inside(each) for each in leaves((args, kwargs)) if isinstance(each, Tensor) and not is_lazy(each)]
         work = work_of(name, operands, result, is_kernel=is_kernel)
         if is_kernel:
             work = max(0, work - (self._shared + self._replicated.total() - counted))
@@ -140,7 +141,7 @@ def work_of(
     name: str, operands: Sequence[Tensor], result: object, *, is_kernel: bool = False, as_int: Any = int
 ) -> float:
     """Estimate the multiply-adds of an operation. ``as_int`` reads a size that may be symbolic."""
-    results = [inside(each) for each in leaves([result]) if isinstance(each, Tensor)]
+    results = [inside(each) for each in leaves([result]) if isinstance(each, Tensor) and not is_lazy(each)]
     if not (operands and results):
         return 0
     sizes = sorted(as_int(each.numel()) for each in operands)

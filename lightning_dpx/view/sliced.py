@@ -21,9 +21,15 @@ from lightning_dpx.view.wrapper import WrapperTensor, forbid_memory, make_wrappe
 if TYPE_CHECKING:
     from lightning_dpx.view.view import View
 
-saving_hooks = torch._C._autograd._top_saved_tensors_default_hooks
+_saving_hooks = torch._C._autograd._top_saved_tensors_default_hooks
 _STRIDED = torch.strided
 _COPIES = ("_to_copy", "clone", "detach", "alias")  # What torch.tensor and torch.as_tensor call, past Python.
+
+
+def is_in_checkpoint() -> bool:
+    """Whether autograd saves its tensors through hooks that may run the forward again."""
+    hooks = _saving_hooks(False)
+    return hooks is not None and not hasattr(hooks[0], "is_no_checkpoint")
 
 
 @lru_cache(4096)
@@ -117,7 +123,7 @@ class Sliced(WrapperTensor):
             return False
         if self.view_.backwards:
             return self.is_replica_in_checkpoint
-        if self.view_.is_in_function or saving_hooks(False) is not None:
+        if self.view_.is_in_function or is_in_checkpoint():
             self.is_replica_in_checkpoint = True
         return True
 

@@ -30,7 +30,9 @@ def run_all(kind, devices, cases, **settings):
         }
 
     return on_ranks(
-        lambda: {name: one(make) for name, make in cases.items()}, devices if kind == "ddp" else 1, timeout=280
+        lambda: {name: one(make) for name, make in cases.items()},
+        devices if kind in ("ddp", "fsdp") else 1,
+        timeout=280,
     )
 
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from lightning_dpx.errors import ViewError
+from lightning_dpx.shards import is_shard
 from lightning_dpx.view.parts import parts_of
 from lightning_dpx.view.rules.table import first_sliced, maybe_leaf, only_sliced, part, rule
 from lightning_dpx.view.sliced import Sliced
@@ -102,7 +103,7 @@ def _assign_data(target: Tensor, value: Tensor) -> None:
     if isinstance(value, WrapperTensor) and not isinstance(target, WrapperTensor):
         value.__torch_function__(DATA.__set__, (Tensor, type(value)), (target, value))
     else:
-        _TORCHS_DATA.__set__(target, value)
+        _TORCHS_DATA.__set__(target, value.detach().unsharded().clone() if is_shard(value) else value)
 
 
 DATA = _Data(_read_data, _assign_data)

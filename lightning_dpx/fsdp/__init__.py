@@ -1,0 +1,1 @@
+"""What only ``dpx_fsdp`` needs: parameters, gradients and optimizer state that are sharded over the ranks."""

@@ -109,7 +109,8 @@ class Plan:
             extras = ", fused optimizer" * self.fused_optimizer + ", sharded optimizer" * self.sharded_optimizer
             lines.append(self.describe_rate() + steps + extras)
         if self.sharded_units:
-            sizes = f"{describe_bytes(self.sharded_memory_bytes)} a device, and {describe_bytes(self.memory_bytes)} unsharded"
+            own, unsharded = map(describe_bytes, (self.sharded_memory_bytes, self.memory_bytes))
+            sizes = f"{own} a device, and {unsharded} unsharded"
             lines.append(f"weights sharded in {self.sharded_units} unit{'s' * (self.sharded_units > 1)}: about {sizes}")
         if self.batch_norm_exchanges:
             layers = f"{self.global_batch_norm_layers} layer{'s' * (self.global_batch_norm_layers > 1)}"

@@ -19,6 +19,10 @@ class ShardedTensor(Tensor):
         """How often its values have been written to, also through an alias."""
         raise NotImplementedError
 
+    def gathered(self) -> Tensor:
+        """Its values as a plain tensor, which may be shared with other readers."""
+        raise NotImplementedError
+
     def unsharded(self) -> Tensor:
         """Gather it into a plain tensor, through which gradients flow back."""
         raise NotImplementedError
@@ -57,7 +61,7 @@ def gathered_to_host(value: Any, known: dict[object, Tensor]) -> Any:
     if is_shard(value):
         key = id(value.own_rows), value.shape, value.stride(), value.storage_offset()
         if key not in known:
-            known[key] = value.detach().unsharded().to("cpu", copy=True)
+            known[key] = value.gathered().to("cpu", copy=True)
         return known[key]
     if not isinstance(value, dict | list):
         return value

@@ -106,13 +106,14 @@ class Optimizers:
 
         def completed() -> T:
             rates.undo()  # Until before_update.
-            self._parallelism.before_closure()
+            self._parallelism.outside_update()
             loss = closure()
             self._parallelism.before_optimizer_step()
             return loss
 
         with rates:  # LBFGS reads its rate before it calls the closure.
             result = step(completed)
+        self._parallelism.outside_update()
         self._rates = None
         self.steps[self._index(optimizer)] += 1
         self.has_pending_gradients = False

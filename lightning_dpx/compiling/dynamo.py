@@ -137,6 +137,11 @@ def outside_the_view() -> Iterator[None]:
         yield
 
 
+def hides_the_view() -> bool:
+    """Whether the running code is within a compiled call, where no hook of the view's sees a layer's input."""
+    return getattr(_thread, "hidden", None) is not None
+
+
 def _as_without_the_view(ask: Callable[[], bool]) -> bool:
     with _hiding_eager_parts():
         return ask()

@@ -46,13 +46,13 @@ def taking_over(model: nn.Module, device: torch.device) -> Iterator[None]:
         )
     _unit_of.update({layer: mark for unit in configured for mark in [object()] for layer in unit.modules})
     remove_fsdp(model)
-    replaced: dict[Tensor, Tensor] = {}
+    replaced: dict[Tensor, nn.Parameter] = {}
     for module in model.modules():
         for name, parameter in module._parameters.items():
             if isinstance(parameter, DTensor):
                 if parameter not in replaced:
                     replaced[parameter] = _as_ours(parameter)
-                module._parameters[name] = replaced[parameter]  # type: ignore[assignment]
+                module._parameters[name] = replaced[parameter]
 
 
 def configured_before(model: nn.Module) -> list[list[nn.Module]]:
@@ -63,8 +63,8 @@ def configured_before(model: nn.Module) -> list[list[nn.Module]]:
     return list(units.values())
 
 
-def _as_ours(given: DTensor) -> Tensor:
-    rows = given.detach().to_local()
+def _as_ours(given: DTensor) -> nn.Parameter:
+    rows = given.to_local().detach()
     if given.is_meta or given.device_mesh.size() == 1:
         return nn.Parameter(rows.new_empty(given.shape) if given.is_meta else rows, given.requires_grad)
     parameter = nn.Parameter(rows.new_empty(0), given.requires_grad)

@@ -9,16 +9,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from lightning_dpx.machine import return_free_memory
 from lightning_dpx.comm.rank import current_rank
+from lightning_dpx.compiling.dynamo import hides_the_view
 from lightning_dpx.errors import ConfigurationError
 from lightning_dpx.fsdp.choosing import Choice
 from lightning_dpx.fsdp.peers import PEERS
-from lightning_dpx.fsdp.rows import Shard, own_range
+from lightning_dpx.fsdp.rows import Shard, end_exposures, own_range
 from lightning_dpx.fsdp.saved import saving_notes_of_weights
 from lightning_dpx.fsdp.tensor import Sharded, make_plain, make_sharded
 from lightning_dpx.fsdp.torchs import Sharder
 from lightning_dpx.fsdp.unit import Unit, Weight
+from lightning_dpx.machine import return_free_memory
 from lightning_dpx.patching import Patches, attributes_set
 from lightning_dpx.shards import copy_to_host, is_shard
 from lightning_dpx.sync.module_state import copy_from_first_rank
@@ -34,13 +35,19 @@ _OUTSIDE_GRAPHS = (
 class _Hook:
     """A forward hook. In a copy or a pickle of the model, whose weights are plain, it does nothing."""
 
-    def __init__(self, call: Callable[[nn.Module], None] | None = None) -> None:
+    def __init__(self, call: Callable[[nn.Module], None] | None = None, *, is_pre_hook: bool = False) -> None:
         self._call = call
+        self._is_pre_hook = is_pre_hook
+
+    def __call__(self, module: nn.Module, args: tuple[object, ...] = (), output: object = None) -> Any:
+        return None if self._call is None else self._run(self._call, module, args, hides_the_view())
 
     @torch.compiler.disable(reason=_OUTSIDE_GRAPHS)
-    def __call__(self, module: nn.Module, *_: object) -> None:
-        if self._call is not None:
-            self._call(module)
+    def _run(self, call: Callable[[nn.Module], None], module: nn.Module, args: object, has_broken_graph: bool) -> Any:
+        call(module)
+        # Without this break, a mark in the graph would have cut the layer's input.
+        view = current() if has_broken_graph and self._is_pre_hook else None
+        return None if view is None or view.layer_inputs is None else view.layer_inputs.before_layer(module, args)
 
     def __reduce__(self) -> tuple[object, ...]:
         return _Hook, ()
@@ -93,7 +100,9 @@ class ShardedModel:
             if module._compiled_call_impl is not None:  # `module.compile()` would compile the hooks too.
                 self._hooks.wrap(module, "_compiled_call_impl", partial(self._around, module))
                 continue
-            self._hooks.enter_context(module.register_forward_pre_hook(_Hook(self._enter), prepend=True))
+            self._hooks.enter_context(
+                module.register_forward_pre_hook(_Hook(self._enter, is_pre_hook=True), prepend=True)
+            )
             self._hooks.enter_context(module.register_forward_hook(_Hook(self._exit), always_call=True))
 
     def _weights(self) -> list[Weight]:
@@ -132,7 +141,7 @@ class ShardedModel:
         tracked: dict[Unit, list[Tensor]] = {}
         for owner in self._owners[module]:
             for name, parameter in owner._parameters.items():
-                weight: Any = parameter.dpx_shard.weight if type(parameter) is Sharded else None
+                weight: Any = parameter.dpx_shard.weight if isinstance(parameter, Sharded) else None
                 if weight is not None and weight.parameter is parameter:
                     if weight.unit not in tracked:
                         tracked[weight.unit] = weight.unit.tracked()
@@ -156,8 +165,7 @@ class ShardedModel:
         self._previous = None
         for unit in self._here:
             unit.cut_graph()
-        for weight in self._weights():
-            weight.parameter.dpx_shard.exposed = None
+        end_exposures()
         with saving_notes_of_weights():
             yield
 
@@ -199,6 +207,7 @@ class ShardedModel:
                     weight.parameter.grad = gradient if held is None else held.add_(gradient)
 
     def after_update(self) -> None:
+        end_exposures()
         self._release()
         with torch.no_grad():
             for weight in self._weights():
@@ -211,6 +220,7 @@ class ShardedModel:
         while self._forwards:
             self._exit(self._forwards[-1][0])
         self._hooks.close()
+        end_exposures()
         self._release()
         self._following.clear()
         parameters = [weight.parameter for weight in self._weights()]

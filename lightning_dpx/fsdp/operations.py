@@ -123,7 +123,7 @@ def _gathered(func: Any, arguments: Arguments) -> object:
 
 
 def _one_by_one(func: Any, arguments: Arguments, count: int) -> object:
-    results = []
+    results: list[Tensor] = []
     for place in range(count):
         own = {name: value[place : place + 1] if type(value) is list else value for name, value in arguments.items()}
         results += _call(func, own) or []
@@ -138,7 +138,7 @@ def _on_rows(func: Any, arguments: Arguments) -> object:
         return _gathered(func, arguments)
     is_on_lists = _name(func).startswith(_ON_LISTS)
     # An operator on lists makes one call for each place in them.
-    columns = {
+    columns: dict[str, list[Any]] = {
         name: list(value) if is_on_lists else [value]
         for name, value in arguments.items()
         if (type(value) is list and value and isinstance(value[0], Tensor))
@@ -212,4 +212,4 @@ _RULES: dict[object, Callable[[Any, Arguments], object]] = {
     aten._foreach_norm: _norm,
     aten._amp_foreach_non_finite_check_and_unscale_: _unscale,
 }
-Sharded.__torch_dispatch__ = classmethod(dispatch)  # type: ignore[assignment,method-assign]
+Sharded.__torch_dispatch__ = classmethod(dispatch)  # type: ignore[assignment]

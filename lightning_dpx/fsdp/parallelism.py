@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from typing_extensions import override
 
+from lightning_dpx.errors import ConfigurationError
 from lightning_dpx.fsdp import operations  # noqa: F401  # It gives sharded tensors their operators.
 from lightning_dpx.fsdp.choosing import choose_units, wanted_units
 from lightning_dpx.fsdp.model import ShardedModel
@@ -16,6 +17,7 @@ from lightning_dpx.fsdp.peers import PEERS
 from lightning_dpx.fsdp.rows import Shard, own_range
 from lightning_dpx.fsdp.tensor import Sharded, make_sharded
 from lightning_dpx.fsdp.torchs import with_foreach_kernels
+from lightning_dpx.optim.sharding import is_sharded
 from lightning_dpx.parallel.gradients import Gradients, LocalGradients
 from lightning_dpx.parallel.processes import ProcessParallelism
 from lightning_dpx.patching import Patches, attributes_set
@@ -111,6 +113,11 @@ class ShardedParallelism(ProcessParallelism):
 
     @override
     def adopt(self, optimizer: Optimizer, patches: Patches) -> None:
+        if is_sharded(optimizer):
+            raise ConfigurationError(
+                f"{type(optimizer).__name__} shards the optimizer's state, which dpx_fsdp does already. Return the "
+                "plain optimizer from configure_optimizers."
+            )
         self._optimizers.append(optimizer)
         _map_state(
             optimizer,
@@ -120,7 +127,7 @@ class ShardedParallelism(ProcessParallelism):
         patches.enter_context(optimizer.register_step_post_hook(lambda *_: self._after_update()))
 
     @override
-    def before_closure(self) -> None:
+    def outside_update(self) -> None:
         PEERS.in_step = False
 
     @override

@@ -119,9 +119,9 @@ class Peers:
             return
         asking = [rank for rank, request in enumerate(by_rank) if request is not None]
         raise OutOfStepError(
-            f"The ranks {asking[:8]} read a sharded weight, gradient or optimizer state that not all ranks have changed "
-            "alike. Under dpx_fsdp, make each write to one on all ranks. If only some ranks read it before a write, "
-            "call trainer.strategy.barrier() between the two."
+            f"The ranks {asking[:8]} read a sharded weight, gradient or optimizer state that not all ranks have "
+            "changed alike. Under dpx_fsdp, make each write to one on all ranks. If only some ranks read it before a "
+            "write, call trainer.strategy.barrier() between the two."
         )
 
 

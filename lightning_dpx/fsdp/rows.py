@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from typing import Protocol
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
@@ -12,7 +13,8 @@ from lightning_dpx.fsdp.peers import PEERS, TAG, Turn
 class Weight(Protocol):
     """The place of a parameter in its unit, through which it is gathered."""
 
-    parameter: Tensor
+    @property
+    def parameter(self) -> Tensor: ...
 
     def values(self) -> Tensor:
         """All its rows, without a graph."""
@@ -41,7 +43,7 @@ class Shard:
 
     weight: Weight | None = None  # If it is a parameter's, during a Trainer call.
     arrive: Callable[[], None] | None = None  # Waits for a gradient that is still on its way.
-    exposed: Tensor | None = None  # A gathered copy whose address somebody has asked for.
+    _exposed: Tensor | None = None  # A gathered copy whose address somebody has asked for.
 
     def __init__(self, rows: Tensor, shape: torch.Size) -> None:
         self._rows = rows
@@ -65,14 +67,33 @@ class Shard:
         if self.arrive is not None:
             self.arrive()
             self.arrive = None
+        self.take_back_exposed()
         return self._rows
+
+    def take_back_exposed(self) -> None:
+        """A kernel may have written to the address that it was given."""
+        if self._exposed is not None:
+            self._rows.copy_(self._exposed[own_range(len(self._exposed))])
+
+    def expose(self) -> Tensor:
+        """All rows, in memory that lasts until the next step or write, and from which this rank's are taken back."""
+        if self._exposed is None:
+            self._exposed = self.gathered()
+            _exposed.add(self)
+        return self._exposed
+
+    def end_exposure(self) -> None:
+        if self._exposed is not None:
+            self.take_back_exposed()
+            self._exposed = None
+            _exposed.discard(self)
 
     def to_write(self) -> Tensor:
         """The rows, for an operation that changes them."""
         if self.weight is not None:
             self.weight.before_write()
         self.writes += 1
-        self.exposed = None
+        self.end_exposure()
         return self.rows
 
     def write(self, full: Tensor) -> None:
@@ -80,7 +101,17 @@ class Shard:
 
     def gathered(self) -> Tensor:
         """All rows. Those of a parameter are shared with its other readers."""
+        if self._exposed is not None:
+            return self._exposed
         return PEERS.ask(_gather, [self]) if self.weight is None else self.weight.values()
+
+
+_exposed: WeakSet[Shard] = WeakSet()
+
+
+def end_exposures() -> None:
+    for shard in list(_exposed):
+        shard.end_exposure()
 
 
 def _gather(shards: Sequence[Shard], turn: Turn) -> Tensor:

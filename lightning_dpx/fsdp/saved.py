@@ -72,5 +72,5 @@ def _require_unchanged(tensor: Tensor, version: int) -> None:
     if tensor._version != version:
         raise RuntimeError(
             "one of the variables needed for gradient computation has been modified by an inplace operation: "
-            f"[{tensor.dtype} {list(tensor.shape)}] is at version {tensor._version}; expected version {version} instead."
+            f"[{tensor.dtype} {list(tensor.shape)}] is at version {tensor._version}; expected version {version}."
         )

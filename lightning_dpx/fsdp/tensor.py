@@ -55,8 +55,10 @@ _ABOUT_THE_OBJECT = frozenset(
         "_has_compatible_shallow_copy_type",
     ]
 )
-_READS_MEMORY = frozenset(["tolist", "numpy", "__array__", "__dlpack__", "__repr__", "__format__"])
-_EXPOSES_MEMORY = frozenset(["data_ptr", "const_data_ptr", "untyped_storage", "storage", "_typed_storage", "is_set_to"])
+_READS_MEMORY = frozenset(["tolist", "numpy", "__array__", "__repr__", "__format__"])
+_EXPOSES_MEMORY = frozenset(
+    ["__dlpack__", "data_ptr", "const_data_ptr", "untyped_storage", "storage", "_typed_storage", "is_set_to"]
+)
 
 
 class Sharded(ShardedTensor):
@@ -69,7 +71,7 @@ class Sharded(ShardedTensor):
         """``view`` has the shape, strides and offset, if they are not the full tensor's."""
         layout = (shard.shape,) if view is None else (view.shape, view.stride(), view.storage_offset())
         with torch.inference_mode(False):  # A view of a normal tensor has to be one.
-            self: Sharded = Tensor._make_wrapper_subclass(cls, *layout, dtype=shard.dtype, device=shard.device)  # type: ignore[misc,assignment]
+            self: Sharded = Tensor._make_wrapper_subclass(cls, *layout, dtype=shard.dtype, device=shard.device)  # type: ignore[misc]
         torch._C._set_throw_on_mutable_data_ptr(self)  # An extension gets an error, and no null pointer.
         self.dpx_shard = shard
         return self
@@ -97,10 +99,14 @@ class Sharded(ShardedTensor):
         return full if self.is_full else full.as_strided(self.shape, self.stride(), self.storage_offset())
 
     @override
+    def gathered(self) -> Tensor:
+        return self.within(self.dpx_shard.gathered().data)  # With a version counter of its own.
+
+    @override
     def unsharded(self) -> Tensor:
         shard = self.dpx_shard
         if not (self.requires_grad and torch.is_grad_enabled()):
-            return self.within(shard.gathered().data)  # With a version counter of its own.
+            return self.gathered()
         root = self if self.is_leaf else self._base
         if shard.weight is not None and root is shard.weight.parameter:
             return self.within(shard.weight.tracked())
@@ -149,7 +155,7 @@ class Sharded(ShardedTensor):
         PEERS.pass_on(old, new)
 
     def _plain_copy(self) -> Tensor:
-        values = self.detach().unsharded().clone()
+        values = self.gathered().clone()
         plain = nn.Parameter(values, self.requires_grad) if isinstance(self, nn.Parameter) else values
         vars(plain).update(users_attributes(self))
         return plain
@@ -186,7 +192,7 @@ class _Gather(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, tensor: Sharded) -> Tensor:
-        return tensor.unsharded().clone()
+        return tensor.gathered().clone()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Tensor:
@@ -226,9 +232,7 @@ def _with_memory(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> obje
         if type(value) is not Sharded:
             return value
         shard = value.dpx_shard
-        full = shard.gathered() if shard.exposed is None else shard.exposed
-        if func.__name__ in _EXPOSES_MEMORY:
-            shard.exposed = full
+        full = shard.expose() if func.__name__ in _EXPOSES_MEMORY else shard.gathered()
         return value.within(full.detach()).requires_grad_(value.requires_grad)
 
     result = func(*mapped(args, plain), **kwargs)
@@ -258,9 +262,11 @@ def _on_plain_tensors(func: Any, args: Sequence[Any], kwargs: dict[str, Any], *,
             with torch.no_grad():
                 tensor.copy_(values)
             result = tensor if result is full else result
-        elif is_alone and any(
-            type(each) in (Tensor, nn.Parameter) and torch._C._is_alias_of(each, full) for each in leaves([result])
-        ):
+        elif is_alone and any(_is_alias(each, full) for each in leaves([result])):
             with plainly():  # A view has to be one of the sharded tensor, so that a write through it arrives.
                 return func(*args, **kwargs)
     return result
+
+
+def _is_alias(value: Any, full: Tensor) -> bool:
+    return type(value) in (Tensor, nn.Parameter) and bool(torch._C._is_alias_of(value, full))  # type: ignore[attr-defined]

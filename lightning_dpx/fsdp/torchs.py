@@ -144,9 +144,9 @@ class Bucket:
 
 
 @contextmanager
-def with_foreach_kernels(kind: type) -> Iterator[None]:
+def with_foreach_kernels(kind: type[Tensor]) -> Iterator[None]:
     """Let optimizers and clipping take their kernels for lists, which they keep from unknown classes."""
-    lists = (optimizer._foreach_supported_types, _foreach_utils._foreach_supported_types)
+    lists: tuple[Any, ...] = (optimizer._foreach_supported_types, _foreach_utils._foreach_supported_types)
     for each in lists:
         each.append(kind)
     try:

@@ -200,6 +200,8 @@ class Unit:
 
 
 def _start_gather(units: Sequence[Unit], turn: Turn) -> Gathering:
+    for weight in units[0].weights:
+        weight.parameter.dpx_shard.take_back_exposed()
     gathering = [bucket.start_gather() for bucket in units[0]._buckets]
     for finish in () if turn.is_asking else gathering:
         finish(False)

@@ -122,8 +122,8 @@ class Parallelism:
     def adopt(self, optimizer: Optimizer, patches: Patches) -> None:
         """Call once for each optimizer."""
 
-    def before_closure(self) -> None:
-        """Call within an optimizer's step, before the user's step runs."""
+    def outside_update(self) -> None:
+        """Call before an optimizer runs the user's step, and once it has returned or the scaler has skipped it."""
 
     def before_update(self) -> None:
         """Call within an optimizer's step, after the user's hooks and clipping."""

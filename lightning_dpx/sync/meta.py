@@ -41,7 +41,7 @@ def initialize(model: nn.Module, seed: int, allocate: Callable[[Tensor], None] =
         allocate(tensor)
         vars(tensor).pop("_is_hf_initialized", None)  # transformers would pass it over.
         values = own_part(tensor).detach()
-        values.fill_(torch.nan) if _can_be_nan(values) else values.untyped_storage().fill_(_UNSET_BYTE)
+        values.fill_(torch.nan) if _can_be_nan(values) else values.unsqueeze(-1).view(torch.uint8).fill_(_UNSET_BYTE)
     is_fresh = set(fresh.values()).__contains__
     states = host_states()
     for name, layer, initializers in _layers(model, "", ()):

@@ -72,7 +72,7 @@ class LayerInputs:
             self._hook.remove()
 
     def _add_hook(self) -> None:
-        self._hook = nn.modules.module.register_module_forward_pre_hook(self._before_layer)
+        self._hook = nn.modules.module.register_module_forward_pre_hook(self.before_layer)
 
     @contextmanager
     def _without_hook(self) -> Iterator[None]:
@@ -82,7 +82,7 @@ class LayerInputs:
         finally:
             self._add_hook()
 
-    def _before_layer(self, layer: nn.Module, args: tuple[Any, ...]) -> Any:
+    def before_layer(self, layer: nn.Module, args: tuple[Any, ...]) -> Any:
         if not args or _has_weights.get(type(layer)) is False or not has_weights(layer):
             return None
         given = args[0]

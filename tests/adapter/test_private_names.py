@@ -14,6 +14,7 @@ import pytorch_lightning
 import torch
 import torch.nn.functional as F
 import torchmetrics as tm
+from fsdp.test_private_names import FSDPS
 from packaging.version import Version
 from ranks import ROOT
 from torch.utils.data import DataLoader
@@ -109,7 +110,9 @@ OBJECTS = {
     "_iterables _spec _mode _iterator": lambda pl, _: pl.utilities.CombinedLoader([]),
     "_consumed": lambda pl, _: iter(pl.utilities.CombinedLoader([[]], "max_size_cycle"))._iterator,
     "_start_profiler _stop_profiler": lambda pl, _: pl.loops.fetchers._PrefetchDataFetcher(),
-    "_already_fit": lambda pl, own: pl.strategies.launchers._MultiProcessingLauncher(own.strategy),
+    "_already_fit _recover_results_in_main_process": lambda pl, own: pl.strategies.launchers._MultiProcessingLauncher(
+        own.strategy
+    ),
     "_step_fn _zero_grad_fn _backward_fn": lambda _, own: own.fit_loop.epoch_loop.automatic_optimization._make_closure(
         {}, None, 0
     ),
@@ -120,6 +123,7 @@ SPELLED = {
     "_val_check_time_interval": ("loops._TrainingEpochLoop", "2.6"),
     "_accumulate_grad_batches": ("callbacks.StochasticWeightAveraging", "2.4"),
     "_swap_models": ("callbacks.WeightAveraging", "2.6"),
+    "_average_model": ("callbacks.WeightAveraging", "2.6"),
 }
 
 
@@ -186,6 +190,12 @@ OTHER_LIBRARIES = {
     "_top_saved_tensors_default_hooks": lambda: torch._C._autograd,
     "_call_impl": lambda: torch.nn.Module,
     "_is_view": lambda: torch.Tensor,
+    "_swap_tensor_impl _is_alias_of _current_graph_task_id": lambda: torch._C,
+    "_has_compatible_shallow_copy_type _foreach_norm _amp_foreach_non_finite_check_and_unscale_": lambda: torch,
+    "_typed_storage": lambda: torch.Tensor,
+    "_reset_parameters": lambda: torch.nn.MultiheadAttention,
+    "_init_weights": lambda: importlib.import_module("transformers").PreTrainedModel,
+    "_device_mesh": lambda: lightning.pytorch.LightningModule(),
     "_schedulers": chained_scheduler,
     "_iterator _get_iterator": lambda: DataLoader([]),
     "_workers _shutdown_workers": lambda: iter(DataLoader([], num_workers=1)),
@@ -270,8 +280,12 @@ def test_torchdata_marks_a_finished_pass():
 NOT_PINNED = """
     _asdict _replace _make _fields _exit _current_frames _target_ _orig _mask _batch_ _batch_start _batch_end _loss
     _accuracy _as _batched _draws _is_read_again _datasets _iterator_finished _batches_that_stepped
-    _end _epoch_end _step_context _batch _getframe _dpx_whole_at _contextlib _function _operator
+    _end _epoch_end _step_context _batch _getframe _dpx_whole_at _contextlib _function _operator _functorch
 """
+NOT_PINNED += (
+    "_like _foreach_ _fused_ _fused_adam _fused_sgd _fused_adagrad _amp_foreach_ _is_param _is_hf_initialized "
+)
+NOT_PINNED += "_amp_foreach_non_finite_check_and_unscale _fsdp_ _is_fsdp_ "
 NOT_PINNED += "_fMHA _input"  # In declarations for other libraries. Without a match, a kernel only runs on all rows.
 
 
@@ -306,6 +320,7 @@ def test_every_private_name_in_the_source_is_pinned_here_and_lightnings_stay_in_
         - ours
         - others
         - (lightnings if "adapter" in path.parts else set())
+        - (set(" ".join(FSDPS).split()) if path.name == "torchs.py" else set())
         - (dynamos if path.name == "dynamo.py" else set())
         for path, (used, _) in found.items()
     }

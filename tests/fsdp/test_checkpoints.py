@@ -64,8 +64,8 @@ def test_a_resumed_rank_holds_only_its_rows_and_a_save_after_the_fit_has_all():
 
 def test_only_rank_0_gathers_for_a_save_and_a_load_maps_the_file(monkeypatch):
     gathers = []
-    unsharded = parallelism.Sharded.unsharded
-    monkeypatch.setattr(parallelism.Sharded, "unsharded", lambda self: gathers.append(1) or unsharded(self))
+    gathered = parallelism.Sharded.gathered
+    monkeypatch.setattr(parallelism.Sharded, "gathered", lambda self: gathers.append(1) or gathered(self))
 
     def save(fitted, module):
         gathers.clear()

@@ -1,20 +1,23 @@
 """dpx_fsdp against one dpx_ddp device."""
 
 import copy
+import ctypes
 import io
 from pathlib import Path
 
 import lightning.pytorch as pl
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from ranks import on_ranks
 from safetensors.torch import load_file
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.utils import parametrizations, prune
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
-from toys import HAS, assert_close, loader, trainer
+from toys import HAS, assert_close, fit, loader, trainer
 
 from fsdp.runs import Block, Deep, assert_cases_match, case, deep, seeded
 
@@ -224,6 +227,25 @@ def saliency(self):
     self.seen.append(self.head.weight.grad.clone())
 
 
+class ByAddress(torch.optim.Optimizer):
+    """As a kernel does, it writes to memory."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters, {})
+
+    def step(self, closure):
+        closure()
+        for p in self.param_groups[0]["params"]:
+            momentum = self.state[p].setdefault("momentum", torch.zeros_like(p))
+            weights, mean, gradient = (in_memory(each) for each in (p, momentum, p.grad))
+            mean += 0.1 * (gradient - mean)
+            weights -= mean
+
+
+def in_memory(tensor):
+    return np.ctypeslib.as_array(ctypes.cast(tensor.data_ptr(), ctypes.POINTER(ctypes.c_double)), [tensor.numel()])
+
+
 def using(kind, **settings):
     return case(configure_optimizers=lambda self: kind(self.parameters(), **settings))
 
@@ -260,6 +282,7 @@ HOOKS = {
         ],
     ),
     "Adam, not fused": using(torch.optim.Adam, lr=0.01, amsgrad=True, foreach=True),
+    "a kernel": using(ByAddress),
     "Adagrad": using(torch.optim.Adagrad, lr=0.02),
     "Adafactor": using(torch.optim.Adafactor, lr=0.02),
     "L-BFGS": case(
@@ -339,15 +362,22 @@ def test_a_model_is_tested_predicts_and_trains_again_after_a_fit():
 
 
 def test_a_compiled_model_and_compiled_blocks():
+    def generator(self):
+        self.net = torch.compile(nn.Sequential(*(nn.Linear(30, 30) for _ in range(2)), nn.Dropout()), backend="eager")
+
+    def from_noise(self, batch):
+        return (self.net(torch.randn(4, 30))[:, :4] - batch[0]).square().mean()
+
     def whole(self):
         self.hidden = torch.compile(self.hidden, backend="aot_eager")
 
     def blocks(self):
         for block in self.blocks:
-            block.compile(backend="aot_eager")
+            block.compile(backend="aot_eager", fullgraph=True)
 
     cases = {each.__name__: lambda each=each: (deep(build=each)(), loader(8, 4)) for each in (blocks, whole)}
     cases["step"] = lambda: (torch.compile(Deep(), backend="aot_eager"), loader(8, 4))
+    cases["noise"] = lambda: (deep(build=generator, loss=from_noise)(), loader(8, 4))
     assert_cases_match(cases, 2, max_epochs=1)
 
 
@@ -385,3 +415,28 @@ def test_llama_with_lora_checkpoints_and_generation():
 
     cases = {lora: lambda lora=lora: (Language(lora), tokens(9), tokens(4)) for lora in (False, True)}
     assert_cases_match(cases, max_epochs=1)
+
+
+@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
+def test_between_forward_and_backward_a_rank_holds_one_unit(precision):
+    class Watching(torch.utils._python_dispatch.TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **kwargs or {})
+            if func is torch.ops.aten._to_copy.default and result.shape in ((5, 7), (7, 5)):  # Autocast's copies.
+                memory.append(StorageWeakRef(result.untyped_storage()))
+            return result
+
+    def through(self, block, h):
+        hook = block.up.register_forward_hook(lambda up, *_: memory.append(StorageWeakRef(up.weight.untyped_storage())))
+        with hook, Watching():
+            return block(h)
+
+    def count(self, loss):
+        self.seen.append((len(memory), sum(not each.expired() for each in memory)))
+        memory.clear()
+
+    memory = []
+    rows = [(x.float(), y) for x, y, _ in loader(8).dataset]
+    model = seeded(deep(through=through, on_before_backward=count))
+    run = fit("fsdp", 2, model, lambda: DataLoader(rows, 4), precision=precision, max_epochs=1)
+    assert run["seen"] == [(5 if precision == "32-true" else 15, 0)] * 2

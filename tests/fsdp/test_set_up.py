@@ -138,11 +138,13 @@ def on_meta(model=OnMeta):
 
 
 def test_a_model_from_the_meta_device_is_the_same_under_every_strategy_and_resumes():
-    saver = lambda: [
-        pl.callbacks.ModelCheckpoint(
-            ".", "step{step}", every_n_train_steps=1, save_top_k=-1, auto_insert_metric_name=False
-        )
-    ]
+    def saver():
+        return [
+            pl.callbacks.ModelCheckpoint(
+                ".", "step{step}", every_n_train_steps=1, save_top_k=-1, auto_insert_metric_name=False
+            )
+        ]
+
     expected = fit("ddp", 1, on_meta(), callbacks=saver, enable_checkpointing=True, **SHORT)
     for kind, devices in (("fsdp", 3), ("ddp", 2), ("dp", 2)):
         assert_same(fit(kind, devices, on_meta(), **SHORT), expected)

@@ -1,6 +1,7 @@
 """``torch.cuda`` for simulated devices."""
 
 import contextlib
+import types
 
 import torch
 import torch._dynamo  # It looks at CUDA when it is imported, and must find none.
@@ -45,7 +46,13 @@ class Event:
 
 
 class Stream:
-    __init__ = wait_stream = _nothing
+    """All streams of a device are one here, so a missing wait between two cannot show."""
+
+    __init__ = wait_stream = wait_event = _nothing
+
+    def record_event(self):
+        (event := Event()).record()
+        return event
 
 
 def _synchronize(given=None):
@@ -68,6 +75,7 @@ def install(count):
         device_count=lambda: count,
         empty_cache=_nothing,
         get_device_capability=lambda given=None: (7, 0),
+        get_device_properties=lambda given=None: types.SimpleNamespace(total_memory=2**34, major=7, minor=0),
         get_device_name=lambda given=None: "simulated",
         get_rng_state=lambda given=None: generators[_index(given)].get_state(),
         init=_nothing,

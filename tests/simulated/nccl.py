@@ -161,7 +161,11 @@ class StrictGroup(dist.ProcessGroup):
     def all_to_all_single(self, output, tensor, output_sizes, sizes, opts=None):
         return self._start("alltoall_base", output, tensor, output_sizes, sizes, dist.AllToAllOptions())
 
+    def reduce_scatter_single(self, output, tensor, opts=None):
+        return self._start("_reduce_scatter_base", output, tensor, dist.ReduceScatterOptions())
+
     _allgather_base = all_gather_single  # Older versions of torch use these names.
+    _reduce_scatter_base = reduce_scatter_single
     alltoall_base = all_to_all_single
 
     def barrier(self, opts=None):

@@ -103,7 +103,7 @@ def _assign_data(target: Tensor, value: Tensor) -> None:
     if isinstance(value, WrapperTensor) and not isinstance(target, WrapperTensor):
         value.__torch_function__(DATA.__set__, (Tensor, type(value)), (target, value))
     else:
-        _TORCHS_DATA.__set__(target, value.detach().unsharded().clone() if is_shard(value) else value)
+        _TORCHS_DATA.__set__(target, value.gathered().clone() if is_shard(value) else value)
 
 
 DATA = _Data(_read_data, _assign_data)

@@ -176,6 +176,16 @@ class SameRun(AdaptedStrategy):
         if not self.parts.trains:
             self.parts.announce()
 
+    @override
+    def teardown(self) -> None:
+        module = self.lightning_module
+        if self._assembly is not None:
+            self._assembly.release_weights()
+        with Patches() as patches:  # A plan, or a refusal at the start, leaves a model on the meta device.
+            if module is not None and any(each.is_meta for each in (*module.parameters(), *module.buffers())):
+                patches.mute(module, "cpu")
+            super().teardown()
+
     # Steps. They return whatever the user's do.
 
     @override

@@ -109,8 +109,6 @@ class DistributedRun(SameRun, AdaptedDDPStrategy):
 
     @override
     def teardown(self) -> None:
-        if self._assembly is not None:
-            self._assembly.release_weights()
         was_aborted = isinstance(self._processes, ProcessGroup) and self._processes.was_aborted
         with children.ending_job_if_stuck() if was_aborted else nullcontext():
             super().teardown()

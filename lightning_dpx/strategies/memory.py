@@ -18,7 +18,7 @@ from lightning_dpx.plan import describe_bytes
 from lightning_dpx.shards import is_shard
 from lightning_dpx.sync.module_state import stored_values
 
-_UNITS_IN_FULL = 4  # At once: the weights in use and those on their way, and likewise the gradients.
+_UNITS_IN_FULL = 2  # At once: the one in use, and the one on its way. In training, so are their gradients.
 
 
 class Memory(NamedTuple):
@@ -51,7 +51,8 @@ def estimate(parallelism: Parallelism, optimizers: Sequence[Optimizer], *, train
 
     tensors = [*module.parameters(), *module.buffers()]
     unsharded = total_of(tensors)
-    saved = total_of(sharded) * (devices - 1) // devices - _UNITS_IN_FULL * max(units, default=0) * (devices > 1)
+    in_full = sum(sorted(units)[-_UNITS_IN_FULL:]) * (1 + trains) if devices > 1 else 0
+    saved = total_of(sharded) * (devices - 1) // devices - in_full
     state = None if None in factors else state_of(tensors)
     return Memory(sum(map(_bytes_of, tensors)), state, unsharded, unsharded - saved, len(units))
 

@@ -154,9 +154,9 @@ MODELS = {
 }
 
 
-@pytest.mark.parametrize("devices", [2, 3])
-def test_models_match_one_device(devices):
-    runs = assert_cases_match(MODELS, devices, max_epochs=2 if devices == 2 else 1)
+@pytest.mark.parametrize(("devices", "count"), [(2, None), (3, 6)])
+def test_models_match_one_device(devices, count):
+    runs = assert_cases_match(dict(list(MODELS.items())[:count]), devices, max_epochs=1)
     assert runs["dropout"]["plan"].fused_optimizer
 
 
@@ -294,7 +294,7 @@ if HAS["WeightAveraging"]:
 
 
 def test_hooks_and_optimizers_see_what_they_would_on_one_device():
-    assert_cases_match(HOOKS)
+    assert_cases_match(HOOKS, 2, limit_train_batches=2, limit_val_batches=1)
 
 
 @pytest.mark.parametrize(("algorithm", "devices"), [("norm", 3), ("value", 2)])

@@ -6,7 +6,7 @@ import pytorch_lightning
 import torch
 import torch.nn.functional as F
 import torchmetrics
-from ranks import assert_all_fail, on_ranks
+from ranks import assert_all_fail, on_ranks, run_script
 from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from toys import QUIET, assert_close, assert_same, attempt, fit, loader, trainer
@@ -236,3 +236,22 @@ def test_the_plan_has_the_memory_with_and_without_sharding(monkeypatch):
 def test_verify_covers_it():
     result = verify(seeded()(), loader(9, 4), strategy="dpx_fsdp", shard_units="Block", steps=2, progress=False)
     assert result, result
+
+
+class Huge(pl.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.net = nn.Sequential(*(nn.Linear(2**16, 2**16, bias=False, device="meta") for _ in range(64)))
+
+    training_step, configure_optimizers = Deep.training_step, Deep.configure_optimizers
+
+    def train_dataloader(self):
+        return loader()
+
+
+def test_dpx_plan_takes_a_model_of_any_size_from_the_meta_device(tmp_path):
+    (tmp_path / "huge.yaml").write_text(f"defaults: [strategy: fsdp]\nmodel: {{_target_: {__name__}.Huge}}")
+    arguments = ["--config-dir", ".", "--config-name", "huge", "+hardware.devices=8", "+hardware.accelerator=cpu"]
+    output = " ".join(run_script("-m", "lightning_dpx", "plan", *arguments).split())
+    assert "memory unsharded 4.40TB" in output and "memory with dpx_fsdp 618GB" in output
+    assert "will not fit" in output and "Use more devices." in output

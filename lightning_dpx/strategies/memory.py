@@ -79,7 +79,7 @@ def _state_factors(optimizer: Optimizer) -> dict[Tensor, float] | None:
 
 def capacity(accelerator: str, device: torch.device, devices_of_node: int) -> int | None:
     """The memory of one device. None if this machine has none of that kind, as in a plan for another."""
-    if accelerator in ("cuda", "gpu", "auto") and torch.cuda.device_count():
+    if accelerator in ("cuda", "gpu", "auto") and torch.cuda.is_available():
         return int(torch.cuda.get_device_properties(device.index or 0).total_memory)
     return psutil.virtual_memory().total // devices_of_node if accelerator in ("cpu", "auto") else None
 

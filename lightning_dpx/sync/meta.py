@@ -17,7 +17,7 @@ from lightning_dpx.errors import ConfigurationError
 from lightning_dpx.seeding import derive_seed, host_states, seed_host, set_host_states
 from lightning_dpx.shards import become, own_part
 
-_METHODS = ("reset_parameters", "_reset_parameters", "_init_weights")
+_METHODS = ("reset_parameters", "_reset_parameters", "init_weights", "_init_weights")
 _UNSET_BYTE = 0xA5  # Of integers and booleans. Other numbers are NaN until something sets them.
 
 
@@ -37,11 +37,13 @@ def initialize(model: nn.Module, seed: int, allocate: Callable[[Tensor], None] =
     _refuse_meta_metrics(model)
     if not fresh:
         return {}
-    for tensor in fresh.values():
+    due: dict[str, int] = {}  # Each one's version, once it has been written to as often as by the constructors.
+    for name, tensor in fresh.items():
+        writes = tensor._version
         allocate(tensor)
         vars(tensor).pop("_is_hf_initialized", None)  # transformers would pass it over.
-        values = own_part(tensor).detach()
-        values.fill_(torch.nan) if _can_be_nan(values) else values.unsqueeze(-1).view(torch.uint8).fill_(_UNSET_BYTE)
+        _unset(tensor)
+        due[name] = tensor._version + writes
     is_fresh = set(fresh.values()).__contains__
     states = host_states()
     for name, layer, initializers in _layers(model, "", ()):
@@ -58,7 +60,15 @@ def initialize(model: nn.Module, seed: int, allocate: Callable[[Tensor], None] =
             for tensor, values in kept:
                 tensor.copy_(values)
     set_host_states(states)
+    for name, tensor in fresh.items():
+        if tensor._version < due[name]:  # A constructor has an initialization of its own, which nothing has repeated.
+            _unset(tensor)
     return {name: tensor for name, tensor in _tensors(model).items() if is_fresh(tensor)}
+
+
+def _unset(tensor: Tensor) -> None:
+    values = own_part(tensor).detach()
+    values.fill_(torch.nan) if _can_be_nan(values) else values.unsqueeze(-1).view(torch.uint8).fill_(_UNSET_BYTE)
 
 
 def _layers(
@@ -68,13 +78,18 @@ def _layers(
     owners = (*owners, module) if callable(getattr(type(module), "_init_weights", None)) else owners
     for key, child in module.named_children():
         yield from _layers(child, f"{name}.{key}", owners)
-    methods = (each for each in _METHODS if hasattr(type(module), each) and not _takes_a_layer(getattr(module, each)))
-    method = next(methods, None)
+    method = next((each for each in _METHODS if _initializes_itself(module, each)), None)
     initializers: list[Callable[..., object]] = [] if method is None else [lambda layer: getattr(layer, method)()]
     initializers += [owner._init_weights for owner in owners[-1:] if _takes_a_layer(owner._init_weights)]
     if hasattr(type(module), "reset_lora_parameters"):  # peft starts its second factor at zero.
         initializers.append(lambda layer: [layer.reset_lora_parameters(each, True) for each in layer.r])
     yield name, module, initializers
+
+
+def _initializes_itself(module: nn.Module, name: str) -> bool:
+    method = getattr(module, name) if hasattr(type(module), name) else None
+    # transformers' `init_weights` only gives each layer to `_init_weights` once more.
+    return callable(method) and not _takes_a_layer(method) and method.__module__ != "transformers.modeling_utils"
 
 
 def _takes_a_layer(method: Callable[..., object]) -> bool:
@@ -112,6 +127,7 @@ def require_set(fresh: Mapping[str, Tensor], group: Group) -> None:
     own = [name for name, tensor in fresh.items() if is_unset(own_part(tensor).detach())]
     if names := sorted(set().union(*group.exchange("checking the initialized weights", own))):
         raise ConfigurationError(
-            f"{', '.join(names[:6])}{' and more' * (len(names) > 6)} came from the meta device, and nothing has set "
-            "the values. Give the module that holds each a reset_parameters() method that does, or make it on the CPU."
+            f"{', '.join(names[:6])}{' and more' * (len(names) > 6)} came from the meta device, which drops the "
+            "values that a constructor gives, and nothing has set them again. Move that code into a method "
+            "reset_parameters() of the same module, or build the module on the CPU."
         )

@@ -162,6 +162,24 @@ def test_a_weight_that_nothing_initializes_is_refused():
         initialize(measured, 0)
 
 
+def test_a_constructors_own_initialization_is_repeated_or_refused():
+    class StartsAtZero(nn.Sequential):
+        def __init__(self):
+            super().__init__(nn.Linear(2, 2), nn.Linear(2, 2))
+            self.set_weights()
+
+        def set_weights(self):
+            nn.init.zeros_(self[1].weight)
+
+    class LikeTimm(StartsAtZero):
+        init_weights = StartsAtZero.set_weights
+
+    with pytest.raises(ConfigurationError, match=r"^1\.weight came from.*reset_parameters"):
+        require_set(initialize(on_meta(StartsAtZero)(), 0), SoloGroup())
+    require_set(initialize(model := on_meta(LikeTimm)(), 0), SoloGroup())
+    assert model[0].weight.all() and not model[1].weight.any()
+
+
 def test_layers_that_have_values_keep_them():
     model = OnMeta()
     before = {name: value.clone() for name, value in model.first.state_dict().items()}

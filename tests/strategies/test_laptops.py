@@ -43,7 +43,8 @@ def on_a_mac(strategy, middle=nn.Identity, ckpt_path=None, **settings):
     def go():
         mps.install()
         # On a Mac, the import does this.
-        factory.register(pl.strategies.StrategyRegistry, bindings.DPXDDPStrategy, bindings.DPXDataParallelStrategy)
+        classes = bindings.DPXDDPStrategy, bindings.DPXDataParallelStrategy, bindings.DPXFSDPStrategy
+        factory.register(pl.strategies.StrategyRegistry, *classes)
         pl.seed_everything(0)
         features, classes, indices = rows(16).tensors
         data = DataLoader(TensorDataset(features.float(), classes, indices), 4)

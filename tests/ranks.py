@@ -64,6 +64,7 @@ def around_each_rank(function):
 
 def _rank(function, environment, path):
     gc.freeze()  # Collecting the parent's objects would copy their pages.
+    torch.set_num_threads(1)  # After a fork, autograd's threads would race to renew the thread pool.
     torch.distributed.rendezvous = partial(_once_rank_0_listens, torch.distributed.rendezvous)
     os.environ.update(environment)
     outcome, status = Outcome(), 0

@@ -44,7 +44,8 @@ class _Hook:
 
     @torch.compiler.disable(reason=_OUTSIDE_GRAPHS)
     def _run(self, call: Callable[[nn.Module], None], module: nn.Module, args: object, has_broken_graph: bool) -> Any:
-        call(module)
+        with torch._C.DisableTorchFunction():  # A mode, such as the view's meter, would take this for the step's work.
+            call(module)
         # Without this break, a mark in the graph would have cut the layer's input.
         view = current() if has_broken_graph and self._is_pre_hook else None
         return None if view is None or view.layer_inputs is None else view.layer_inputs.before_layer(module, args)

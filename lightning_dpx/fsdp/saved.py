@@ -1,11 +1,13 @@
 """What autograd keeps of a weight for the backward: only a note, by which it is gathered again when it is needed."""
 
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from lightning_dpx.errors import ConfigurationError
 from lightning_dpx.fsdp.tensor import plainly
 from lightning_dpx.fsdp.unit import Weight, weight_behind
 
@@ -24,9 +26,19 @@ class _SavedTensor(NamedTuple):
     version: int
 
 
-def saving_notes_of_weights() -> AbstractContextManager[object]:
+@contextmanager
+def saving_notes_of_weights() -> Iterator[None]:
     """Run a step in here. A checkpoint's own hooks come first, and its second forward gathers for itself."""
-    return torch.autograd.graph.saved_tensors_hooks(_pack, _unpack)
+    try:
+        with torch.autograd.graph.saved_tensors_hooks(_pack, _unpack):
+            yield
+    except RuntimeError as error:
+        if "support saved tensor hooks" not in str(error):
+            raise
+        raise ConfigurationError(
+            "The step takes gradients with torch.func, which refuses the saved-tensor hooks through which dpx_fsdp "
+            "frees weights. Take them with torch.autograd.grad, or use dpx_ddp."
+        ) from error
 
 
 def _pack(tensor: Tensor) -> object:

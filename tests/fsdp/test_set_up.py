@@ -18,6 +18,7 @@ from lightning_dpx.errors import ConfigurationError
 from lightning_dpx.fsdp import choosing
 from lightning_dpx.strategies import memory
 from lightning_dpx.sync.meta import initialize, require_set
+from lightning_dpx.view import meter
 
 SHORT = {"options": {"seed": 0}, "max_epochs": 1}
 
@@ -76,6 +77,7 @@ def second_order(self, batch):
     [
         ({"on_train_epoch_end": gather_results}, "a hook calls the collective all_reduce"),
         ({"loss": second_order}, "create_graph"),
+        ({"loss": lambda self, batch: torch.func.grad(torch.sum)(torch.ones(2))}, "torch.func"),
     ],
 )
 def test_what_it_cannot_run_is_refused_before_the_first_update(members, phrase):
@@ -249,6 +251,11 @@ def test_the_plan_has_the_memory_with_and_without_sharding(monkeypatch):
         assert (plan.memory_bytes, plan.sharded_memory_bytes) == (4 * (weights + 8), 2 * weights + 4 * 8 + 4 * block)
     assert 'With strategy="dpx_fsdp" it is 11.0kB' in plain.warnings[0]
     assert (sharded.warnings, sharded.sharded_units, plain.sharded_units) == ((), 8, 0)
+
+
+def test_gathering_weights_does_not_count_as_replicated_work(monkeypatch):
+    monkeypatch.setattr(meter, "_NEGLIGIBLE", 0)
+    assert fit("fsdp", 2, seeded(), lambda: loader(4, 2), **SHORT)["plan"].warnings == ()
 
 
 def test_verify_covers_it():

@@ -28,6 +28,7 @@ def pytest_addoption(parser):
     parser.addoption("--simulated-gpus", type=int, default=4, help="how many; with 1, ranks share a card")
     parser.addoption("--all-on-gpus", action="store_true", help="run the CPU's tests on GPUs too")
     parser.addoption("--fsdp", action="store_true", help="put dpx_fsdp in the place of dpx_ddp, to look for faults")
+    parser.addoption("--soak", action="store_true", help="also run the long variants, for which CI has no time")
     parser.addoption("--view", choices=["auto", "slice"], default="auto", help="for tests that do not choose one")
 
 
@@ -45,6 +46,13 @@ def pytest_ignore_collect(collection_path, config):
     """The other tests import libraries that a GPU machine may lack."""
     if config.option.markexpr == "gpu" and collection_path.suffix == ".py" and collection_path.parent.name != "gpu":
         return True
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--soak"):
+        config.hook.pytest_deselected(items=[each for each in items if each.get_closest_marker("soak")])
+        items[:] = [each for each in items if not each.get_closest_marker("soak")]
+    items.sort(key=lambda each: not each.get_closest_marker("timeout"))  # The longest first, so that none runs alone.
 
 
 @pytest.fixture(autouse=True)

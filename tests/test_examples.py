@@ -13,7 +13,7 @@ def result(output):
     return float(re.search(r"result: (\S+)", output)[1])
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_same_run():
     lines = run_script(EXAMPLES / "same_run.py").strip().splitlines()
     stock, dpx = (float(line.split()[-1]) for line in lines[-2:])
@@ -35,7 +35,7 @@ def test_one_device_and_two_end_alike(name):
     assert result(run_script(EXAMPLES / name, 2)) == pytest.approx(result(run_script(EXAMPLES / name, 1)), abs=1e-9)
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_graph_net():
     pytest.importorskip("torch_geometric")
     one, two = (result(run_script(EXAMPLES / "graph_net.py", devices, 200)) for devices in (1, 2))
@@ -43,7 +43,7 @@ def test_graph_net():
     assert one < 1.1  # The best constant guess gives that.
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_lora():
     pytest.importorskip("peft")
     outputs = (run_script(EXAMPLES / "lora.py", devices, "--tiny") for devices in (1, 2))
@@ -60,7 +60,7 @@ def test_notebook_dp():
     assert result(output) > 0.9
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_another_apps_sweep_gives_each_job_its_own_world_and_one_folder():
     run_script(EXAMPLES / "hydra_app" / "train.py", "--multirun", "hardware.devices=2,1,3", "strategy=ddp,dp")
     (sweep,) = Path("multirun").glob("*/*")

@@ -104,7 +104,7 @@ def weights(folder):
     return torch.load(Path(folder) / "model.pt")
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_a_sweep_over_devices_and_strategies():
     dpx("train", *SHORT, "hydra.run.dir=alone")
     run_script(

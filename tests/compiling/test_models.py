@@ -48,7 +48,9 @@ def tuning(lm, rows, batch_size):
     return make
 
 
-@pytest.mark.parametrize("lm", [llama, bert, gpt2])
+@pytest.mark.parametrize(
+    "lm", [llama, pytest.param(bert, marks=pytest.mark.soak), pytest.param(gpt2, marks=pytest.mark.soak)]
+)
 def test_changing_lengths_and_a_short_last_batch(lm):
     first, _ = assert_as_eager(tuning(lm, 23, 4), backend="eager", max_epochs=1)
     assert len(first["graphs"]) <= 4  # Stock compiles 3.

@@ -258,7 +258,7 @@ def hugging_face(shuffled=False, split=False):
     return split_dataset_by_node(stream, rank(), world()) if split else stream
 
 
-@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("workers", [0, pytest.param(2, marks=pytest.mark.soak)])
 @pytest.mark.parametrize(
     ("kind_of_loader", "shuffled", "split"),
     [
@@ -356,7 +356,7 @@ def lit_loader(dataset, own, workers=0):
     )
 
 
-@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("workers", [0, pytest.param(2, marks=pytest.mark.soak)])
 @pytest.mark.parametrize("own", [False, True], ids=["plain loader", "its own"])
 @pytest.mark.parametrize(("devices", "late"), [(1, False), (2, False), (2, True)], ids=["one", "whole", "by rank"])
 def test_litdata(tmp_path, chunks, workers, own, devices, late):

@@ -154,7 +154,7 @@ MODELS = {
 }
 
 
-@pytest.mark.parametrize(("devices", "count"), [(2, None), (3, 6)])
+@pytest.mark.parametrize(("devices", "count"), [(2, None), (3, 6), pytest.param(3, None, marks=pytest.mark.soak)])
 def test_models_match_one_device(devices, count):
     runs = assert_cases_match(dict(list(MODELS.items())[:count]), devices, max_epochs=1)
     assert runs["dropout"]["plan"].fused_optimizer
@@ -297,7 +297,7 @@ def test_hooks_and_optimizers_see_what_they_would_on_one_device():
     assert_cases_match(HOOKS, 2, limit_train_batches=2, limit_val_batches=1)
 
 
-@pytest.mark.parametrize(("algorithm", "devices"), [("norm", 3), ("value", 2)])
+@pytest.mark.parametrize(("algorithm", "devices"), [("norm", 3), pytest.param("value", 2, marks=pytest.mark.soak)])
 def test_accumulation_with_clipping(algorithm, devices):
     cases = {"sliced": case(), "tied": case(build=tie), "rank 0": HOOKS["rank 0 alone"]}
     assert_cases_match(
@@ -305,7 +305,7 @@ def test_accumulation_with_clipping(algorithm, devices):
     )
 
 
-@pytest.mark.parametrize("devices", [2, 3])
+@pytest.mark.parametrize("devices", [pytest.param(2, marks=pytest.mark.soak), 3])
 def test_dealt_batches_may_use_different_layers(devices):
     def skipping(self, batch):
         h = self.first(batch[0])
@@ -361,6 +361,7 @@ def test_a_model_is_tested_predicts_and_trains_again_after_a_fit():
         assert_close(outcome, *run("ddp", 1))
 
 
+@pytest.mark.slow
 def test_a_compiled_model_and_compiled_blocks():
     def generator(self):
         self.net = torch.compile(nn.Sequential(*(nn.Linear(30, 30) for _ in range(2)), nn.Dropout()), backend="eager")
@@ -381,6 +382,7 @@ def test_a_compiled_model_and_compiled_blocks():
     assert_cases_match(cases, 2, max_epochs=1)
 
 
+@pytest.mark.slow
 def test_llama_with_lora_checkpoints_and_generation():
     transformers, peft = pytest.importorskip("transformers"), pytest.importorskip("peft")
     sizes = {"hidden_size": 8, "intermediate_size": 11, "num_hidden_layers": 2, "num_attention_heads": 2}

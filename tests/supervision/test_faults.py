@@ -79,7 +79,7 @@ def test_sigterm_finishes_the_optimizer_step_saves_and_exits_143(tmp_path, kind,
     assert_same(fit("ddp", 3, **setup, ckpt_path=latest_checkpoint(tmp_path)), fit("ddp", 1, **setup))
 
 
-@pytest.mark.parametrize("strategy", ["dpx_ddp", "dpx_ddp_spawn"])
+@pytest.mark.parametrize("strategy", ["dpx_ddp", pytest.param("dpx_ddp_spawn", marks=pytest.mark.soak)])
 @pytest.mark.slow
 def test_sigterm_to_every_process_and_a_restart(strategy):
     status, last = after_fault(strategy, 2, "term all", 1)

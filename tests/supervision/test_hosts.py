@@ -46,7 +46,7 @@ def test_a_real_jupyter_kernel_with_rich(monkeypatch):
     ("launcher", "script", "key"),
     [
         (["joblib", "hydra.launcher.n_jobs=2"], "examples/hydra_app/train.py", "hardware.devices"),
-        (["submitit_local"], "tests/scripts/sweep.py", "devices"),
+        pytest.param(["submitit_local"], "tests/scripts/sweep.py", "devices", marks=pytest.mark.soak),
     ],
     ids=["joblib, config group", "submitit, plain name"],
 )

@@ -5,14 +5,16 @@ import math
 import os
 import shutil
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 import psutil
 
 from lightning_dpx.errors import ConfigurationError
 
+T = TypeVar("T")
 CGROUP_ROOT = Path("/sys/fs/cgroup")
 OWN_CGROUPS = Path("/proc/self/cgroup")
 _OMP_PAUSE_SOFT = 1
@@ -117,3 +119,16 @@ def external_launch() -> Launch | None:
             )
         return Launch("SLURM", tasks // nodes, nodes, int(env.get("SLURM_PROCID", 0)))
     return None
+
+
+def with_room_for_frames(call: Callable[[], T]) -> T:
+    """Make a call whose Python frames all lie in one block of memory.
+
+    CPython keeps frames in blocks of 16 KiB, and maps and unmaps one for each call that crosses a block's end. That
+    takes 10 microseconds, and a step's stack is deep enough to cross one with each operation.
+    """
+    return call()
+
+
+# A frame of this many words gets a block of twice its size.
+with_room_for_frames.__code__ = with_room_for_frames.__code__.replace(co_stacksize=2**15)

@@ -214,4 +214,4 @@ def parameter_copies(module: nn.Module, replicas: Sequence[Replica]) -> list[Seq
                 modules.append(child)
     own = (parameter for each in modules for parameter in each._parameters.values() if parameter is not None)
     trained = {id(parameter): parameter for parameter in own if parameter.requires_grad}.values()
-    return [[parameter, *(replica.parameters[parameter] for replica in replicas)] for parameter in trained]
+    return list(zip(trained, *(map(replica.parameters.__getitem__, trained) for replica in replicas)))

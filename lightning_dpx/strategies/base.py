@@ -22,6 +22,7 @@ from lightning_dpx.checkpoint.model_changes import pruned_names, with_plain_keys
 from lightning_dpx.comm.group import Group, SoloGroup
 from lightning_dpx.comm.rank import current_rank
 from lightning_dpx.errors import ConfigurationError, Notes
+from lightning_dpx.machine import with_room_for_frames
 from lightning_dpx.options import Options, takes_options
 from lightning_dpx.parallel.base import Parallelism
 from lightning_dpx.patching import Patches
@@ -132,7 +133,7 @@ class SameRun(AdaptedStrategy):
         with Patches() as patches:
             start_with(trainer, start, patches)
             patches.callback(setattr, self, "_early", None)  # Let go of one that a failure has left unused.
-            return call()
+            return with_room_for_frames(call)
 
     @override
     def setup_environment(self) -> None:

@@ -20,7 +20,7 @@ from lightning_dpx.view.view import View
 
 _LOOKS_AT_ALL_ROWS = (nn.Embedding, nn.EmbeddingBag, nn.LayerNorm, nn.RMSNorm, torch.jit.ScriptModule)
 _SEQUENCE_LAYERS = (nn.RNNBase, nn.MultiheadAttention)
-_has_weights: dict[type, bool] = {}  # For the classes of which every layer has, or none.
+_has_weights: dict[type, bool | None] = {}  # None for a class whose layers differ in that.
 
 
 def row_dims(layer: Any, ndim: int) -> Sequence[int]:
@@ -39,14 +39,12 @@ def has_weights(layer: nn.Module) -> bool:
     """Whether a module is a single layer that multiplies its input by weights."""
     kind = type(layer)
     if kind not in _has_weights:
-        if issubclass(kind, (nn.Linear, nn.modules.conv._ConvNd, nn.RNNCellBase, *_SEQUENCE_LAYERS)):
-            _has_weights[kind] = True
-        elif issubclass(kind, _LOOKS_AT_ALL_ROWS):
-            _has_weights[kind] = False
-        else:
-            weight = None if layer._modules else layer._parameters.get("weight")
-            return type(weight) is nn.Parameter and weight.ndim > 1
-    return _has_weights[kind]
+        is_known = issubclass(kind, (nn.Linear, nn.modules.conv._ConvNd, nn.RNNCellBase, *_SEQUENCE_LAYERS))
+        _has_weights[kind] = is_known or (False if issubclass(kind, _LOOKS_AT_ALL_ROWS) else None)
+    if (of_class := _has_weights[kind]) is not None:
+        return of_class
+    weight = None if layer._modules else layer._parameters.get("weight")
+    return type(weight) is nn.Parameter and weight.ndim > 1
 
 
 class LayerInputs:
@@ -83,7 +81,7 @@ class LayerInputs:
             self._add_hook()
 
     def before_layer(self, layer: nn.Module, args: tuple[Any, ...]) -> Any:
-        if not args or _has_weights.get(type(layer)) is False or not has_weights(layer):
+        if not (args and has_weights(layer)):
             return None
         given = args[0]
         if type(given) is Sliced and given.replica is None:  # The usual case, at the least cost.

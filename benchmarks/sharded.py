@@ -8,7 +8,6 @@ import argparse
 import os
 import statistics
 import sys
-import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -20,9 +19,9 @@ import lightning.pytorch as pl
 import psutil
 import torch
 from contenders import QUIET
+from language import Language
 from lightning.pytorch.strategies import ModelParallelStrategy
 from processes import in_turns, measure, peak_megabytes, prepare_to_fork, spread
-from torch import Tensor
 from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader
 from transformers import LlamaConfig, LlamaForCausalLM
@@ -42,26 +41,6 @@ SIZES = {  # 32 million parameters, and 1.1 billion.
 }
 
 
-class Language(pl.LightningModule):
-    def __init__(self, accelerator: str) -> None:
-        super().__init__()
-        self.model = LlamaForCausalLM(LlamaConfig(num_attention_heads=8, use_cache=False, **SIZES[accelerator]))
-        self.times: list[float] = []
-
-    def training_step(self, tokens: Tensor) -> Tensor:
-        loss: Tensor = self.model(input_ids=tokens, labels=tokens).loss
-        self.log("loss", loss)
-        return loss
-
-    def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
-        if self.device.type == "cuda":
-            torch.cuda.synchronize(self.device)
-        self.times.append(time.perf_counter())
-
-    def configure_optimizers(self) -> torch.optim.Optimizer:
-        return torch.optim.AdamW(self.parameters(), fused=True)
-
-
 class ShardedByHand(Language):
     def configure_model(self) -> None:
         for module in (*self.model.model.layers, self.model):
@@ -72,15 +51,16 @@ def cost(contender: str, ranks: int, given: argparse.Namespace) -> tuple[float, 
     """The seconds of a step, and the peak in megabytes."""
     interpreter = psutil.Process().memory_info().rss / 2**20
     torch.manual_seed(0)
-    module = (ShardedByHand if contender == PEER else Language)(given.accelerator)
-    rows = torch.randint(module.model.config.vocab_size, ((WARM_UP + given.steps) * ranks, given.tokens))
+    config = LlamaConfig(num_attention_heads=8, use_cache=False, **SIZES[given.accelerator])
+    module = (ShardedByHand if contender == PEER else Language)(LlamaForCausalLM(config))
+    rows = torch.randint(config.vocab_size, ((WARM_UP + given.steps) * ranks, given.tokens))
     precision = "bf16-mixed" if given.accelerator == "cuda" else "32-true"
     settings = {"accelerator": given.accelerator, "devices": ranks, "precision": precision, "max_epochs": 1, **QUIET}
     pl.Trainer(strategy=CONTENDERS[contender](), **settings).fit(
         module, DataLoader(rows, 1 if contender == PEER else ranks)
     )
     peak = torch.cuda.max_memory_allocated() / 2**20 if given.accelerator == "cuda" else peak_megabytes() - interpreter
-    return (module.times[-1] - module.times[-1 - given.steps]) / given.steps, peak
+    return module.seconds_a_step(given.steps), peak
 
 
 def race(ranks: int, given: argparse.Namespace) -> None:

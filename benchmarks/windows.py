@@ -8,7 +8,6 @@ import argparse
 import os
 import statistics
 import sys
-import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -18,9 +17,10 @@ sys.path.insert(0, os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
 import lightning.pytorch as pl
 import torch
 from contenders import QUIET
+from language import Language
 from peft import LoraConfig, get_peft_model
 from processes import in_turns, measure, prepare_to_fork, spread
-from torch import Tensor
+from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler
 from transformers import LlamaConfig, LlamaForCausalLM
 
@@ -43,26 +43,10 @@ CONTENDERS: dict[str, tuple[Callable[[], Any], int, int]] = {
 }
 
 
-class Tuning(pl.LightningModule):
-    def __init__(self) -> None:
-        super().__init__()
-        sizes = {"hidden_size": 512, "intermediate_size": 1376, "num_hidden_layers": 4, "num_attention_heads": 8}
-        llama = LlamaForCausalLM(LlamaConfig(vocab_size=VOCABULARY, use_cache=False, **sizes))
-        self.model = get_peft_model(llama, LoraConfig(r=8, lora_dropout=0.05, target_modules=["q_proj", "v_proj"]))
-        self.times: list[float] = []
-
-    def training_step(self, tokens: Tensor) -> Tensor:
-        loss: Tensor = self.model(input_ids=tokens, labels=tokens).loss
-        self.log("loss", loss)
-        return loss
-
-    def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
-        if self.device.type == "cuda":
-            torch.cuda.synchronize(self.device)
-        self.times.append(time.perf_counter())
-
-    def configure_optimizers(self) -> torch.optim.Optimizer:
-        return torch.optim.AdamW([each for each in self.parameters() if each.requires_grad], fused=True)
+def llama_with_lora() -> nn.Module:
+    sizes = {"hidden_size": 512, "intermediate_size": 1376, "num_hidden_layers": 4, "num_attention_heads": 8}
+    llama = LlamaForCausalLM(LlamaConfig(vocab_size=VOCABULARY, use_cache=False, **sizes))
+    return get_peft_model(llama, LoraConfig(r=8, lora_dropout=0.05, target_modules=["q_proj", "v_proj"]))
 
 
 def seconds_of_a_step(workload: str, contender: str, accelerator: str, steps: int, seed: int) -> float:
@@ -71,12 +55,12 @@ def seconds_of_a_step(workload: str, contender: str, accelerator: str, steps: in
     rows = [torch.randint(VOCABULARY, (LENGTHS[workload](),)) for _ in range((WARM_UP + steps) * WINDOW)]
     sampler = DistributedSampler(rows, ranks, int(os.environ["RANK"]), shuffle=False)  # type: ignore[arg-type]
     loader = DataLoader(rows, 1, sampler=sampler if contender == "stock DDP" else None)  # type: ignore[arg-type]
-    module = Tuning()
+    module = Language(llama_with_lora())
     settings = {"accelerator": accelerator, "devices": ranks, "accumulate_grad_batches": window, **QUIET}
     trainer = pl.Trainer(strategy=strategy(), max_epochs=1, **settings)
     trainer.fit(module, loader)
     assert contender != "dpx_ddp" or trainer.strategy.plan.loaders[0].verdict == "dealt", trainer.strategy.plan
-    return (module.times[-1] - module.times[-1 - steps]) / steps
+    return module.seconds_a_step(steps)
 
 
 def race(workload: str, given: argparse.Namespace) -> None:

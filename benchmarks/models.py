@@ -22,7 +22,7 @@ import torch
 import transformers
 from contenders import QUIET
 from lightning.pytorch.strategies import DDPStrategy
-from processes import measure, prepare_to_fork
+from processes import in_turns, measure, prepare_to_fork
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
@@ -129,12 +129,11 @@ def rounds(name: str, mode: str, given: argparse.Namespace) -> dict[str, list[Co
     for each in given.contenders:
         model = workload.model()
         modules[each] = Module(torch.compile(model) if mode == "compiled" else model, is_fused=each != "stock")
-    costs: dict[str, list[Cost]] = {each: [] for each in modules}
-    for number in range(given.rounds):
-        turn = number % len(modules)
-        for each in given.contenders[turn:] + given.contenders[:turn]:
-            costs[each].append(cost_of_a_step(modules[each], each, data, workload.rows, given))
-    return costs
+
+    def run(contender: str, _: int) -> Cost:
+        return cost_of_a_step(modules[contender], contender, data, workload.rows, given)
+
+    return in_turns(given.contenders, given.rounds, run)
 
 
 def print_row(name: str, costs: dict[str, list[Cost]]) -> None:

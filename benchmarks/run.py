@@ -22,7 +22,7 @@ import scale
 import studies
 import torch
 from contenders import CONTENDERS, from_checkout
-from processes import measure, prepare_to_fork, spread
+from processes import in_turns, measure, prepare_to_fork, spread
 from workloads import WORKLOADS, Workload
 
 from lightning_dpx import find_num_workers
@@ -55,16 +55,14 @@ def race(name: str, chosen: list[str], arguments: argparse.Namespace) -> Results
     runners = {each: CONTENDERS[each] for each in chosen if has_batch_norm or "BatchNorm" not in each}
     for each in [each for each in runners if arguments.baseline and each.startswith("dpx")]:
         runners[each + BASELINE] = partial(from_checkout, arguments.baseline, runners[each])
-    contenders = list(runners)
     workload = with_tuned_workers(WORKLOADS[name], arguments.ranks)
-    results: Results = {each: [] for each in contenders}
-    for number in range(arguments.rounds):
-        turn = number % len(contenders)
-        for each in contenders[turn:] + contenders[:turn]:
-            run = partial(studies.timed, runners[each], workload, arguments.accelerator, arguments.ranks)
-            rates, peaks = zip(*measure(run, 1 if each.startswith("dpx_dp") else arguments.ranks))
-            results[each].append((min(rates), max(peaks)))
-    return results
+
+    def run(contender: str, _: int) -> tuple[float, float]:
+        timed = partial(studies.timed, runners[contender], workload, arguments.accelerator, arguments.ranks)
+        rates, peaks = zip(*measure(timed, 1 if contender.startswith("dpx_dp") else arguments.ranks))
+        return min(rates), max(peaks)
+
+    return in_turns(list(runners), arguments.rounds, run)
 
 
 def ratios(results: Results, contender: str, peer: str = "stock") -> list[float]:

@@ -14,14 +14,14 @@ from lightning_dpx.compiling.dynamo import hides_the_view
 from lightning_dpx.errors import ConfigurationError
 from lightning_dpx.fsdp.choosing import Choice
 from lightning_dpx.fsdp.peers import PEERS
-from lightning_dpx.fsdp.rows import Shard, end_exposures, own_range
+from lightning_dpx.fsdp.rows import Shard, end_exposures, own_rows_of
 from lightning_dpx.fsdp.saved import saving_notes_of_weights
 from lightning_dpx.fsdp.tensor import Sharded, make_plain, make_sharded
 from lightning_dpx.fsdp.torchs import Sharder
 from lightning_dpx.fsdp.unit import Unit, Weight
 from lightning_dpx.machine import return_free_memory
 from lightning_dpx.patching import Patches, attributes_set
-from lightning_dpx.shards import copy_to_host, is_shard
+from lightning_dpx.shards import copy_to_host, is_shard, placed_like
 from lightning_dpx.sync.module_state import copy_from_first_rank
 from lightning_dpx.view.following import current
 from lightning_dpx.view.rules.attributes import DATA
@@ -254,21 +254,19 @@ def _move_into(parameters: Sequence[Tensor], memory: Sequence[Tensor]) -> None:
         else:
             full = parameter.detach().to(rows.device, copy=not rows.is_cpu).contiguous()
             copy_from_first_rank(PEERS.group, [full])
-            own = full[own_range(len(full))]
+            own = own_rows_of(full)
         gradient = parameter.grad
         make_sharded(parameter, Shard(rows.copy_(own.reshape(rows.shape)), parameter.shape))
         if is_shard(gradient):
             parameter.grad = gradient.with_rows(gradient.own_rows.to(rows.device))
         elif gradient is not None:
-            parameter.grad = parameter.cut_alike(gradient)  # type: ignore[attr-defined]
+            parameter.grad = placed_like(parameter, gradient)
 
 
 def _keep_writes(lent: Sequence[_Lent]) -> None:
     """Copy this rank's rows back, since the forward may have written to a weight, even unseen through ``.data``."""
     shards = [each.weight.parameter.dpx_shard for each in lent]
-    torch._foreach_copy_(
-        [each.rows for each in shards], [each.full.detach()[own_range(len(each.full))] for each in lent]
-    )
+    torch._foreach_copy_([each.rows for each in shards], [own_rows_of(each.full.detach()) for each in lent])
     watched = {id(owner) for owner, alias in DATA.aliases or () if not alias.is_inference() and alias._version}
     for each, shard in zip(lent, shards):
         is_replaced = getattr(each.full.untyped_storage(), "dpx_weight", None) is not each.weight

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from lightning_dpx.errors import ConfigurationError
 from lightning_dpx.fsdp.peers import PEERS
-from lightning_dpx.fsdp.rows import Shard, largest, norms_of, own_range
-from lightning_dpx.fsdp.tensor import Sharded, plainly
+from lightning_dpx.fsdp.rows import Shard, largest, norms_of, own_rows_of
+from lightning_dpx.fsdp.tensor import Sharded, needs_only_a_shape, plainly
 from lightning_dpx.view.arguments import leaves, mapped
 
 aten = torch.ops.aten
@@ -94,11 +94,8 @@ def _gathered(func: Any, arguments: Arguments) -> object:
         return _one_by_one(func, arguments, count)
     targets = [each for each in leaves([arguments.get(key) for key in _written(func)]) if type(each) is Sharded]
     first = next(iter(arguments.values()))
-    needs_no_values = (
-        name.endswith("_like")
-        or name.startswith("new_")
-        or (name in _OVERWRITES and first in set(targets) and first.is_full)
-    )
+    ignores_first = needs_only_a_shape(name) or (name in _OVERWRITES and first in set(targets) and first.is_full)
+    is_read = not ignores_first or any(type(each) is Sharded for each in leaves([*arguments.values()][1:]))
     full: dict[Shard, Tensor] = {}
     given: dict[int, Sharded] = {}
 
@@ -108,7 +105,6 @@ def _gathered(func: Any, arguments: Arguments) -> object:
         shard = value.dpx_shard
         if shard not in full:
             is_target = any(each.dpx_shard is shard for each in targets)
-            is_read = not needs_no_values or any(type(each) is Sharded for each in leaves([*arguments.values()][1:]))
             values = shard.gathered() if is_read else shard.rows.new_empty(shard.shape)
             full[shard] = values.clone() if is_target and is_read else values
         view = value.within(full[shard])
@@ -178,7 +174,7 @@ def _has_rows_of(shape: torch.Size, operand: Tensor, is_written: bool) -> bool:
 def _rows_of(operand: Tensor, shape: torch.Size | None, *, is_written: bool) -> Tensor:
     if type(operand) is Sharded:
         return operand.dpx_shard.to_write() if is_written else operand.dpx_shard.rows
-    return operand if shape is None or not operand.ndim else operand.expand(shape)[own_range(shape[0])]
+    return operand if shape is None or not operand.ndim else own_rows_of(operand.expand(shape))
 
 
 def _norm(func: Any, arguments: Arguments) -> object:

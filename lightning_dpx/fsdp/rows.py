@@ -34,6 +34,10 @@ def own_range(length: int) -> slice:
     return slice(min(length, PEERS.group.rank * most), min(length, (PEERS.group.rank + 1) * most))
 
 
+def own_rows_of(full: Tensor) -> Tensor:
+    return full[own_range(len(full))]
+
+
 def _most_rows(length: int) -> int:
     return -(-length // PEERS.group.size)
 
@@ -55,7 +59,7 @@ class Shard:
 
     @classmethod
     def cut_from(cls, full: Tensor, device: torch.device, dtype: torch.dtype) -> "Shard":
-        own = full.detach()[own_range(len(full))]
+        own = own_rows_of(full.detach())
         return cls(own.to(device, dtype, copy=True, memory_format=torch.contiguous_format), full.shape)
 
     @property
@@ -73,7 +77,7 @@ class Shard:
     def take_back_exposed(self) -> None:
         """A kernel may have written to the address that it was given."""
         if self._exposed is not None:
-            self._rows.copy_(self._exposed[own_range(len(self._exposed))])
+            self._rows.copy_(own_rows_of(self._exposed))
 
     def expose(self) -> Tensor:
         """All rows, in memory that lasts until the next step or write, and from which this rank's are taken back."""
@@ -97,7 +101,7 @@ class Shard:
         return self.rows
 
     def write(self, full: Tensor) -> None:
-        self.to_write().copy_(full.detach()[own_range(len(full))])
+        self.to_write().copy_(own_rows_of(full.detach()))
 
     def gathered(self) -> Tensor:
         """All rows. Those of a parameter are shared with its other readers."""

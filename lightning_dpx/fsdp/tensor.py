@@ -5,8 +5,7 @@ within a unit's forward does a module hold plain weights. No memory is ever free
 """
 
 import copy
-from collections.abc import Callable, Sequence
-from types import FunctionType
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -19,6 +18,7 @@ from lightning_dpx.fsdp.rows import Shard
 from lightning_dpx.shards import ShardedTensor, become
 from lightning_dpx.view.arguments import leaves, mapped
 from lightning_dpx.view.rules.table import HOLDS_ROWS
+from lightning_dpx.view.wrapper import forbid_memory, make_wrapper, without_dispatch
 
 plainly = torch._C.DisableTorchFunctionSubclass
 _OWN_ATTRIBUTES = ("dpx_shard", "_is_param", HOLDS_ROWS)
@@ -71,8 +71,8 @@ class Sharded(ShardedTensor):
         """``view`` has the shape, strides and offset, if they are not the full tensor's."""
         layout = (shard.shape,) if view is None else (view.shape, view.stride(), view.storage_offset())
         with torch.inference_mode(False):  # A view of a normal tensor has to be one.
-            self: Sharded = Tensor._make_wrapper_subclass(cls, *layout, dtype=shard.dtype, device=shard.device)  # type: ignore[misc]
-        torch._C._set_throw_on_mutable_data_ptr(self)  # An extension gets an error, and no null pointer.
+            self: Sharded = make_wrapper(cls, *layout, dtype=shard.dtype, device=shard.device)  # type: ignore[misc]
+        forbid_memory(self)
         self.dpx_shard = shard
         return self
 
@@ -175,13 +175,14 @@ class Sharded(ShardedTensor):
         kwargs = kwargs or {}
         is_alone = all(kind in (Sharded, Tensor, nn.Parameter) for kind in types)
         if func in (torch.autograd.grad, torch.autograd.backward):
-            return _past_this_dispatch(func)(*args, **kwargs) if is_alone else NotImplemented
+            # Switching dispatch off would also switch off the view within the backward.
+            return without_dispatch(func)(*args, **kwargs) if is_alone else NotImplemented
         with plainly():
             if name in _ABOUT_THE_OBJECT:
                 return func(*args, **kwargs)
             if name in _READS_MEMORY or name in _EXPOSES_MEMORY:
                 return _with_memory(func, args, kwargs)
-            needs_values = not (name.endswith("_like") or name.startswith("new_"))
+            needs_values = not needs_only_a_shape(name)
             if is_alone and not (needs_values and torch.is_grad_enabled() and _any_tracked(args, kwargs)):
                 return func(*args, **kwargs)
         return _on_plain_tensors(func, args, kwargs, is_alone=is_alone)
@@ -219,12 +220,9 @@ def _any_tracked(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     return any(type(each) is Sharded and each.requires_grad for each in leaves((args, kwargs)))
 
 
-def _past_this_dispatch(func: Any) -> Callable[..., Any]:
-    """A copy of a function that runs a backward. Switching dispatch off would also switch off the view within it."""
-    names = {**func.__globals__, "has_torch_function": lambda _: False}
-    body = FunctionType(func.__code__, names, func.__name__, func.__defaults__, func.__closure__)
-    body.__kwdefaults__ = func.__kwdefaults__
-    return body
+def needs_only_a_shape(name: str) -> bool:
+    """Whether an operation ignores its first operand's values, as ``zeros_like`` and ``new_ones`` do."""
+    return name.endswith("_like") or name.startswith("new_")
 
 
 def _with_memory(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> object:

@@ -21,8 +21,8 @@ _METHODS = ("reset_parameters", "_reset_parameters", "init_weights", "_init_weig
 _UNSET_BYTE = 0xA5  # Of integers and booleans. Other numbers are NaN until something sets them.
 
 
-def _tensors(module: nn.Module, *, recurse: bool = True) -> dict[str, Tensor]:
-    named = (*module.named_parameters(recurse=recurse), *module.named_buffers(recurse=recurse))
+def _tensors(module: nn.Module) -> dict[str, Tensor]:
+    named = (*module.named_parameters(), *module.named_buffers())
     return {name: tensor for name, tensor in named if not is_lazy(tensor)}
 
 
@@ -47,12 +47,11 @@ def initialize(model: nn.Module, seed: int, allocate: Callable[[Tensor], None] =
     is_fresh = set(fresh.values()).__contains__
     states = host_states()
     for name, layer, initializers in _layers(model, "", ()):
-        if not any(map(is_fresh, _tensors(layer).values())):
+        tensors = _tensors(layer).values()
+        if not any(map(is_fresh, tensors)):
             continue
         # A model may be only partly on the meta device, such as a new head on pretrained weights.
-        kept = [
-            (each, each.detach().clone()) for each in _tensors(layer).values() if initializers and not is_fresh(each)
-        ]
+        kept = [(each, each.detach().clone()) for each in tensors if initializers and not is_fresh(each)]
         with torch.no_grad():
             seed_host(derive_seed(seed, "meta", name))
             for call in initializers:

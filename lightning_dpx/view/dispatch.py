@@ -3,13 +3,11 @@
 Every operation of a step passes through here, so its cost is the view's cost to the host.
 """
 
-import types
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_dpx.shards import ShardedTensor
@@ -41,6 +39,7 @@ from lightning_dpx.view.sliced import Sliced
 from lightning_dpx.view.subclasses import is_subclass, run_as_subclass
 from lightning_dpx.view.thin import follow_layout
 from lightning_dpx.view.view import State
+from lightning_dpx.view.wrapper import without_dispatch
 
 FAMILIES = (
     along,
@@ -62,6 +61,8 @@ FAMILIES = (
 _FOLLOW_STRIDES = frozenset(each.__name__ for each in (along, attributes, draws, indexing, pieces, pointwise, shapes))
 # Plain operands of these may give only a shape or a type, and so may be uninitialized.
 _IGNORE_VALUES = frozenset(each.__name__ for each in (attributes, autograd, shapes))
+# Most functions of torch.nn.functional only check their arguments and call other operations, and those have the rules.
+_body_of = cache(without_dispatch)
 _CLOSED = State.CLOSED
 _has_modes = torch._C._is_torch_function_mode_enabled
 _is_enabled = torch._C._is_torch_function_enabled
@@ -206,19 +207,6 @@ def _cannot_fail(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool
     if func is torch.where:  # With a condition alone, it lists positions.
         return len(args) + len(kwargs) == 3
     return "rounding_mode" not in kwargs
-
-
-@cache
-def _body_of(func: Any) -> Callable[..., object]:
-    """Copy a function of torch.nn.functional without its first lines, which would hand the call to us again.
-
-    Most only check their arguments and call other operations, and those have the rules.
-    """
-    checks = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
-    names = {**vars(F), **dict.fromkeys(checks, lambda *_: False)}
-    body = types.FunctionType(func.__code__, names, func.__name__, func.__defaults__, func.__closure__)
-    body.__kwdefaults__ = func.__kwdefaults__
-    return body
 
 
 _DISPATCHERS: dict[Any, Any] = {Sliced: on_sliced, Pending: on_pending}

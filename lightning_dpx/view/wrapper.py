@@ -3,7 +3,9 @@
 import contextlib
 import math
 import weakref
+from collections.abc import Callable
 from operator import attrgetter
+from types import FunctionType
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -61,6 +63,18 @@ def new_wrapper(cls: type[F], shape: torch.Size, local: Tensor, live: "LiveTenso
     live.made.append(weakref.ref(self))
     self.number = len(live.made)
     return self
+
+
+def without_dispatch(func: Any) -> Callable[..., Any]:
+    """Copy a Python function of torch's without its first lines, which would call ``__torch_function__`` again.
+
+    The copy sees its module's globals as they are now.
+    """
+    checks = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
+    names = {**func.__globals__, **dict.fromkeys(checks, lambda *_: False)}
+    body = FunctionType(func.__code__, names, func.__name__, func.__defaults__, func.__closure__)
+    body.__kwdefaults__ = func.__kwdefaults__
+    return body
 
 
 class LiveTensors(Generic[F]):

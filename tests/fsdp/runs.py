@@ -77,6 +77,10 @@ class Deep(pl.LightningModule):
         return torch.optim.AdamW(self.parameters(), lr=0.02, weight_decay=0.1)
 
 
+def tie(self):
+    self.blocks[3].up.weight = self.blocks[0].up.weight
+
+
 def deep(**members):
     return type("Model", (Deep,), members)
 

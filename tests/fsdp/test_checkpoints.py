@@ -10,15 +10,11 @@ import torch
 from ranks import assert_all_fail, on_ranks, outcomes
 from toys import assert_close, assert_same, attempt, fit, loader, report, require, trainer
 
-from fsdp.runs import Deep, deep, seeded
+from fsdp.runs import Deep, deep, seeded, tie
 from lightning_dpx.fsdp import parallelism
 from lightning_dpx.shards import is_shard
 
 SETUP = {"data": lambda: loader(20, 4, shuffle=True), "options": {"seed": 0}, "accumulate_grad_batches": 2}
-
-
-def tied(self):
-    self.blocks[3].up.weight = self.blocks[0].up.weight
 
 
 def saving_after(batch, path):
@@ -35,7 +31,7 @@ def tensors_of(path):
 
 
 def test_checkpoints_move_between_strategies_and_device_counts_within_a_window():
-    setup = {"model": seeded(deep(build=tied, on_train_epoch_start=lambda self: None)), **SETUP}
+    setup = {"model": seeded(deep(build=tie, on_train_epoch_start=lambda self: None)), **SETUP}
     unbroken = fit("ddp", 1, callbacks=saving_after((0, 2), "one.ckpt"), **setup)
     assert_same(fit("fsdp", 3, ckpt_path="one.ckpt", callbacks=saving_after((1, 0), "three.ckpt"), **setup), unbroken)
     assert_same(fit("fsdp", 2, ckpt_path="three.ckpt", **setup), unbroken)

@@ -19,7 +19,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 from toys import HAS, assert_close, fit, loader, trainer
 
-from fsdp.runs import Block, Deep, assert_cases_match, case, deep, seeded
+from fsdp.runs import Block, Deep, assert_cases_match, case, deep, seeded, tie
 
 
 def set_to(**layers):
@@ -28,10 +28,6 @@ def set_to(**layers):
             setattr(self, name, make(self))
 
     return build
-
-
-def tie(self):
-    self.blocks[3].up.weight = self.blocks[0].up.weight
 
 
 def freeze(self):

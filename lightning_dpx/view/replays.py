@@ -24,8 +24,8 @@ from lightning_dpx.view.view import State, View
 
 SIGHTINGS = 8  # Before a key is recorded, which takes as long as several calls. Sizes that never return stay below it.
 _MOST_KEYS = 2**14
-_IN_KEY = "shape ndim dtype layout is_sparse size dim numel __len__ is_floating_point is_complex"
-_HARMLESS = "device is_cpu is_cuda is_nested is_contiguous"  # Either answer leads to a way that is right.
+_IN_KEY = "shape ndim dtype device is_cpu is_cuda layout is_sparse size dim numel __len__ is_floating_point is_complex"
+_HARMLESS = "is_nested is_contiguous"  # Either answer leads to a way that is right.
 _ASKED = frozenset(f"{_IN_KEY} {_HARMLESS}".split())
 _ASKED_OF_THIN = _ASKED | {"stride", "storage_offset", "untyped_storage"}  # Their keys have the strides.
 _ATOMS = frozenset([float, bool, str, type(...), torch.dtype, torch.device, torch.memory_format, torch.layout])
@@ -71,7 +71,7 @@ def describe(values: Any, key: list[object], tensors: list[Tensor]) -> None:
         elif kind is int or value is None:
             key.append(value)
         elif kind in _PLAIN:
-            key += value.shape, value.dtype, value.layout
+            key += value.shape, value.dtype, value.device, value.layout
             tensors.append(value)
         elif kind in _ATOMS:
             key += kind, value if value else repr(value)  # 0.0 equals -0.0.
@@ -114,8 +114,9 @@ class _Observer(Recorder):
 
     @override
     def name(self, tensor: Tensor, name: str) -> None:
+        """The latest name counts: where ``contiguous`` has given its operand back, it may give a copy next time."""
         if not self.is_spoiled:
-            super().name(tensor, name)
+            self._names[id(tensor)] = name, tensor
 
     def replay(self, call: Call, result: object, origin: int) -> Callable[..., object] | None:
         """Return a function of the view and the call's tensors, which does all that the rule has done."""

@@ -1,5 +1,6 @@
 """A replay does what the rule would have done. The operator check and all runs of the tests use replays too."""
 
+import itertools
 from unittest import mock
 
 import pytest
@@ -53,6 +54,30 @@ def test_numbers_that_are_equal_in_python_have_keys_of_their_own(one, other):
     whole = torch.ones(4, 2, dtype=torch.bool)
     twice(lambda x: x * one, sliced(whole))
     assert repr((sliced(whole) * other).local) == repr(whole * other)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x: x.contiguous(),
+        lambda x: x.contiguous(memory_format=torch.channels_last),
+        lambda x: x.to(memory_format=torch.channels_last),
+        lambda x: x.to(memory_format=torch.contiguous_format),
+        lambda x: x.flatten(1),
+    ],
+)
+@pytest.mark.parametrize("orders", list(itertools.permutations([(0, 1, 2, 3), (0, 3, 1, 2)])))
+def test_strides_decide_on_each_call_whether_a_result_is_a_copy(call, orders):
+    for order in orders:
+        x, whole = sliced(torch.ones(4, 3, 3, 3)).permute(order), torch.ones(4, 3, 3, 3).permute(order)
+        assert call(x).zero_().local.stride() == call(whole).zero_().stride()
+        assert torch.equal(x.local, whole)
+
+
+def test_a_plain_operand_on_another_device_has_a_key_of_its_own():
+    x = sliced(torch.ones(4, 3))
+    twice(lambda x: x.to(torch.ones(1)), x)
+    assert x.to(torch.ones(1, device="meta")).device.type == "meta"
 
 
 def test_autocast_and_the_default_dtype_decide_a_replays_dtype():

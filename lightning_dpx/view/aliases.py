@@ -116,10 +116,10 @@ class AliasTracker:
         self._read_only: WeakSet[torch.UntypedStorage] | None = None
 
     def copy_for(
-        self, operation: str, local: Tensor, split: Split, number: int, gather: Callable[[], Tensor]
+        self, operation: str, local: Tensor, split: Split, identity: object, gather: Callable[[], Tensor]
     ) -> GatheredCopy:
         """Return a copy for an operation. One that has views is used again, so that those see what is written."""
-        key = number, torch.is_grad_enabled() and local.requires_grad
+        key = identity, torch.is_grad_enabled() and local.requires_grad
         for copy in self._copies:
             if copy.key == key and copy.is_current and share_memory(copy.local, local):
                 return copy
@@ -147,6 +147,8 @@ class AliasTracker:
 
     def catch_up(self, rows: Iterable[Tensor] | None = None, *, is_assignment: bool = False) -> None:
         """Write back to these rows, or to all. ``x[:2] += 1`` writes to a view, and then assigns it."""
+        if not self.in_use:
+            return
         copies = self.in_use if rows is None else dict.fromkeys(copy for local in rows for copy in self._of(local))
         for copy in [copy for copy in copies if copy in self.in_use]:
             if copy.is_written:

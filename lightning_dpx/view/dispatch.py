@@ -4,21 +4,21 @@ Every operation of a step passes through here, so its cost is the view's cost to
 """
 
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from lightning_dpx.shards import ShardedTensor
-from lightning_dpx.view import autograd, origins
+from lightning_dpx.view import autograd, origins, replays
 from lightning_dpx.view.arguments import first_of, leaves
 from lightning_dpx.view.autograd import OF_AUTOGRAD
 from lightning_dpx.view.fallback import name_of, run_gathered, with_global_shapes, with_replicas
 from lightning_dpx.view.following import current
+from lightning_dpx.view.keys import NOT_REPLAYED, Lookups
 from lightning_dpx.view.local_map import OPERATORS, declaration_of, run_declared
 from lightning_dpx.view.pending import Pending, with_plain
-from lightning_dpx.view.replays import NOT_REPLAYED, replayed
 from lightning_dpx.view.rules import (
     along,
     attention,
@@ -94,7 +94,7 @@ _GRADIENT = Tensor.grad.__get__  # type: ignore[union-attr]
 
 def on_sliced(cls: type, func: Any, kinds: Sequence[type], args: Sequence[Any] = (), kwargs: Any = None) -> object:
     """``Sliced.__torch_function__``: replay what the rule has done for a call like this one, or else run it."""
-    result = replayed(func, args, kwargs, _by_rule)
+    result = _lookups[func](func, args, kwargs)
     return _by_rule(func, args, kwargs or {}, kinds) if result is NOT_REPLAYED else result
 
 
@@ -103,7 +103,7 @@ def _shortcut(name: str) -> Callable[..., object]:
     torchs, func = getattr(Tensor, name), getattr(Tensor, SHORTCUTS[name])
 
     def method(*args: Any, **kwargs: Any) -> object:
-        result = NOT_REPLAYED if _has_modes() or not _is_enabled() else replayed(func, args, kwargs, _by_rule)
+        result = NOT_REPLAYED if _has_modes() or not _is_enabled() else _lookups[func](func, args, kwargs)
         return torchs(*args, **kwargs) if result is NOT_REPLAYED else result
 
     method.__name__ = name  # By that, Dynamo knows it for a method of tensors.
@@ -209,6 +209,7 @@ def _cannot_fail(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool
     return "rounding_mode" not in kwargs
 
 
+_lookups = Lookups(replays.known, partial(replays.learn, _by_rule))
 _DISPATCHERS: dict[Any, Any] = {Sliced: on_sliced, Pending: on_pending}
 for kind, dispatcher in _DISPATCHERS.items():
     kind.__torch_function__ = classmethod(dispatcher)

@@ -80,7 +80,8 @@ def run_gathered(
     def gather(x: Sliced) -> Tensor:
         x.view_.refuse_recording()
         if id(x) not in copies:
-            copies[id(x)] = x, x.view_.aliases.copy_for(name, x.local, x.split_, x.number, partial(_copy_of, x, name))
+            copy = x.view_.aliases.copy_for(name, x.local, x.split_, x.identity, partial(_copy_of, x, name))
+            copies[id(x)] = x, copy
         return copies[id(x)][1].tensor
 
     args, kwargs = tree_map_only(Sliced, gather, (args, kwargs))

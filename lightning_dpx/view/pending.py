@@ -35,6 +35,7 @@ class Pending(WrapperTensor):
     """
 
     sums: "Sums"
+    number: int  # Its place among the step's pending tensors.
     is_tracked: bool  # By autograd.
     value: Tensor | None = None  # Once the sums are known.
     plain: Tensor | None = None  # Once code outside has got it. From then on this counts, since it may be changed.
@@ -98,6 +99,7 @@ class Pending(WrapperTensor):
 def _pending(stand_in: Tensor, sums: "Sums", is_tracked: bool) -> Pending:
     pending = new_wrapper(Pending, stand_in.shape, stand_in, sums.live)
     pending.sums = sums
+    pending.number = len(sums.live.made)
     pending.is_tracked = is_tracked
     return pending
 

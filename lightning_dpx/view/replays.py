@@ -1,26 +1,24 @@
 """Skip a rule's reasoning for a call that it has seen before, and only repeat what it did on the local rows.
 
-A rule decides by shapes, types, splits and plain arguments. Together those are a call's key. Once a key has come a few
-times, the rule runs under a recorder. Unless it has read a value, exchanged or changed the view, later calls with that
-key run what was written down.
+Once a call's key (keys.py) has come a few times, the rule runs under a recorder. Unless it has read a value, exchanged
+or changed the view, later calls with that key run what was written down.
 """
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 from typing_extensions import override
 
 from lightning_dpx.patching import attributes_set
 from lightning_dpx.view import autograd, origins
-from lightning_dpx.view.fallback import with_global_shapes
+from lightning_dpx.view.keys import NOT_REPLAYED, Call, Key, form_of
 from lightning_dpx.view.parts import Parts, parts_of
 from lightning_dpx.view.recorder import Recorder
 from lightning_dpx.view.rules.table import writing
-from lightning_dpx.view.sliced import Form, Sliced, with_form
+from lightning_dpx.view.sliced import Sliced, maker_of
 from lightning_dpx.view.split import Rows
-from lightning_dpx.view.view import State, View
+from lightning_dpx.view.view import View
 
 SIGHTINGS = 8  # Before a key is recorded, which takes as long as several calls. Sizes that never return stay below it.
 _MOST_KEYS = 2**14
@@ -28,63 +26,9 @@ _IN_KEY = "shape ndim dtype device is_cpu is_cuda layout is_sparse size dim nume
 _HARMLESS = "is_nested is_contiguous"  # Either answer leads to a way that is right.
 _ASKED = frozenset(f"{_IN_KEY} {_HARMLESS}".split())
 _ASKED_OF_THIN = _ASKED | {"stride", "storage_offset", "untyped_storage"}  # Their keys have the strides.
-_ATOMS = frozenset([float, bool, str, type(...), torch.dtype, torch.device, torch.memory_format, torch.layout])
-_ENDS = frozenset([int, type(None)])
-_CLOSED = State.CLOSED
-_has_grad = torch.is_grad_enabled
-_has_autocast = torch._C._is_any_autocast_enabled
-_is_autocast = torch.is_autocast_enabled
-_autocast_dtype = torch.get_autocast_dtype
-NOT_REPLAYED = object()
-_PLAIN = (Tensor, nn.Parameter)
+_CONVERSIONS = ("to", "float", "type_as")
 
-Key = tuple[object, ...]
-Call = tuple[Any, Sequence[Any], dict[str, Any]]  # A function and its arguments.
 known: dict[Key, Any] = {}  # A replay, or how often the key has come, or None if it cannot have one.
-_forms: dict[Key, Form] = {}
-
-
-class NoKeyError(Exception):
-    """An argument is of a kind that keys do not describe."""
-
-
-def form_of(x: Sliced) -> Form:
-    split, rows = x.split_, x.split_.rows
-    if type(rows) is not Rows or x.view_.is_traced:
-        raise NoKeyError
-    parts = parts_of(x.local)
-    strides = tuple((part.stride(), part.storage_offset()) for part in parts) if rows.are_thin else None
-    key = x.global_shape, split, rows.rank, tuple(rows.devices), x.layout_, strides, parts[0].dtype, parts[0].device
-    if key not in _forms:
-        _forms[key] = Form(x.global_shape, split, x.layout_, parts[0].dtype, parts[0].device, rows.are_thin)
-    x.form = _forms[key]
-    return x.form
-
-
-def describe(values: Any, key: list[object], tensors: list[Tensor]) -> None:
-    """Add some arguments to a key, and list their tensors."""
-    for value in values:
-        kind = type(value)
-        if kind is Sliced:
-            key.append(value.form or form_of(value))
-            tensors.append(value)
-        elif kind is int or value is None:
-            key.append(value)
-        elif kind in _PLAIN:
-            key += value.shape, value.dtype, value.device, value.layout
-            tensors.append(value)
-        elif kind in _ATOMS:
-            key += kind, value if value else repr(value)  # 0.0 equals -0.0.
-        elif kind is slice:
-            ends = value.start, value.stop, value.step
-            if not _ENDS.issuperset(map(type, ends)):
-                raise NoKeyError
-            key += kind, *ends
-        elif kind is tuple or kind is list or kind is torch.Size:
-            key += kind, len(value)
-            describe(value, key, tensors)
-        else:
-            raise NoKeyError
 
 
 class _Observer(Recorder):
@@ -97,6 +41,7 @@ class _Observer(Recorder):
         self._view = view
         self._tensors = tensors
         self._has_strides = has_strides
+        self._operands = {id(local) for tensor in tensors for local in _locals(tensor)}
         for place, tensor in enumerate(tensors):
             path = "" if type(tensor) is not Sliced else ".local.parts[{}]" if view.devices else ".local"
             for number, local in enumerate(_locals(tensor)):
@@ -111,6 +56,18 @@ class _Observer(Recorder):
     def note_question(self, name: str) -> None:
         if name not in (_ASKED_OF_THIN if self._has_strides else _ASKED):
             self.refuse()
+
+    @override
+    def record(self, func: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Leave out a conversion to the type and device that an operand has by its key."""
+        if func.__name__ not in _CONVERSIONS or "memory_format" in kwargs or id(args[0]) not in self._operands:
+            return super().record(func, *args, **kwargs)
+        name, _ = self._names.get(id(args[0]), ("", None))
+        result = super().record(func, *args, **kwargs)
+        if result is args[0]:
+            self.lines.pop()
+            self.name(result, name)
+        return result
 
     @override
     def name(self, tensor: Tensor, name: str) -> None:
@@ -155,52 +112,16 @@ class _Observer(Recorder):
             return "None"
         local = self.text(list(parts_of(result.local)) if rows.devices else result.local)
         local = f"{self.constant(Parts)}({local}, view.devices)" if rows.devices else local
-        form = self.constant(form_of(result))
-        return f"{self.constant(with_form)}({local}, {form}, view, origin + {result.origin - origin})"
+        return f"{self.constant(maker_of(form_of(result)))}({local}, view, origin + {result.origin - origin})"
 
 
-def replayed(func: Any, args: Sequence[Any], kwargs: Any, by_rule: Callable[..., object]) -> object:
-    """Replay a call, or run it ``by_rule`` and learn from that. Gives ``NOT_REPLAYED`` if it does neither."""
-    key = [func, _has_grad()]
-    tensors: list[Any] = []
-    try:
-        describe(args, key, tensors)
-        if kwargs:
-            key += kwargs
-            describe(kwargs.values(), key, tensors)
-    except (NoKeyError, RuntimeError):  # A nested tensor has no shape.
-        return NOT_REPLAYED
-    for first in tensors:
-        if type(first) is Sliced:
-            break
-    else:
-        return NOT_REPLAYED
-    view = first.view_
-    form: Any = first.form
-    if view.recorder or view.operands or view.aliases.in_use or view.has_replicas or view.state is _CLOSED:
-        return NOT_REPLAYED
-    key.append(view.policy.batch_sizes)
-    if _has_autocast():
-        key += _autocast_dtype(kind := form.device.type), _is_autocast(kind)
-    if form.is_thin:
-        key += [each.stride() for each in tensors if type(each) is not Sliced and each.layout == torch.strided]
-    replay = known.get(tuple(key), 0)
-    if replay is None:
-        return NOT_REPLAYED
-    if type(replay) is int:
-        return _learn(tuple(key), (func, args, kwargs or {}), tensors, first, by_rule)
-    try:
-        return replay(view, *tensors)
-    except (RuntimeError, ValueError, IndexError) as error:
-        raise with_global_shapes(error, func, args, kwargs or {}) from error.__cause__
-
-
-def _learn(key: Key, call: Call, tensors: Sequence[Tensor], first: Sliced, by_rule: Callable[..., object]) -> object:
-    """Run a call by its rule, and count its key or record it."""
-    if len(known) >= _MOST_KEYS or len(_forms) >= _MOST_KEYS:
+def learn(by_rule: Callable[..., object], key: Key, call: Call, tensors: Sequence[Tensor], first: Sliced) -> object:
+    """Run a call by its rule, and count its key or record it. Gives ``NOT_REPLAYED`` if it can have no replay."""
+    if len(known) >= _MOST_KEYS:
         known.clear()
-        _forms.clear()
     count = known.get(key, 0)
+    if count is None:
+        return NOT_REPLAYED
     given = [each for tensor in tensors for each in _locals(tensor)]
     if count < SIGHTINGS or len(set(map(id, given))) < len(given):  # The source could not tell such operands apart.
         known[key] = count + 1

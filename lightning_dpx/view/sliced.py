@@ -1,11 +1,11 @@
 """The sliced tensor: it has the global shape, and holds this process's rows."""
 
 import math
-import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache, partial
 from typing import TYPE_CHECKING, Any
+from weakref import ref
 
 import torch
 from torch import Tensor
@@ -22,7 +22,6 @@ if TYPE_CHECKING:
     from lightning_dpx.view.view import View
 
 _saving_hooks = torch._C._autograd._top_saved_tensors_default_hooks
-_STRIDED = torch.strided
 _COPIES = ("_to_copy", "clone", "detach", "alias")  # What torch.tensor and torch.as_tensor call, past Python.
 
 
@@ -99,7 +98,7 @@ class Sliced(WrapperTensor):
         made.pop()  # A tensor with a weak reference cannot be swapped.
         with torch._C.DisableTorchFunction():  # A mode would count as a user.
             torch.utils.swap_tensors(plain, self)
-        made.append(weakref.ref(plain))
+        made.append(ref(plain))
         return plain
 
     def tag(self, doing: str) -> str:
@@ -139,6 +138,11 @@ class Sliced(WrapperTensor):
             return Layout((math.prod(local.shape[1:]), *local.stride()[1:]), int(local.storage_offset()))
         return Layout(torch.empty(self.global_shape, device="meta").stride(), 0)
 
+    @cached_property
+    def identity(self) -> object:
+        """Tells it from all other tensors, and does not keep it alive."""
+        return object()
+
     @property
     def is_tracked(self) -> bool:
         """``requires_grad``, without the detour through ``__torch_function__``."""
@@ -170,24 +174,32 @@ class Sliced(WrapperTensor):
 _new_sliced = Sliced.__new__
 
 
-def with_form(local: Tensor, form: Form, view: "View", origin: int) -> Sliced:
-    """Make a sliced tensor whose form is known. Most operations end here, so it calls nothing of ours."""
-    dtype = local.dtype
-    self: Sliced = make_wrapper(Sliced, form.shape, None, None, None, dtype, _STRIDED, form.device)
-    forbid_memory(self)
-    made = view.live.made
-    made.append(weakref.ref(self))
-    self.__dict__ = {
-        "global_shape": form.shape,
-        "local": local,
-        "number": len(made),
-        "split_": form.split,
-        "view_": view,
-        "origin": origin,
-        "layout_": form.layout,
-        "form": form if dtype is form.dtype else None,  # The default dtype has a say.
-    }
-    return self
+@lru_cache(4096)
+def maker_of(form: Form) -> Callable[[Tensor, "View", int], Sliced]:
+    """Return a function that makes a sliced tensor of a known form. Most operations end there, so it does little."""
+    shape, split, layout, dtype = form.shape, form.split, form.layout, form.dtype
+    make = partial(make_wrapper, Sliced, tuple(shape), None, None, None, dtype, torch.strided, form.device)
+
+    def with_form(local: Tensor, view: "View", origin: int) -> Sliced:
+        if local.dtype is not dtype:  # The default dtype has a say.
+            self = new_wrapper(Sliced, shape, local, view.live)
+            self.split_, self.view_, self.origin, self.layout_ = split, view, origin, layout
+            return self
+        self = make()
+        forbid_memory(self)
+        view.live.made.append(ref(self))
+        self.__dict__ = {
+            "global_shape": shape,
+            "local": local,
+            "split_": split,
+            "view_": view,
+            "origin": origin,
+            "layout_": layout,
+            "form": form,
+        }
+        return self
+
+    return with_form
 
 
 def cut_from(full: Tensor, local: Tensor, split: Split, view: "View") -> Sliced:

@@ -4,7 +4,8 @@ import contextlib
 import math
 import weakref
 from collections.abc import Callable
-from operator import attrgetter
+from functools import partial
+from operator import attrgetter, is_not
 from types import FunctionType
 from typing import Any, Generic, TypeVar
 
@@ -20,7 +21,6 @@ class WrapperTensor(Tensor):
 
     global_shape: torch.Size
     local: Tensor
-    number: int  # Its place among the live tensors.
 
     shape = property(attrgetter("global_shape"))
     ndim = property(lambda self: len(self.global_shape))
@@ -47,6 +47,7 @@ class WrapperTensor(Tensor):
             torch.utils.swap_tensors(self, alias)
 
 
+_exists: Any = partial(is_not, None)
 F = TypeVar("F", bound=WrapperTensor)
 
 
@@ -61,7 +62,6 @@ def new_wrapper(cls: type[F], shape: torch.Size, local: Tensor, live: "LiveTenso
     self.global_shape = shape
     self.local = local
     live.made.append(weakref.ref(self))
-    self.number = len(live.made)
     return self
 
 
@@ -84,7 +84,7 @@ class LiveTensors(Generic[F]):
         self.made: list[weakref.ref[F]] = []
 
     def alive(self) -> list[F]:
-        return [tensor for reference in self.made if (tensor := reference()) is not None]
+        return list(filter(_exists, map(weakref.ref.__call__, self.made)))
 
     def forget(self) -> None:
         """Drop the weak references, with which a tensor cannot ``become`` another."""

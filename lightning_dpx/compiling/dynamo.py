@@ -52,7 +52,6 @@ NAMES = {
     "autograd.grad_mode": "_enter_inference_mode _exit_inference_mode",
     "fx.experimental.symbolic_shapes": "DimDynamic.DYNAMIC ShapeEnv.create_symbol ShapeEnv.create_symintnode "
     "ShapeEnv.produce_guards_expression ShapeEnv.evaluate_guards_expression",
-    "nn.modules.module": "_has_any_global_hook",
 }
 _BACKEND_LINKS = ("_torchdynamo_orig_backend", "_torchdynamo_orig_callable")  # The second is that of torch 2.8.
 _PACKAGE = f"{Path(__file__).parents[1]}{os.sep}"
@@ -112,11 +111,7 @@ def watching_dynamo(lower: Lower) -> Iterator[None]:
     private = _private()[0]
     in_step = lru_cache(256)(partial(_InStep, lower))
     switch = partial(_switch, private._maybe_set_eval_frame, in_step)
-    has_hooks = partial(_as_without_the_view, private._has_any_global_hook)
-    with (
-        attributes_set(private.eval_frame, {"_maybe_set_eval_frame": switch}),
-        attributes_set(private.module, {"_has_any_global_hook": has_hooks}),
-    ):
+    with attributes_set(private.eval_frame, {"_maybe_set_eval_frame": switch}):
         yield
 
 
@@ -138,13 +133,8 @@ def outside_the_view() -> Iterator[None]:
 
 
 def hides_the_view() -> bool:
-    """Whether the running code is within a compiled call, where no hook of the view's sees a layer's input."""
+    """Whether the running code is within a compiled call, where the view does not see a layer's input."""
     return getattr(_thread, "hidden", None) is not None
-
-
-def _as_without_the_view(ask: Callable[[], bool]) -> bool:
-    with _hiding_eager_parts():
-        return ask()
 
 
 def _switch(set_callback: Callable[[Any], Any], in_step: Callable[[Any], "_InStep"], callback: Any) -> Any:
@@ -270,7 +260,7 @@ def _add_node(tracer: Any, function: Callable[..., object], args: Sequence[Any],
 
 
 def _call_module(call: Callable[..., object], variable: Any, tracer: Any, args: Any, kwargs: Any) -> object:
-    """Do the job of the view's hook on modules, which Dynamo does not see."""
+    """Do the job of the view's watch on layers, which Dynamo does not see."""
     x = args[0].realize() if args and has_weights(variable.value) else None
     if type(x) is _private()[0].TensorVariable and not issubclass(x.python_type(), nn.Parameter):  # type: ignore[union-attr]
         assert x is not None

@@ -203,8 +203,8 @@ def _differs(value: object, kept: object) -> bool:
     return isinstance(value, _SCALARS) and not (isinstance(kept, _SCALARS) and value == kept)
 
 
-def parameter_copies(module: nn.Module, replicas: Sequence[Replica]) -> list[Sequence[nn.Parameter]]:
-    """Each trained parameter, with its copies. Every step asks, and ``parameters()`` also builds all names."""
+def all_modules(module: nn.Module) -> list[nn.Module]:
+    """``modules()`` in another order, for each step to ask. torch's also builds all names."""
     modules = [module]
     seen = {id(module)}
     for each in modules:
@@ -212,6 +212,11 @@ def parameter_copies(module: nn.Module, replicas: Sequence[Replica]) -> list[Seq
             if child is not None and id(child) not in seen:
                 seen.add(id(child))
                 modules.append(child)
-    own = (parameter for each in modules for parameter in each._parameters.values() if parameter is not None)
+    return modules
+
+
+def parameter_copies(module: nn.Module, replicas: Sequence[Replica]) -> list[Sequence[nn.Parameter]]:
+    """Each trained parameter, with its copies."""
+    own = (value for each in all_modules(module) for value in each._parameters.values() if value is not None)
     trained = {id(parameter): parameter for parameter in own if parameter.requires_grad}.values()
     return list(zip(trained, *(map(replica.parameters.__getitem__, trained) for replica in replicas)))

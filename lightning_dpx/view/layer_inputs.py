@@ -4,14 +4,17 @@ That takes no other rank and changes no value. It serves whatever has left the b
 step tokenizes, images that it pads, the nodes of graphs, and the results of operations without a rule.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 from torch.nn.utils.rnn import PackedSequence
 
+from lightning_dpx.parallel.replicas import all_modules
 from lightning_dpx.patching import attributes_set
 from lightning_dpx.view import origins
 from lightning_dpx.view.sliced import Sliced
@@ -20,7 +23,10 @@ from lightning_dpx.view.view import View
 
 _LOOKS_AT_ALL_ROWS = (nn.Embedding, nn.EmbeddingBag, nn.LayerNorm, nn.RMSNorm, torch.jit.ScriptModule)
 _SEQUENCE_LAYERS = (nn.RNNBase, nn.MultiheadAttention)
-_has_weights: dict[type, bool | None] = {}  # None for a class whose layers differ in that.
+_WITH_WEIGHTS = (nn.Linear, nn.modules.conv._ConvNd, nn.RNNCellBase, *_SEQUENCE_LAYERS)
+
+Call = Callable[..., object]
+Calls = Mapping[Any, Call | None]  # Each class's own `__call__`, or None if it inherits one.
 
 
 def row_dims(layer: Any, ndim: int) -> Sequence[int]:
@@ -35,25 +41,73 @@ def row_dims(layer: Any, ndim: int) -> Sequence[int]:
     return range(ndim == layer.weight.ndim)
 
 
+@lru_cache(1024)
+def _class_has_weights(kind: Any) -> bool | None:
+    """None for a class whose layers differ in that."""
+    if issubclass(kind, _WITH_WEIGHTS):
+        return True
+    return False if issubclass(kind, _LOOKS_AT_ALL_ROWS) or kind.forward is nn.Module.forward else None
+
+
 def has_weights(layer: nn.Module) -> bool:
     """Whether a module is a single layer that multiplies its input by weights."""
-    kind = type(layer)
-    if kind not in _has_weights:
-        is_known = issubclass(kind, (nn.Linear, nn.modules.conv._ConvNd, nn.RNNCellBase, *_SEQUENCE_LAYERS))
-        _has_weights[kind] = is_known or (False if issubclass(kind, _LOOKS_AT_ALL_ROWS) else None)
-    if (of_class := _has_weights[kind]) is not None:
+    kind: type = type(layer)
+    if (of_class := _class_has_weights(kind)) is not None:
         return of_class
     weight = None if layer._modules else layer._parameters.get("weight")
     return type(weight) is nn.Parameter and weight.ndim > 1
 
 
+def _classes_to_watch(model: nn.Module | None) -> set[type[nn.Module]]:
+    """torch's layers with weights, and the model's other classes that may be such, as transformers' ``Conv1D`` is."""
+    kinds: set[type[nn.Module]] = set(_WITH_WEIGHTS)
+    for layer in () if model is None else all_modules(model):
+        kind: type = type(layer)
+        is_open = _class_has_weights(kind) is None and kind not in kinds
+        if is_open and (weight := layer._parameters.get("weight")) is not None and (is_lazy(weight) or weight.ndim > 1):
+            kinds.add(kind)
+    return kinds
+
+
+def _watched_call(kind: Any, own: Call | None, view: View) -> Call:
+    """A ``__call__`` for a class of layers, in the place of its ``own`` or of the one that it inherits."""
+
+    def __call__(layer: Any, /, *args: Any, **kwargs: Any) -> object:
+        if view.layer_inputs is not None:  # The user's code may keep this method for longer.
+            args = view.layer_inputs.before_layer(layer, args) or args
+        return own(layer, *args, **kwargs) if own else super(kind, layer).__call__(*args, **kwargs)
+
+    return __call__
+
+
+@contextmanager
+def _calls_set(calls: Calls, afterwards: Calls) -> Iterator[None]:
+    _set_calls(calls)
+    try:
+        yield
+    finally:
+        _set_calls(afterwards)
+
+
+def _set_calls(calls: Calls) -> None:
+    for kind, call in calls.items():
+        if call is None:
+            del kind.__call__
+        else:
+            kind.__call__ = call
+
+
 class LayerInputs:
-    """The hook that sees every module's input during one step, in its forward and in its backward."""
+    """Sees the input of each layer with weights during one step, in its forward and in its backward.
+
+    It wraps ``__call__`` of those layers' classes. A global hook would send all modules down torch's slow path.
+    """
 
     def __init__(self, view: View) -> None:
         self._view = view
         # By layer and shape. A checkpointed forward runs again in the backward, and must cut as it did at first.
         self._cut_in: dict[tuple[object, torch.Size], View | None] = {}
+        self._classes = _classes_to_watch(view.rank.module)
 
     @property
     def has_cut(self) -> bool:
@@ -62,25 +116,14 @@ class LayerInputs:
     @contextmanager
     def cutting(self) -> Iterator[None]:
         view = self._view
-        self._add_hook()
-        try:
-            with attributes_set(view, {"layer_inputs": self, "eager_only": (*view.eager_only, self._without_hook)}):
-                yield
-        finally:
-            self._hook.remove()
-
-    def _add_hook(self) -> None:
-        self._hook = nn.modules.module.register_module_forward_pre_hook(self.before_layer)
-
-    @contextmanager
-    def _without_hook(self) -> Iterator[None]:
-        self._hook.remove()
-        try:
+        originals = {kind: vars(kind).get("__call__") for kind in self._classes}
+        watched = {kind: _watched_call(kind, own, view) for kind, own in originals.items()}
+        eager_only = *view.eager_only, partial(_calls_set, originals, watched)
+        with _calls_set(watched, originals), attributes_set(view, {"layer_inputs": self, "eager_only": eager_only}):
             yield
-        finally:
-            self._add_hook()
 
     def before_layer(self, layer: nn.Module, args: tuple[Any, ...]) -> Any:
+        """The arguments with the input cut, or None if they stay as they are."""
         if not (args and has_weights(layer)):
             return None
         given = args[0]

@@ -77,14 +77,16 @@ def _steps(count: int) -> Any:
 
 def _on_host(key: int, first: int, count: int) -> Any:
     """Compute ``words`` in NumPy, which has unsigned numbers and takes less time for a call."""
-    state = np.empty(count, np.uint64)
-    for start in range(0, count, _BLOCK):
-        block = state[start : start + _BLOCK]
-        np.add(_steps(len(block)), np.uint64((key + (first + start) * _INCREMENT) % 2**64), out=block)
-        for shift, factor in _ROUNDS_IN_NUMPY:
-            block ^= block >> shift
-            if factor is not None:
-                block *= factor
+    if count > _BLOCK:
+        state = np.empty(count, np.uint64)
+        for start in range(0, count, _BLOCK):
+            state[start : start + _BLOCK] = _on_host(key, first + start, min(_BLOCK, count - start))
+        return state
+    state = _steps(count) + np.array((key + first * _INCREMENT) % 2**64, np.uint64)
+    for shift, factor in _ROUNDS_IN_NUMPY:
+        state ^= state >> shift
+        if factor is not None:
+            state *= factor
     return state
 
 

@@ -61,3 +61,22 @@ def test_noise_has_its_distribution(dtype):
     for draw, cumulative in ((torch.rand_like, lambda x: x), (torch.randn_like, torch.special.ndtr)):
         values = drawn(draw, zeros, [1, 1]).flatten().sort().values
         assert (cumulative(values) - even).abs().max() < 1.95 / zeros.numel() ** 0.5  # Kolmogorov's test, at 0.1%.
+
+
+@pytest.mark.parametrize("is_causal", [False, True])
+@pytest.mark.parametrize(("cut", "key_heads"), [("qkv", 2), ("kv", 2), ("qkv", 1)])
+def test_attention_drops_the_weights_of_the_formula(is_causal, cut, key_heads):
+    query = torch.randn(5, 2, 4, 3, dtype=torch.float64)
+    key, value = torch.randn(2, 5, key_heads, 6, 3, dtype=torch.float64)
+    scores = query @ key.mT * 0.4
+    if is_causal:
+        scores = scores.masked_fill(torch.ones(4, 6).tril() == 0, -torch.inf)
+    torch.manual_seed(0)
+    expected = F.dropout(sliced(scores.softmax(-1)), 0.3).local @ value
+
+    own = sliced(query, [3, 2], rank=1)
+    operands = [own.like(x[3:]) if name in cut else x for name, x in zip("qkv", (query, key, value))]
+    torch.manual_seed(0)
+    result = F.scaled_dot_product_attention(*operands, dropout_p=0.3, is_causal=is_causal, scale=0.4)
+    torch.testing.assert_close(result.local, expected[3:], atol=1e-12, rtol=0)
+    assert not own.view_.fallbacks

@@ -47,11 +47,12 @@ def _matmul(func: Any, left: Tensor, right: Tensor) -> Tensor:
 
 @rule("addmm baddbmm")
 def _add_product(func: Any, bias: Tensor, left: Tensor, right: Tensor, **factors: object) -> Sliced:
-    x = first_sliced([left])
+    x = first_sliced([left, right])
     split = from_right(x)
-    need(split.dim < -1 and left.ndim == right.ndim)
-    own_bias = part(bias, split)
-    return x.like(func(own_bias, x.local, plain(right, "matmul") if split.dim == -2 else part(right, split), **factors))
+    need(split.dim < (-1 if x is left else -2) and left.ndim == right.ndim)
+    own_bias, own_left = part(bias, split), part(left, split)
+    own_right = plain(right, "matmul") if split.dim == -2 else part(right, split)
+    return x.like(func(own_bias, own_left, own_right, **factors))
 
 
 @rule(torch.einsum)

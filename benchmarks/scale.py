@@ -51,6 +51,9 @@ class _MirrorTeam:
         _MirrorTeam.sent_bytes += outbox.nbytes
         return self
 
+    def is_completed(self) -> bool:
+        return True
+
     def wait(self) -> None:
         pass
 

@@ -8,7 +8,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
-from functools import cache, partial
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -24,6 +24,7 @@ from lightning_dpx.errors import RankFailedError
 T = TypeVar("T")
 _MOST_KEYS = 1024  # A layout that has gathered more is begun anew at its next change.
 _GPU_PATIENCE = 1.0
+_POLLING_SECONDS = 0.005
 _PROBE = 0x647078  # A tag that nobody sends with.
 _LOST_PEER = re.compile(r"gloo.*([Cc]onnection|Broken pipe|Socket .*closed)|NCCL.*remote process exited", re.DOTALL)
 # Freeing a gloo group waits for its collectives, which a failure may leave open. So only `close` lets go of one.
@@ -46,12 +47,13 @@ class ControlGroup(Group):
     Other values are sent along with the frame among a few ranks, and else follow it.
     """
 
-    def __init__(self, store: dist.Store, timeout: timedelta) -> None:
+    def __init__(self, store: dist.Store, timeout: timedelta, *, polls: bool = False) -> None:
+        """``polls`` is for ranks that compute on the CPU. On a GPU, a wait only tells the stream to wait."""
         self.rank = dist.get_rank()
         self.size = dist.get_world_size()
         self.exchanges = 0
         self._waiters = 0
-        self._polls_until = 0.0
+        self._polling_seconds = _POLLING_SECONDS * polls
         self._world = weakref.ref(dist.group.WORLD)
         self._frames = Frames(Butterfly(store, self.rank, self.size, timeout), self.rank, self.size)
         _left_open.append(self._frames)
@@ -167,11 +169,13 @@ class ControlGroup(Group):
     def _open(self, tag: str, frame: Frame, finish: Callable[[Answer], T]) -> Callable[[], T]:
         """Send a frame now. Its exchange ends when the result is asked for, or else before the next one begins."""
         receive = self._post(tag, frame)
+        finished: list[T] = []
 
-        @cache
         def result() -> T:
-            self._finish_open = None
-            return finish(receive())
+            if not finished:
+                self._finish_open = None
+                finished.append(finish(receive()))
+            return finished[0]
 
         self._finish_open = result
         return result
@@ -224,8 +228,9 @@ class ControlGroup(Group):
         event.synchronize()
 
     def wait(self, work: Any, tag: str) -> None:
-        """Wait for a collective. Between two layers a CPU polls at first, since an idle core is slow to resume."""
-        while time.monotonic() < self._polls_until and not work.is_completed():
+        """Wait for a collective. A CPU polls at first, since a core that has gone idle is slow to resume."""
+        polls_until = time.monotonic() + self._polling_seconds
+        while time.monotonic() < polls_until and not work.is_completed():
             time.sleep(0)
         with self.waiting(tag):
             work.wait()

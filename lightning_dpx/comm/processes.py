@@ -1,6 +1,5 @@
 """The group of a DDP job: its tensors' collectives, on top of the host's exchanges."""
 
-import time
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from functools import partial
@@ -19,7 +18,6 @@ _INLINE_BYTES = 2**16  # Up to here, a CPU tensor travels as a value.
 # Below this many bytes in all, gloo is faster when every rank sends all of its tensor to every other.
 _DIRECT_BYTES = 2**21
 _BROADCAST_BYTES = 2**28
-_POLLING_SECONDS = 0.005
 # Both gloo and NCCL can add these up. Tensors of other types are gathered, and added up here.
 _SUMMED_TYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.int64, torch.int32)
 
@@ -33,7 +31,7 @@ class ProcessGroup(ControlGroup):
 
     def __init__(self, store: dist.Store, device: torch.device, timeout: timedelta) -> None:
         with patient_socket_threads():
-            super().__init__(store, timeout)
+            super().__init__(store, timeout, polls=device.type == "cpu")
         self._has_gpu_backend = dist.get_backend() != "gloo"
         self.runs_ahead = device.type == "cuda" and self._has_gpu_backend
         self.gpu = GPUQueue(device) if self.runs_ahead else None
@@ -63,9 +61,7 @@ class ProcessGroup(ControlGroup):
             return torch.stack([tensor] * self.size)
         tensor = tensor.resolve_conj().resolve_neg().contiguous()
         if tensor.is_cpu and 0 < tensor.nbytes <= _INLINE_BYTES:
-            self._polls_until = time.monotonic() + _POLLING_SECONDS
             parts = self.exchange(tag, _as_bytes(tensor).numpy().tobytes())
-            self._polls_until = 0.0
             joined = torch.frombuffer(bytearray().join(parts), dtype=torch.uint8)
             return joined.view(tensor.dtype).view(self.size, *tensor.shape)
         stacked = tensor.new_empty(self.size, *tensor.shape)
@@ -93,9 +89,7 @@ class ProcessGroup(ControlGroup):
             return arrived.zero_()
         outbox = _as_bytes(rows.resolve_conj().resolve_neg().contiguous())
         swap = partial(dist.all_to_all_single, _as_bytes(arrived), outbox, list(received), list(sent))
-        self._polls_until = time.monotonic() + _POLLING_SECONDS * rows.is_cpu
         self.wait(self._start_tagged(tag, swap, rows), tag)
-        self._polls_until = 0.0
         return arrived
 
     @override

@@ -248,7 +248,8 @@ class BucketedGradients(Gradients):
 
         def arrive() -> None:
             flags_arrive()
-            self.group.wait(future, _TAG)
+            with self.group.waiting(_TAG):
+                future.wait()
             bucket.values.copy_(future.value())
 
         return arrive

@@ -4,6 +4,7 @@ The user's module, callbacks and plugins keep their classes, whose names go into
 twice, so the order here decides nothing.
 """
 
+import inspect
 from collections.abc import Callable
 from functools import partial
 
@@ -18,7 +19,7 @@ from lightning_dpx.adapter.progress import Progress
 from lightning_dpx.adapter.saving import Saver
 from lightning_dpx.adapter.steps import Steps
 from lightning_dpx.dealing.guards import needs_order
-from lightning_dpx.patching import Patches
+from lightning_dpx.patching import Patches, attributes_set
 from lightning_dpx.view.pending import Pending
 
 
@@ -100,6 +101,9 @@ def for_fit(
         steps.parallelism.meet_before_write()
         write(*args, **kwargs)
 
+    # Lightning inspects the step for each batch and for each `self.log`. A stored signature halves the time for that.
+    if inspect.isfunction(step := inspect.unwrap(type(module).training_step)):
+        patches.enter_context(attributes_set(step, {"__signature__": inspect.signature(step)}))
     patches.after(module, "on_train_epoch_end", after_epoch_hooks)
     patches.wrap(trainer.precision_plugin, "_after_closure", before_update)
     patches.wrap(trainer, "save_checkpoint", with_trained_weights)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 import torch
@@ -215,7 +215,7 @@ class Steps:
         selector = self.selectors.training
         may_fail = selector.expects_out_of_memory or selector.is_probing
         sync = self._syncs_gradients or self.hooks.any_of("on_after_backward")  # That hook may read `.grad`.
-        return replace(request, sync=sync, may_fail=may_fail)
+        return request._replace(sync=sync, may_fail=may_fail)
 
     def with_backward(self, request: BackwardRequest) -> AbstractContextManager[None]:
         """A training step in here runs its backward too."""

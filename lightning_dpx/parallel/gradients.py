@@ -25,6 +25,10 @@ class Gradients(ABC):
     def begin(self, *, sync: bool) -> None:
         """Call before a global batch's first backward."""
 
+    def begin_uncorrected(self, *, sync: bool) -> None:
+        """``begin``, for a backward whose gradients will be neither corrected nor discarded."""
+        self.begin(sync=sync)
+
     def overlapping(self, correction: Callable[[], Correction]) -> AbstractContextManager[None]:
         """For the last backward: a gradient that arrives in here is complete, and may leave at once."""
         return nullcontext()
@@ -68,6 +72,11 @@ class LocalGradients(Gradients):
         for copies, held in self._held:
             if held is not None:
                 copies[0].grad = None
+
+    def begin_uncorrected(self, *, sync: bool) -> None:
+        """Autograd accumulates as it does under stock Lightning, which spares each step a walk over the model."""
+        self._held = []
+        self._user_hooks.drop()
 
     def discard(self) -> None:
         for copies, _ in self._held:

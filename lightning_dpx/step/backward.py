@@ -32,14 +32,17 @@ class Backward:
         """Whether gradients may leave while the last backward is still running."""
         return self._gradients.can_overlap and not self.request.may_fail
 
-    def begin(self, rank: Rank) -> None:
+    def begin(self, rank: Rank, *, is_corrected: bool = True) -> None:
         """Call before each backward. The first one of the process's first rank calls ``zero_grad``."""
         if self._has_begun or rank is not self._parallelism.ranks[0]:
             return
         self._has_begun = True
         if self.request.zero_grad is not None:
             self.request.zero_grad()
-        self._gradients.begin(sync=self.request.sync)
+        if is_corrected or self.request.may_fail:
+            self._gradients.begin(sync=self.request.sync)
+        else:
+            self._gradients.begin_uncorrected(sync=self.request.sync)
 
     def scaled(self, rank: Rank, loss: Tensor) -> Tensor:
         """The loss as Lightning would scale it, for accumulation and for mixed precision."""

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
-from typing import Protocol
+from types import MappingProxyType
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -13,8 +13,7 @@ from lightning_dpx.data.sliced_loader import UserBatch
 from lightning_dpx.step.snapshot import Snapshot
 
 
-@dataclass(frozen=True, kw_only=True)
-class BackwardRequest:
+class BackwardRequest(NamedTuple):
     """How the backward of one global batch is to run."""
 
     optimizer: Optimizer | None = None
@@ -24,7 +23,7 @@ class BackwardRequest:
     sync: bool = True  # If not, gradients stay on their ranks until a later backward.
     may_fail: bool = False  # On some rank. Gradients then leave only once every rank is known to have its own.
     args: tuple[object, ...] = ()
-    kwargs: Mapping[str, object] = field(default_factory=dict)
+    kwargs: Mapping[str, object] = MappingProxyType({})
 
 
 class Framework(Protocol):

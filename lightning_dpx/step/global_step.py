@@ -182,7 +182,7 @@ class GlobalStep(Step[GlobalReport]):
             forward.report.outcome()  # It raises if the ranks' losses differ.
         self._selector.before_backward()
         loss = None if forward.loss is None else start_of_backward(forward.loss, self.view)
-        backward.begin(rank)
+        backward.begin(rank, is_corrected=self._parallelism.options.on_nonfinite == "skip")
         loss = None if loss is None else backward.scaled(rank, loss)
         with self._scopes.in_backward(self._cache.parameters):
             backward.run(rank, loss, forward.report.early_correction)

@@ -251,6 +251,7 @@ def test_the_model_is_left_without_a_trace(kind):
         model = Net(nn.BatchNorm1d(6))
         before = [set(vars(module)) for module in model.modules()]
         trainer(kind, 2).fit(model, loader())
+        assert not vars(Net.training_step) and "__call__" not in vars(nn.Linear)
         return [set(vars(module)) - names - {"_hparams"} for module, names in zip(model.modules(), before)], type(
             model.body[1]
         )

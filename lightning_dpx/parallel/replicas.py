@@ -205,12 +205,12 @@ def _differs(value: object, kept: object) -> bool:
 
 def all_modules(module: nn.Module) -> list[nn.Module]:
     """``modules()`` in another order, for each step to ask. torch's also builds all names."""
-    modules = [module]
-    seen = {id(module)}
+    modules: list[Any] = [module]
+    seen = {module, None}
     for each in modules:
         for child in each._modules.values():
-            if child is not None and id(child) not in seen:
-                seen.add(id(child))
+            if child not in seen:
+                seen.add(child)
                 modules.append(child)
     return modules
 

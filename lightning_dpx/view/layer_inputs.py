@@ -60,13 +60,11 @@ def has_weights(layer: nn.Module) -> bool:
 
 def _classes_to_watch(model: nn.Module | None) -> set[type[nn.Module]]:
     """torch's layers with weights, and the model's other classes that may be such, as transformers' ``Conv1D`` is."""
-    kinds: set[type[nn.Module]] = set(_WITH_WEIGHTS)
-    for layer in () if model is None else all_modules(model):
-        kind: type = type(layer)
-        is_open = _class_has_weights(kind) is None and kind not in kinds
-        if is_open and (weight := layer._parameters.get("weight")) is not None and (is_lazy(weight) or weight.ndim > 1):
-            kinds.add(kind)
-    return kinds
+    modules = [] if model is None else all_modules(model)
+    undecided = {kind for kind in set(map(type, modules)) if _class_has_weights(kind) is None}
+    weights = ((type(each), each._parameters.get("weight")) for each in modules if type(each) in undecided)
+    others = {kind for kind, weight in weights if weight is not None and (is_lazy(weight) or weight.ndim > 1)}
+    return {*_WITH_WEIGHTS, *others}
 
 
 def _watched_call(kind: Any, own: Call | None, view: View) -> Call:

@@ -35,8 +35,7 @@ try:
     key = {key}
 except (NoKeyError, RuntimeError):  # A nested tensor has no shape.
     return NOT_REPLAYED
-replay = known.get(key)
-if type(replay) is not FunctionType:
+if type(replay := known.get(key)) is not FunctionType:
     return learn(key, (func, args, kwargs or {{}}), [{tensors}], {first})
 try:
     return replay(view, {tensors})

@@ -128,12 +128,10 @@ def draw_anew(first: int, shape: Sequence[int], dtype: torch.dtype, device: torc
 
 def noise_on_host(first: int, shape: Sequence[int], dtype: torch.dtype, rate: float) -> Tensor:
     """Dropout's factors from a new key: 0, or 1 / (1 - ``rate``). NumPy takes less time for a call than torch."""
-    count = math.prod(shape)
     threshold, factor = _in_numpy(rate, dtype)
-    drawn = _on_host(draw_key(), first // 2, count // 2 + 2).view(np.int32)[first % 2 : first % 2 + count]
-    noise = (drawn >= threshold).astype(factor.dtype)
-    noise *= factor
-    return torch.from_numpy(noise.reshape(shape))
+    in_words = _on_host(draw_key(), first // 2, math.prod(shape) // 2 + 2)
+    drawn = np.ndarray(shape, np.int32, in_words, first % 2 * 4)
+    return torch.from_numpy((drawn >= threshold) * factor)
 
 
 @lru_cache(256)

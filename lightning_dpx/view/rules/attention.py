@@ -201,7 +201,7 @@ def _in_batches(
     """The same in half the operations, where nothing broadcasts and each query sees a key."""
     bias = _causal_mask(query, key) if is_causal else torch.zeros((), dtype=query.dtype, device=query.device)
     scores = torch.baddbmm(bias, query.flatten(0, -3), key.flatten(0, -3).mT, alpha=scale)
-    weights = drop(scores.softmax(-1)).to(value.dtype)
+    weights = drop(scores.softmax(-1))
     return weights.bmm(value.flatten(0, -3)).unflatten(0, query.shape[:-2])
 
 

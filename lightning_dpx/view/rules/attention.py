@@ -69,6 +69,9 @@ def _attention(
             x.view_.refuse_recording()
             dropout = fused_masks.plan_dropout(operands, dropout_p, is_causal, how, x.view_.notes)
         if dropout is None:
+            is_simple = attn_mask is None and query.shape[:-2] == key.shape[:-2] == value.shape[:-2]
+            if is_simple and not x.view_.is_traced:  # Compiled code is quicker with the steps.
+                return first_sliced([_in_batches(query, key, value, dropout_p, is_causal, how.get("scale"))])
             return first_sliced([_in_steps(*operands, partial(F.dropout, p=dropout_p), is_causal, **how)])
     parts = [part(each, split) for each in operands]
     if dropout is None and all(split.rows.sizes):
@@ -146,14 +149,10 @@ def _on_nearby_keys(
             return _of_no_rows(2, *inputs)
         if kept is None:
             return F.scaled_dot_product_attention(*inputs, **how)
-        return _in_steps(*inputs, partial(_drop, kept[window], rate), False, **how)
+        return _in_steps(*inputs, lambda weights: (weights * kept[window]).div_(1 - rate), False, **how)
 
     kept = rng.kept(query, rate, torch.Size([*query.shape[:3], keys])) if rate else None
     return query.like(rows.each(of_rows, kept, mask, query.local, fetched(key), fetched(value)))
-
-
-def _drop(kept: Tensor, rate: float, weights: Tensor) -> Tensor:
-    return (weights * kept.reshape(weights.shape)).div_(1 - rate)
 
 
 def _of_no_rows(dim: int, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
@@ -183,27 +182,21 @@ def _in_steps(
     """As torch does it where it has no fused kernel with dropout."""
     if enable_gqa:
         key, value = (each.repeat_interleave(query.shape[-3] // each.shape[-3], -3) for each in (key, value))
-    scale = query.shape[-1] ** -0.5 if scale is None else scale
-    if mask is None and query.ndim > 2 and query.shape[:-2] == key.shape[:-2] == value.shape[:-2]:
-        return _in_batches(query, key, value, drop, is_causal, scale)
-    scores = (query * scale) @ key.mT
+    scores = (query * (query.shape[-1] ** -0.5 if scale is None else scale)) @ key.mT
     if is_causal:
-        mask = _causal_mask(query, key)
-    if mask is not None:
-        scores = scores.masked_fill(~mask, -math.inf) if mask.dtype == torch.bool else scores + mask
+        mask = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).tril()
+    if mask is None:
+        return drop(scores.softmax(-1)).to(value.dtype) @ value
+    scores = scores.masked_fill(~mask, -math.inf) if mask.dtype == torch.bool else scores + mask
     weights = torch._safe_softmax(scores, -1)
     return drop(weights).to(value.dtype) @ value
 
 
-def _in_batches(
-    query: Tensor, key: Tensor, value: Tensor, drop: Callable[[Tensor], Tensor], is_causal: bool, scale: float
-) -> Tensor:
-    """The same in half the operations, where nothing broadcasts and each query sees a key."""
-    bias = _causal_mask(query, key) if is_causal else torch.zeros((), dtype=query.dtype, device=query.device)
+def _in_batches(query: Tensor, key: Tensor, value: Tensor, rate: float, is_causal: bool, scale: float | None) -> Tensor:
+    """``_in_steps`` in half the operations, where nothing broadcasts and each query sees a key."""
+    alike: dict[str, Any] = {"dtype": query.dtype, "device": query.device}
+    lengths = query.shape[-2], key.shape[-2]
+    bias = torch.full(lengths, -math.inf, **alike).triu_(1) if is_causal else torch.zeros((), **alike)
+    scale = query.shape[-1] ** -0.5 if scale is None else scale
     scores = torch.baddbmm(bias, query.flatten(0, -3), key.flatten(0, -3).mT, alpha=scale)
-    weights = drop(scores.softmax(-1))
-    return weights.bmm(value.flatten(0, -3)).unflatten(0, query.shape[:-2])
-
-
-def _causal_mask(query: Tensor, key: Tensor) -> Tensor:
-    return torch.full((query.shape[-2], key.shape[-2]), -math.inf, dtype=query.dtype, device=query.device).triu_(1)
+    return F.dropout(scores.softmax(-1), rate).bmm(value.flatten(0, -3)).unflatten(0, query.shape[:-2])

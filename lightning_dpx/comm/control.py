@@ -8,7 +8,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
-from functools import partial
+from functools import cache, partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -169,13 +169,11 @@ class ControlGroup(Group):
     def _open(self, tag: str, frame: Frame, finish: Callable[[Answer], T]) -> Callable[[], T]:
         """Send a frame now. Its exchange ends when the result is asked for, or else before the next one begins."""
         receive = self._post(tag, frame)
-        finished: list[T] = []
 
+        @cache
         def result() -> T:
-            if not finished:
-                self._finish_open = None
-                finished.append(finish(receive()))
-            return finished[0]
+            self._finish_open = None
+            return finish(receive())
 
         self._finish_open = result
         return result

@@ -1,9 +1,11 @@
-"""Replace a method or an attribute on one object for a while, and leave its class as it is."""
+"""Replace a method or an attribute for a while."""
 
 import operator
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
+
+_INHERITED = object()
 
 
 class Override:
@@ -51,17 +53,33 @@ def attributes_set(owner: object, values: Mapping[str, object]) -> Iterator[None
         attributes.update(before)
 
 
-@contextmanager
-def class_attributes_set(owner: type, values: Mapping[str, object]) -> Iterator[None]:
-    """Set attributes of a class for the length of a block."""
-    with ExitStack() as stack:
-        for name, value in values.items():
-            if name in vars(owner):
-                stack.callback(setattr, owner, name, vars(owner)[name])
-            else:
-                stack.callback(delattr, owner, name)
+class Replaced:
+    """Sets attributes of classes or modules for the length of a block. Each is given by its owner and its name."""
+
+    def __init__(self, values: Mapping[tuple[object, str], object]) -> None:
+        self._values = values
+
+    def __enter__(self) -> "Replaced":
+        self._originals = {(owner, name): vars(owner).get(name, _INHERITED) for owner, name in self._values}
+        for (owner, name), value in self._values.items():
             setattr(owner, name, value)
-        yield
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for (owner, name), original in self._originals.items():
+            if original is _INHERITED:
+                delattr(owner, name)
+            else:
+                setattr(owner, name, original)
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Within the block, bring the originals back for a while."""
+        self.__exit__()
+        try:
+            yield
+        finally:
+            self.__enter__()
 
 
 class Patches(ExitStack):

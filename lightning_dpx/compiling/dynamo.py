@@ -21,7 +21,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from lightning_dpx.errors import NeedsSlicesError
-from lightning_dpx.patching import attributes_set, class_attributes_set
+from lightning_dpx.patching import Replaced, attributes_set
 from lightning_dpx.view.following import current, following
 from lightning_dpx.view.layer_inputs import has_weights, row_dims
 from lightning_dpx.view.local_map import declaration_of
@@ -202,10 +202,9 @@ def _tracing(private: Any, lower: Lower) -> Iterator[None]:
     with ExitStack() as stack:
         for owner, name, replacement in methods:
             method = partialmethod(_with_original, replacement, getattr(owner, name))
-            stack.enter_context(class_attributes_set(owner, {name: method}))
+            stack.enter_context(Replaced({(owner, name): method}))
         for kind in (Sliced, Pending):  # Guards ask for strides, which must not gather.
-            inert = {"__torch_function__": torch._C._disabled_torch_function_impl}
-            stack.enter_context(class_attributes_set(kind, inert))
+            stack.enter_context(Replaced({(kind, "__torch_function__"): torch._C._disabled_torch_function_impl}))
         check_file = partial(_check_file, private.check_file)
         stack.enter_context(attributes_set(private.trace_rules, {"check_file": check_file}))
         stack.enter_context(following(lambda: None))

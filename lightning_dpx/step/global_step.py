@@ -73,6 +73,7 @@ class GlobalStep(Step[GlobalReport]):
         self.view = self._new_view()
         self._loop_view = self.view if batch.hooks.use_batch else self._new_view()
         super().__init__(context, batch, *combine(batch.map(self._wrap), 1, context.parallelism.notes))
+        self._has_rows = bool(self._loop_view.live.alive())
 
     def _new_view(self) -> View:
         view = View(self._parallelism.home, self._parallelism.notes, self._parallelism.devices)
@@ -127,7 +128,7 @@ class GlobalStep(Step[GlobalReport]):
             batch = from_unsliced(batch, self._sizes, self.view)
         self.view.uneven = {length: rows for length, rows in self._uneven.items() if length not in self._sizes}
         self.view.policy.lengths.update(self._sizes)
-        self.view.policy.batch_sizes = tuple(self._sizes) if self._loop_view.live.made else ()
+        self.view.policy.batch_sizes = tuple(self._sizes) if self._has_rows else ()
         logs = self._enter_step(rank, MicroBatch(batch, 0, self.loaded.size))
         self._phase = _Phase.FORWARD
         with self._scopes.in_forward():

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -15,7 +15,7 @@ from torch.utils.hooks import BackwardHook
 
 from lightning_dpx.comm.group import VIEW
 from lightning_dpx.errors import ViewError
-from lightning_dpx.patching import attributes_set, class_attributes_set
+from lightning_dpx.patching import Replaced
 from lightning_dpx.shards import is_shard
 from lightning_dpx.view import gradients
 from lightning_dpx.view.arguments import first_of, mapped
@@ -48,27 +48,22 @@ _WARN_OF_OLD_HOOK = Module._maybe_warn_non_full_backward_hook
 @contextmanager
 def watching_autograd(of_step: Callable[[], View | None]) -> Iterator[None]:
     """Replace torch's entry points to autograd with ones that know the view of the step under way."""
-    run = partial(_run_backward, torch.autograd._engine_run_backward)
-    apply: Any = classmethod(_apply)
-    with ExitStack() as stack:
-        stack.enter_context(following(of_step))
-        stack.enter_context(attributes_set(torch.autograd, {"_engine_run_backward": run}))
-        _replace(stack, Tensor, "register_hook", lambda tensor, hook: gradients.register_hook(current(), tensor, hook))
-        _replace(stack, Tensor, "retain_grad", lambda tensor: gradients.retain_grad(current(), tensor))
-        _replace(stack, Tensor, "data", DATA)
-        _replace(stack, BackwardHook, "_apply_on_tensors", lambda *args: _pass_module_hooks(current(), *args))
-        _replace(stack, Module, "_maybe_warn_non_full_backward_hook", lambda *args: _refuse_old_hook(current(), *args))
-        if isinstance(vars(Function)["apply"], classmethod):
-            # It calls on to this base class, also where a project has bound `apply` early.
-            _replace(stack, _FUNCTION, "apply", apply)
-        else:  # From torch 2.14 on it is written in C, and one that was bound early can only be noticed.
-            _replace(stack, Function, "apply", apply)
-            _replace(stack, BackwardCFunction, "__init__", lambda node: _refuse_unwatched(current(), node))
+    entries: dict[tuple[object, str], object] = {
+        (torch.autograd, "_engine_run_backward"): partial(_run_backward, torch.autograd._engine_run_backward),
+        (Tensor, "register_hook"): lambda tensor, hook: gradients.register_hook(current(), tensor, hook),
+        (Tensor, "retain_grad"): lambda tensor: gradients.retain_grad(current(), tensor),
+        (Tensor, "data"): DATA,
+        (BackwardHook, "_apply_on_tensors"): lambda *args: _pass_module_hooks(current(), *args),
+        (Module, "_maybe_warn_non_full_backward_hook"): lambda *args: _refuse_old_hook(current(), *args),
+    }
+    if isinstance(vars(Function)["apply"], classmethod):
+        # It calls on to this base class, also where a project has bound `apply` early.
+        entries[_FUNCTION, "apply"] = classmethod(_apply)
+    else:  # From torch 2.14 on it is written in C, and one that was bound early can only be noticed.
+        entries[Function, "apply"] = classmethod(_apply)
+        entries[BackwardCFunction, "__init__"] = lambda node: _refuse_unwatched(current(), node)
+    with following(of_step), Replaced(entries):
         yield
-
-
-def _replace(stack: ExitStack, owner: type, name: str, value: object) -> None:
-    stack.enter_context(class_attributes_set(owner, {name: value}))
 
 
 def start_of_backward(loss: Tensor, view: View) -> Tensor:

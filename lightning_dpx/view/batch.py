@@ -9,7 +9,7 @@ from torch import Tensor
 from lightning_dpx.comm.group import VIEW
 from lightning_dpx.data.cutting import cut_dims, map_leaves, row_dim, tensors_in
 from lightning_dpx.errors import ViewError
-from lightning_dpx.view import dispatch, origins  # noqa: F401  The first gives the tensors their operations.
+from lightning_dpx.view import origins, shortcuts  # noqa: F401  The second gives the tensors their operations.
 from lightning_dpx.view.sliced import Sliced, cut_from
 from lightning_dpx.view.split import Rows, Split
 from lightning_dpx.view.subclasses import inside, is_subclass, with_class_of, without_class

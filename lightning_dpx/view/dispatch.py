@@ -3,7 +3,7 @@
 Every operation of a step passes through here, so its cost is the view's cost to the host.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cache, partial
 from typing import Any
 
@@ -64,14 +64,6 @@ _IGNORE_VALUES = frozenset(each.__name__ for each in (attributes, autograd, shap
 # Most functions of torch.nn.functional only check their arguments and call other operations, and those have the rules.
 _body_of = cache(without_dispatch)
 _CLOSED = State.CLOSED
-_has_modes = torch._C._is_torch_function_mode_enabled
-_is_enabled = torch._C._is_torch_function_enabled
-# The commonest methods, and the name under which torch hands each to `__torch_function__`.
-SHORTCUTS = {
-    name: name for name in ("view", "reshape", "transpose", "permute", "contiguous", "to", "unsqueeze", "mean")
-}
-SHORTCUTS |= {"pow": "pow", "__getitem__": "__getitem__", "__neg__": "neg", "__matmul__": "matmul", "__sub__": "sub"}
-SHORTCUTS |= {"__add__": "add", "__radd__": "add", "__mul__": "mul", "__rmul__": "mul", "__truediv__": "div"}
 
 # On pending sums. Those that wait can neither fail on some values, nor draw.
 _WAITS = frozenset(
@@ -94,20 +86,8 @@ _GRADIENT = Tensor.grad.__get__  # type: ignore[union-attr]
 
 def on_sliced(cls: type, func: Any, kinds: Sequence[type], args: Sequence[Any] = (), kwargs: Any = None) -> object:
     """``Sliced.__torch_function__``: replay what the rule has done for a call like this one, or else run it."""
-    result = _lookups[func](func, args, kwargs)
+    result = lookups[func](func, args, kwargs)
     return _by_rule(func, args, kwargs or {}, kinds) if result is NOT_REPLAYED else result
-
-
-def _shortcut(name: str) -> Callable[..., object]:
-    """A method of ``Sliced`` that looks for a replay itself, and so spares torch's parsing of the arguments."""
-    torchs, func = getattr(Tensor, name), getattr(Tensor, SHORTCUTS[name])
-
-    def method(*args: Any, **kwargs: Any) -> object:
-        result = NOT_REPLAYED if _has_modes() or not _is_enabled() else _lookups[func](func, args, kwargs)
-        return torchs(*args, **kwargs) if result is NOT_REPLAYED else result
-
-    method.__name__ = name  # By that, Dynamo knows it for a method of tensors.
-    return method
 
 
 def _by_rule(func: Any, args: Sequence[Any], kwargs: dict[str, Any], kinds: Sequence[type] = ()) -> object:
@@ -209,9 +189,7 @@ def _cannot_fail(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool
     return "rounding_mode" not in kwargs
 
 
-_lookups = Lookups(replays.known, partial(replays.learn, _by_rule))
+lookups = Lookups(replays.known, partial(replays.learn, _by_rule))
 _DISPATCHERS: dict[Any, Any] = {Sliced: on_sliced, Pending: on_pending}
 for kind, dispatcher in _DISPATCHERS.items():
     kind.__torch_function__ = classmethod(dispatcher)
-for name in SHORTCUTS:
-    setattr(Sliced, name, _shortcut(name))

@@ -59,7 +59,8 @@ def form_of(x: Sliced) -> Form:
         raise NoKeyError
     parts = parts_of(x.local)
     strides = tuple((part.stride(), part.storage_offset()) for part in parts) if rows.are_thin else None
-    key = x.global_shape, split, rows.rank, tuple(rows.devices), x.layout_, strides, parts[0].dtype, parts[0].device
+    place = rows.rank, tuple(rows.devices), x.view_.names is None  # One process needs no origins.
+    key = x.global_shape, split, place, x.layout_, strides, parts[0].dtype, parts[0].device
     if key not in _forms:
         if len(_forms) >= _MOST_FORMS:
             _forms.clear()

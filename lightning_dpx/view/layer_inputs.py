@@ -4,9 +4,9 @@ That takes no other rank and changes no value. It serves whatever has left the b
 step tokenizes, images that it pads, the nodes of graphs, and the results of operations without a rule.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -15,8 +15,8 @@ from torch.nn.parameter import is_lazy
 from torch.nn.utils.rnn import PackedSequence
 
 from lightning_dpx.parallel.replicas import all_modules
-from lightning_dpx.patching import attributes_set
-from lightning_dpx.view import origins
+from lightning_dpx.patching import Replaced, attributes_set
+from lightning_dpx.view import origins, shortcuts
 from lightning_dpx.view.sliced import Sliced
 from lightning_dpx.view.subclasses import with_class_of, without_class
 from lightning_dpx.view.view import View
@@ -24,9 +24,6 @@ from lightning_dpx.view.view import View
 _LOOKS_AT_ALL_ROWS = (nn.Embedding, nn.EmbeddingBag, nn.LayerNorm, nn.RMSNorm, torch.jit.ScriptModule)
 _SEQUENCE_LAYERS = (nn.RNNBase, nn.MultiheadAttention)
 _WITH_WEIGHTS = (nn.Linear, nn.modules.conv._ConvNd, nn.RNNCellBase, *_SEQUENCE_LAYERS)
-
-Call = Callable[..., object]
-Calls = Mapping[Any, Call | None]  # Each class's own `__call__`, or None if it inherits one.
 
 
 def row_dims(layer: Any, ndim: int) -> Sequence[int]:
@@ -58,54 +55,47 @@ def has_weights(layer: nn.Module) -> bool:
     return type(weight) is nn.Parameter and weight.ndim > 1
 
 
-def _classes_to_watch(model: nn.Module | None) -> set[type[nn.Module]]:
-    """torch's layers with weights, and the model's other classes that may be such, as transformers' ``Conv1D`` is."""
-    modules = [] if model is None else all_modules(model)
-    undecided = {kind for kind in set(map(type, modules)) if _class_has_weights(kind) is None}
-    weights = ((type(each), each._parameters.get("weight")) for each in modules if type(each) in undecided)
-    others = {kind for kind, weight in weights if weight is not None and (is_lazy(weight) or weight.ndim > 1)}
-    return {*_WITH_WEIGHTS, *others}
+def _calls_to_watch(model: nn.Module | None) -> set[tuple[type, str]]:
+    """The classes of layers that may have weights, each with the method through which a layer is called.
+
+    They are torch's, and the model's own, such as transformers' ``Conv1D``. The method is ``_call_impl`` where that
+    will do, since a new ``__call__`` makes Python visit each subclass.
+    """
+    calls: set[tuple[type, str]] = {(kind, "_call_impl") for kind in _WITH_WEIGHTS}
+    for module in [] if model is None else all_modules(model):
+        kind: type = type(module)
+        if module._compiled_call_impl is not None and has_weights(module):
+            calls.add((kind, "__call__"))
+        elif _class_has_weights(kind) is None:
+            weight = module._parameters.get("weight")
+            if weight is not None and (kind, "_call_impl") not in calls and (is_lazy(weight) or weight.ndim > 1):
+                calls.add((kind, "_call_impl"))
+    return calls
 
 
-def _watched_call(kind: Any, own: Call | None, view: View) -> Call:
-    """A ``__call__`` for a class of layers, in the place of its ``own`` or of the one that it inherits."""
+def _watched_call(kind: Any, name: str, view: View) -> Callable[..., object]:
+    """A method for a class of layers, in the place of its own or of the one that it inherits."""
+    own = vars(kind).get(name)
 
-    def __call__(layer: Any, /, *args: Any, **kwargs: Any) -> object:
+    def call(layer: Any, /, *args: Any, **kwargs: Any) -> object:
         if view.layer_inputs is not None:  # The user's code may keep this method for longer.
             args = view.layer_inputs.before_layer(layer, args) or args
-        return own(layer, *args, **kwargs) if own else super(kind, layer).__call__(*args, **kwargs)
+        return own(layer, *args, **kwargs) if own else getattr(super(kind, layer), name)(*args, **kwargs)
 
-    return __call__
-
-
-@contextmanager
-def _calls_set(calls: Calls, afterwards: Calls) -> Iterator[None]:
-    _set_calls(calls)
-    try:
-        yield
-    finally:
-        _set_calls(afterwards)
-
-
-def _set_calls(calls: Calls) -> None:
-    for kind, call in calls.items():
-        if call is None:
-            del kind.__call__
-        else:
-            kind.__call__ = call
+    return call
 
 
 class LayerInputs:
     """Sees the input of each layer with weights during one step, in its forward and in its backward.
 
-    It wraps ``__call__`` of those layers' classes. A global hook would send all modules down torch's slow path.
+    It wraps a method of those layers' classes. A global hook would send all modules down torch's slow path.
     """
 
     def __init__(self, view: View) -> None:
         self._view = view
         # By layer and shape. A checkpointed forward runs again in the backward, and must cut as it did at first.
         self._cut_in: dict[tuple[object, torch.Size], View | None] = {}
-        self._classes = _classes_to_watch(view.rank.module)
+        self._calls = _calls_to_watch(view.rank.module)
 
     @property
     def has_cut(self) -> bool:
@@ -114,10 +104,9 @@ class LayerInputs:
     @contextmanager
     def cutting(self) -> Iterator[None]:
         view = self._view
-        originals = {kind: vars(kind).get("__call__") for kind in self._classes}
-        watched = {kind: _watched_call(kind, own, view) for kind, own in originals.items()}
-        eager_only = *view.eager_only, partial(_calls_set, originals, watched)
-        with _calls_set(watched, originals), attributes_set(view, {"layer_inputs": self, "eager_only": eager_only}):
+        calls = {(kind, name): _watched_call(kind, name, view) for kind, name in self._calls}
+        replaced = Replaced(shortcuts.in_torch() | calls)
+        with replaced, attributes_set(view, {"layer_inputs": self, "eager_only": (*view.eager_only, replaced.paused)}):
             yield
 
     def before_layer(self, layer: nn.Module, args: tuple[Any, ...]) -> Any:

@@ -99,7 +99,7 @@ class Pending(WrapperTensor):
 def _pending(stand_in: Tensor, sums: "Sums", is_tracked: bool) -> Pending:
     pending = new_wrapper(Pending, stand_in.shape, stand_in, sums.live)
     pending.sums = sums
-    pending.number = len(sums.live.made)
+    pending.number = sums.count = sums.count + 1
     pending.is_tracked = is_tracked
     return pending
 
@@ -161,6 +161,7 @@ class Sums:
         self.group = group
         self.aliases = tracker
         self.origin = 0  # Of the operation under way, and so of its results and terms. See origins.py.
+        self.count = 0  # Of the pending tensors so far.
         self.live: LiveTensors[Pending] = LiveTensors()
         self._terms: list[_Term] = []
         self._operations: list[_Operation] = []

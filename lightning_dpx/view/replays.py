@@ -81,22 +81,23 @@ class _Observer(Recorder):
         written = [place for place, each in enumerate(self._tensors) if any(each is x for x in self.written)]
         if self.is_spoiled or len(written) < len(self.written):
             return None
-        names = [f"t{place}" for place in range(len(self._tensors))]
+        lines = [*(f"{self.constant(writing)}(t{place})" for place in written), *self.body()]
+        if self._view.names is not None:
+            lines = self._with_origins(lines, call, origin, written)
+        names = ", ".join(f"t{place}" for place in range(len(self._tensors)))
+        return self.define("\n    ".join([f"def on_rows(view, {names}):", *lines, f"return {returned}"]))
+
+    def _with_origins(self, lines: list[str], call: Call, origin: int, written: Sequence[int]) -> list[str]:
         operands = [
-            f"{name}.origin" if type(each) is Sliced else f"names.get(id({name}), 0)"
-            for name, each in zip(names, self._tensors)
+            f"t{place}.origin" if type(each) is Sliced else f"view.names.get(id(t{place}), 0)"
+            for place, each in enumerate(self._tensors)
         ]
-        lines = [
-            f"def on_rows(view, {', '.join(names)}):",
-            "names, sums = view.names, view.sums",
-            f"origin = sums.origin if names is None or view.is_in_rule else {origins.as_source(*call, operands)}",
-            *(f"{self.constant(writing)}(t{place})" for place in written),
+        return [
+            f"origin = view.sums.origin if view.is_in_rule else {origins.as_source(*call, operands)}",
+            *lines,
             *(f"t{place}.origin = origin + {self._tensors[place].origin - origin}" for place in written),  # type: ignore[attr-defined]
-            *self.body(),
-            f"sums.origin = origin + {self._view.sums.origin - origin}",
-            f"return {returned}",
+            f"view.sums.origin = origin + {self._view.sums.origin - origin}",
         ]
-        return self.define("\n    ".join(lines))
 
     def _source_of(self, result: Any, origin: int) -> str:
         if isinstance(result, list | tuple):
@@ -112,7 +113,8 @@ class _Observer(Recorder):
             return "None"
         local = self.text(list(parts_of(result.local)) if rows.devices else result.local)
         local = f"{self.constant(Parts)}({local}, view.devices)" if rows.devices else local
-        return f"{self.constant(maker_of(form_of(result)))}({local}, view, origin + {result.origin - origin})"
+        own_origin = 0 if self._view.names is None else f"origin + {result.origin - origin}"
+        return f"{self.constant(maker_of(form_of(result)))}({local}, view, {own_origin})"
 
 
 def learn(by_rule: Callable[..., object], key: Key, call: Call, tensors: Sequence[Tensor], first: Sliced) -> object:

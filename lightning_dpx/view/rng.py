@@ -131,7 +131,9 @@ def noise_on_host(first: int, shape: Sequence[int], dtype: torch.dtype, rate: fl
     threshold, factor = _in_numpy(rate, dtype)
     in_words = _on_host(draw_key(), first // 2, math.prod(shape) // 2 + 2)
     drawn = np.ndarray(shape, np.int32, in_words, first % 2 * 4)
-    return torch.from_numpy((drawn >= threshold) * factor)
+    factors = (drawn >= threshold).astype(factor.dtype)
+    factors *= factor
+    return torch.from_numpy(factors)
 
 
 @lru_cache(256)

@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache, partial
 from typing import TYPE_CHECKING, Any
-from weakref import ref
 
 import torch
 from torch import Tensor
@@ -16,7 +15,7 @@ from lightning_dpx.view.collectives import join_rows
 from lightning_dpx.view.layout import Layout
 from lightning_dpx.view.parts import parts_of
 from lightning_dpx.view.split import Split
-from lightning_dpx.view.wrapper import WrapperTensor, forbid_memory, make_wrapper, new_wrapper
+from lightning_dpx.view.wrapper import Reference, WrapperTensor, forbid_memory, make_wrapper, new_wrapper
 
 if TYPE_CHECKING:
     from lightning_dpx.view.view import View
@@ -57,7 +56,7 @@ class Sliced(WrapperTensor):
 
     split_: Split  # `split`, `view` and `layout` are Tensor's.
     view_: "View"
-    origin: int  # See origins.py.
+    origin = 0  # See origins.py.
     layout_: Layout | None = None  # Where too few rows are here to tell it. See thin.py.
     form: Form | None = None  # Once it has been asked for. See replays.py.
     # Once the view is replicated:
@@ -94,11 +93,11 @@ class Sliced(WrapperTensor):
     def in_place_of(self, plain: Any) -> "Sliced":
         """Turn a plain tensor into this new one, and return it. The reverse of ``become``."""
         self.view_.refuse_recording()
-        made = self.view_.live.made
-        made.pop()  # A tensor with a weak reference cannot be swapped.
+        live = self.view_.live
+        live.references.popitem()  # A tensor with a weak reference cannot be swapped.
         with torch._C.DisableTorchFunction():  # A mode would count as a user.
             torch.utils.swap_tensors(plain, self)
-        made.append(ref(plain))
+        live.references[Reference(plain, live.drop)] = None
         return plain
 
     def tag(self, doing: str) -> str:
@@ -187,16 +186,11 @@ def maker_of(form: Form) -> Callable[[Tensor, "View", int], Sliced]:
             return self
         self = make()
         forbid_memory(self)
-        view.live.made.append(ref(self))
-        self.__dict__ = {
-            "global_shape": shape,
-            "local": local,
-            "split_": split,
-            "view_": view,
-            "origin": origin,
-            "layout_": layout,
-            "form": form,
-        }
+        live = view.live
+        live.references[Reference(self, live.drop)] = None
+        self.__dict__ = {"global_shape": shape, "local": local, "split_": split, "view_": view, "form": form}
+        if origin or layout:
+            self.origin, self.layout_ = origin, layout
         return self
 
     return with_form

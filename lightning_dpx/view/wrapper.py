@@ -4,8 +4,7 @@ import contextlib
 import math
 import weakref
 from collections.abc import Callable
-from functools import partial
-from operator import attrgetter, is_not
+from operator import attrgetter
 from types import FunctionType
 from typing import Any, Generic, TypeVar
 
@@ -47,7 +46,6 @@ class WrapperTensor(Tensor):
             torch.utils.swap_tensors(self, alias)
 
 
-_exists: Any = partial(is_not, None)
 F = TypeVar("F", bound=WrapperTensor)
 
 
@@ -61,7 +59,7 @@ def new_wrapper(cls: type[F], shape: torch.Size, local: Tensor, live: "LiveTenso
     forbid_memory(self)
     self.global_shape = shape
     self.local = local
-    live.made.append(weakref.ref(self))
+    live.references[Reference(self, live.drop)] = None
     return self
 
 
@@ -77,15 +75,26 @@ def without_dispatch(func: Any) -> Callable[..., Any]:
     return body
 
 
+class Reference(weakref.ref[F]):
+    """A weak reference that can be a key without asking its tensor for a hash."""
+
+    __slots__ = ()
+    __hash__ = object.__hash__
+
+
 class LiveTensors(Generic[F]):
-    """Lists tensors as they are made, and knows which are still alive."""
+    """The tensors that are still alive, in the order in which they were made.
+
+    A reference leaves with its tensor. The hundreds of a step would otherwise set off the cycle collector.
+    """
 
     def __init__(self) -> None:
-        self.made: list[weakref.ref[F]] = []
+        self.references: dict[Reference[F], None] = {}
+        self.drop = self.references.pop
 
     def alive(self) -> list[F]:
-        return list(filter(_exists, map(weakref.ref.__call__, self.made)))
+        return [tensor for reference in self.references.copy() if (tensor := reference()) is not None]
 
     def forget(self) -> None:
         """Drop the weak references, with which a tensor cannot ``become`` another."""
-        self.made = []
+        self.references.clear()

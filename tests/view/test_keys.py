@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 import torch
 
-from lightning_dpx.view import dispatch, keys, replays
+from lightning_dpx.view import dispatch, keys, replays, shortcuts
 from view.test_replays import twice
 from view.test_rules import sliced
 
@@ -14,7 +14,7 @@ from view.test_rules import sliced
 @pytest.fixture(autouse=True)
 def _no_lookups():
     lookups = keys.Lookups(replays.known, partial(replays.learn, dispatch._by_rule))
-    with mock.patch.object(dispatch, "_lookups", lookups):
+    with mock.patch.object(dispatch, "lookups", lookups), mock.patch.object(shortcuts, "lookups", lookups):
         replays.known.clear()
         yield
     replays.known.clear()

@@ -57,6 +57,14 @@ def test_layers_of_any_class_get_a_cut_input_and_give_their_result():
         assert type(result) is Sliced and torch.equal(result.local, layer(x))
 
 
+def test_a_layer_that_is_compiled_in_place_gets_a_cut_input():
+    layers, x = nn.ModuleList([nn.Linear(8, 8), Product()]), torch.randn(16, 8)
+    for layer in layers:
+        layer._compiled_call_impl = layer._call_impl  # As `compile()` does, but for the compiler.
+        with cutting(layers):
+            assert torch.equal(layer(x).local, layer.forward(x))
+
+
 def test_a_layer_of_a_new_class_is_seen_from_the_next_step_on():
     layers = nn.ModuleList()
     with cutting(layers):
@@ -71,7 +79,7 @@ def test_a_scripted_layer_and_a_call_that_outlives_the_step_cut_nothing():
     x = torch.randn(16, 8)
     with cutting(layers):
         assert type(layers[0](x)) is torch.Tensor
-        call = layers[1].__call__
+        call = layers[1]._call_impl
     assert type(call(x)) is torch.Tensor
 
 
@@ -79,9 +87,9 @@ def test_classes_are_as_before_after_a_step_that_fails():
     holder = nn.Module()
     holder.weight = nn.Parameter(torch.eye(2))
     kinds = nn.Module, nn.Linear, nn.Conv2d, nn.LSTM, Product, WithOwnCall
-    before = [kind.__call__ for kind in kinds]
+    before = [kind._call_impl for kind in kinds]
     with pytest.raises(ZeroDivisionError), cutting(nn.ModuleList([Product(), WithOwnCall(), holder])):
-        assert nn.Module.__call__ is before[0]
+        assert nn.Module._call_impl is before[0]
         raise ZeroDivisionError
-    assert [kind.__call__ for kind in kinds] == before
-    assert "__call__" not in vars(nn.Linear)
+    assert [kind._call_impl for kind in kinds] == before
+    assert "_call_impl" not in vars(nn.Linear)

@@ -104,13 +104,25 @@ def test_origins_do_not_tell_a_replay_from_its_rule():
     assert origins() == origins()
 
 
-@pytest.mark.parametrize("name", dispatch.SHORTCUTS)
-def test_a_shortcut_is_keyed_as_torch_calls_it(name):
-    class Naming(torch.Tensor):
-        @classmethod
-        def __torch_function__(cls, func, *_, **__):
-            return func
+def test_a_replay_from_a_run_in_one_process_does_not_lose_the_origins_of_a_later_run():
+    twice(torch.neg, sliced(torch.ones(4, 3)))
+    origins = set()
+    for origin in (7, 8):
+        x = sliced(torch.ones(4, 3))
+        x.view_.names, x.origin = {}, origin
+        origins.add(torch.neg(x).origin)
+    assert len(origins) == 2
 
-    x = torch.ones(2, 2).as_subclass(Naming)
-    operands = {"transpose": (0, 1), "to": ("cpu",), "__matmul__": (x,), "contiguous": (), "__neg__": (), "mean": ()}
-    assert getattr(x, name)(*operands.get(name, (1,))) is getattr(torch.Tensor, dispatch.SHORTCUTS[name])
+
+def test_a_view_lists_only_its_live_tensors():
+    x = sliced(torch.ones(4, 3))
+    kept = [x + 1 for _ in range(50)][::20]
+    assert len(x.view_.live.references) == 4
+    assert list(map(id, x.view_.live.alive())) == list(map(id, [x, *kept]))
+
+
+def test_torchs_own_norms_stay_on_the_rows_however_they_are_called():
+    whole = torch.randn(4, 3)
+    for norm in (torch.layer_norm, torch.rms_norm, F.layer_norm, F.rms_norm):
+        result = norm(sliced(whole, [3, 1], rank=1), normalized_shape=[3])
+        assert torch.equal(result.local, norm(whole[3:], [3]))

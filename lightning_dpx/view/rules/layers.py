@@ -48,8 +48,8 @@ rule("tril triu")(_all_but(2))
 rule(F.pixel_shuffle, F.pixel_unshuffle, F.unfold)(_all_but(3))
 rule(F.embedding)(_leaves_alone(_of_embedding))
 rule(F.one_hot)(_leaves_alone(lambda x, num_classes=-1: x.ndim if num_classes > 0 else 0))
-# torch.compile looks inside F.rms_norm and F.pad, and calls what they call.
-rule(F.layer_norm, F.rms_norm, torch.rms_norm)(_leaves_alone(lambda x, shape, *args, **kwargs: x.ndim - len(shape)))
+rule("layer_norm rms_norm")(_leaves_alone(lambda x, normalized_shape, *args, **kwargs: x.ndim - len(normalized_shape)))
+# torch.compile looks inside F.pad, and calls what it calls.
 rule(F.pad, torch._C._nn.pad)(_leaves_alone(lambda x, pad, mode, value: x.ndim - len(pad) // 2 - (mode != "constant")))
 rule(F.interpolate, torch.group_norm, F.prelu, torch.prelu)(_leaves_alone(lambda x, /, *args, **kwargs: x.ndim > 1))
 for axes in (1, 2, 3):

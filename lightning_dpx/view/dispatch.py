@@ -12,7 +12,7 @@ from torch import Tensor
 
 from lightning_dpx.shards import ShardedTensor
 from lightning_dpx.view import autograd, origins, replays
-from lightning_dpx.view.arguments import first_of, leaves
+from lightning_dpx.view.arguments import by_position, first_of, leaves
 from lightning_dpx.view.autograd import OF_AUTOGRAD
 from lightning_dpx.view.fallback import name_of, run_gathered, with_global_shapes, with_replicas
 from lightning_dpx.view.following import current
@@ -139,6 +139,9 @@ def _apply_rule(func: Any, args: Sequence[Any], kwargs: dict[str, Any], first: S
         except TypeError as error:
             if error.__traceback__ is not None and error.__traceback__.tb_next is not None:
                 raise  # From the rule's body. Otherwise the call only spells its arguments in another way.
+            placed, others = by_position(func, args, kwargs)
+            if len(placed) > len(args):
+                return _apply_rule(func, placed, others, first)
         except (RuntimeError, ValueError, IndexError) as error:
             raise with_global_shapes(error, func, args, kwargs) from error.__cause__
         else:

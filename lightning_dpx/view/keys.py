@@ -5,7 +5,7 @@ written as source, with a straight branch for each pattern of arguments that it 
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from itertools import count, groupby
+from itertools import combinations, count, groupby
 from types import FunctionType
 from typing import Any, NamedTuple
 
@@ -23,6 +23,7 @@ _MOST_FORMS = 2**14
 _MOST_FUNCTIONS = 2**12
 _MOST_BRANCHES = 64  # Of one function.
 _MOST_CONDITIONS = 48  # Of one pattern. On a long list of tensors, a rule costs little beside the work.
+_MOST_COMPARED = 3  # A key tells which of a call's first sliced tensors are the same one, as in self-attention.
 _PLAIN = (Tensor, nn.Parameter)
 _CONSTANTS = (int, bool, str, torch.dtype, torch.device, torch.memory_format, torch.layout)
 _SEQUENCES = (tuple, list, torch.Size)
@@ -67,6 +68,15 @@ def form_of(x: Sliced) -> Form:
         _forms[key] = Form(x.global_shape, split, x.layout_, parts[0].dtype, parts[0].device, rows.are_thin)
     x.form = _forms[key]
     return x.form
+
+
+def repeats_unseen(tensors: Sequence[Tensor]) -> bool:
+    """Whether a call has some local tensor twice, and another call with its key may not."""
+    sliced = [each for each in tensors if type(each) is Sliced]
+    compared = {id(each): each for each in sliced[:_MOST_COMPARED]}.values()
+    given = [part for each in (*compared, *sliced[_MOST_COMPARED:]) for part in parts_of(each.local)]
+    given += (each for each in tensors if type(each) is not Sliced)
+    return len(set(map(id, given))) < len(given)
 
 
 class _Branch(NamedTuple):
@@ -119,10 +129,11 @@ class _Pattern:
 
     def branch(self, number: int) -> _Branch:
         """``number`` stands for the function and the pattern in the key."""
-        first = next((name for name, tensor in self._tensors.items() if type(tensor) is Sliced), None)
-        if first is None or self._tensors[first].view_.is_traced:
+        sliced = [name for name, tensor in self._tensors.items() if type(tensor) is Sliced]
+        if not sliced or self._tensors[first := sliced[0]].view_.is_traced:
             raise NoKeyError
         terms = [str(number), *self._terms, f"has_autocast() and _autocast_of({first}.form.device)"]
+        terms += (f"{one} is {other}" for one, other in combinations(sliced[:_MOST_COMPARED], 2))
         # Where a device has one row or none, a result's layout is worked out from the strides of all operands.
         if plain := [name for name, tensor in self._tensors.items() if type(tensor) is not Sliced]:
             strides = "".join(f"{name}.layout is strided and {name}.stride(), " for name in plain)

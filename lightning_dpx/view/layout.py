@@ -35,7 +35,9 @@ def as_aliases(tensors: Sequence[Tensor], layouts: Sequence[Layout], graphs: Seq
 
     Where they overlap, the gradient goes to the first.
     """
-    start = min(layout.offset for layout in layouts)
+    if len({full.dtype for full in tensors}) > 1:
+        return _as_complex_aliases(tensors, layouts, graphs)
+    start = min(layout.offset for layout in layouts) // 2 * 2  # A complex number begins at an even place.
     memory = tensors[0].new_zeros(max(layout.end(full.shape) for full, layout in zip(tensors, layouts)) - start)
     bases: dict[int, Tensor] = defaultdict(lambda: memory.data)
     members = list(zip(tensors, layouts, graphs))
@@ -46,3 +48,16 @@ def as_aliases(tensors: Sequence[Tensor], layouts: Sequence[Layout], graphs: Seq
         torch.as_strided(bases[graph], full.shape, strides, offset - start)
         for full, (strides, offset), graph in members
     ]
+
+
+def _as_complex_aliases(tensors: Sequence[Tensor], layouts: Sequence[Layout], graphs: Sequence[int]) -> list[Tensor]:
+    """``as_aliases`` where some tensors read the memory as complex numbers, and others as their parts."""
+
+    def as_real(full: Tensor, layout: Layout) -> tuple[Tensor, Layout]:
+        if not full.is_complex():
+            return full, layout
+        return torch.view_as_real(full), Layout((*(2 * step for step in layout.strides), 1), 2 * layout.offset)
+
+    reals, real_layouts = zip(*map(as_real, tensors, layouts))
+    aliases = as_aliases(reals, real_layouts, graphs)
+    return [torch.view_as_complex(alias) if full.is_complex() else alias for full, alias in zip(tensors, aliases)]

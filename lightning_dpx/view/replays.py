@@ -12,7 +12,7 @@ from typing_extensions import override
 
 from lightning_dpx.patching import attributes_set
 from lightning_dpx.view import autograd, origins
-from lightning_dpx.view.keys import NOT_REPLAYED, Call, Key, form_of
+from lightning_dpx.view.keys import NOT_REPLAYED, Call, Key, form_of, repeats_unseen
 from lightning_dpx.view.parts import Parts, parts_of
 from lightning_dpx.view.recorder import Recorder
 from lightning_dpx.view.rules.table import writing
@@ -124,8 +124,7 @@ def learn(by_rule: Callable[..., object], key: Key, call: Call, tensors: Sequenc
     count = known.get(key, 0)
     if count is None:
         return NOT_REPLAYED
-    given = [each for tensor in tensors for each in _locals(tensor)]
-    if count < SIGHTINGS or len(set(map(id, given))) < len(given):  # The source could not tell such operands apart.
+    if count < SIGHTINGS or repeats_unseen(tensors):  # The source could not tell such operands apart.
         known[key] = count + 1
         return by_rule(*call)
     if call[0] in autograd.OF_AUTOGRAD:

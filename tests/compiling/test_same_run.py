@@ -43,6 +43,17 @@ def test_thin_and_empty_slices():
     assert_as_eager(make, ("ddp", 3))
 
 
+def test_complex_rotary_embeddings():
+    class Rotary(nn.Module):
+        def forward(self, x):
+            return torch.view_as_real(torch.view_as_complex(x.view(-1, 3, 2)) * (0.6 + 0.8j)).flatten(1)
+
+    def make(compile):
+        return Model(classifying, lambda: {"net": compile(mlp(Rotary(), nn.Dropout(0.3)))}), loader(6, 4)
+
+    assert all(run["gathers"] == [] for run in assert_as_eager(make, ("ddp", 3)))
+
+
 class Whole(Model):
     """Its loss ignores labels, looks across the batch, and draws noise."""
 

@@ -37,6 +37,11 @@ WRITES = {
     "a contiguous alias": "z.contiguous().flatten().relu_()",
     "an alias after the rank is read": "a = z[:, 0]; s.trainer.is_global_zero; a.zero_()",
     "a base after the rank is read": "a = z.detach()[:, 1:]; s.trainer.is_global_zero; z.mul_(2); s.centre += a.sum()",
+    "a complex view": "torch.view_as_complex(y := z.repeat(1, 2).view(-1, 3, 2)).mul_(1j); z = z + y.sum(2).sin()",
+    "a complex view after the rank is read": "y = z.repeat(1, 2); a = torch.view_as_complex(y.view(-1, 3, 2))[:, 1:]; "
+    "s.trainer.is_global_zero; a.mul_(2j); z = y[:, 3:] + a.abs().sum(1, keepdim=True)",
+    "a real view after the rank is read": "y = z * (1 + 2j); a = torch.view_as_real(y)[..., 1]; "
+    "s.trainer.is_global_zero; a.mul_(3); z = y.abs()",
     "through NumPy": "a = z.detach(); a.numpy()[:, 0] = 0",
     "through a row's data": "z[0].data.zero_()",
     "through each row": "[z[row].mul_(row) for row in range(len(z))]",

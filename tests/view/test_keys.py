@@ -1,5 +1,6 @@
 """Calls share a replay only if they agree in all that a rule can decide by."""
 
+import itertools
 from functools import partial
 from unittest import mock
 
@@ -74,3 +75,24 @@ def test_a_function_with_too_many_patterns_keeps_the_first(monkeypatch):
 def test_an_arguments_name_stays_text():
     with pytest.raises(TypeError, match=r"\{key\}"):
         sliced(torch.ones(4, 2)).mean(**{"'] or {key} #\n": 1})
+
+
+@pytest.mark.parametrize("count", [2, 3, 5])
+def test_a_call_with_one_tensor_twice_teaches_nothing_wrong_about_other_calls(count):
+    wholes = [torch.full((4, 2), float(number)) for number in range(count)]
+    x = sliced(wholes[0])
+    tensors = [x + whole for whole in wholes]
+    for places in [*itertools.product(range(2), repeat=count), range(count)] * 2:
+        stacked = torch.stack([tensors[place] for place in places], 1)
+        assert torch.equal(stacked.local, torch.stack([wholes[place] for place in places], 1))
+
+
+@pytest.mark.parametrize("dropout", [0.0, 0.5])
+def test_self_attention_is_replayed(dropout):
+    layer = torch.nn.MultiheadAttention(4, 2, dropout, batch_first=True)
+    x = sliced(torch.randn(3, 5, 4))
+    torch.manual_seed(0)
+    by_rule = layer(x, x, x)[0]
+    torch.manual_seed(0)
+    with mock.patch.object(dispatch, "_apply_rule", side_effect=AssertionError):
+        assert torch.equal(layer(x, x, x)[0].local, by_rule.local)

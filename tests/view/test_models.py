@@ -63,6 +63,14 @@ def padded(self, batch, layer):
     return F.cross_entropy(checkpoint(layer, tokens, None, padding, use_reentrant=False)[0], batch[1])
 
 
+def rotary(self, batch, projection):
+    """As Llama's reference code turns queries and keys."""
+    turns = torch.polar(torch.ones(3, 2), torch.arange(6.0).view(3, 2)).to(self.device, torch.complex128)
+    pairs = projection(batch[0]).view(len(batch[0]), 3, 2, 2)
+    turned = torch.view_as_real(torch.view_as_complex(pairs) * turns)
+    return F.cross_entropy(F.dropout(turned).sum((2, 3)), batch[1]) + turned.mean()
+
+
 class NoisyGAN(GAN):
     def forward(self, x):
         return self.body(torch.randn(len(x), 4, device=self.device) + x)
@@ -83,6 +91,7 @@ OWN = {
             nn.Conv2d(5, 1, 1),
         ],
     ),
+    "rotary": of(rotary, lambda: [nn.Linear(4, 12)]),
     "transformer": of(sequence, lambda: [nn.TransformerEncoderLayer(4, 2, 8, batch_first=True)]),
     "transformer without dropout": of(padded, lambda: [nn.TransformerEncoderLayer(4, 2, 8, 0.0)]),
     "LSTM": of(sequence, lambda: [nn.LSTM(4, 2, 2, batch_first=True, dropout=0.3, bidirectional=True)]),
@@ -115,6 +124,7 @@ ARCHITECTURES = [
     ("DebertaV2ForMaskedLM", "tokens", TEXT | {"relative_attention": True, "pos_att_type": ["c2p", "p2c"]}),
     ("GPT2LMHeadModel", "tokens", {"vocab_size": 30, "n_embd": 8, "n_layer": 1, "n_head": 2}),
     ("LlamaForCausalLM", "tokens", DECODER),
+    ("BloomForCausalLM", "tokens", {"vocab_size": 30, "hidden_size": 8, "n_layer": 1, "n_head": 2}),
     ("Qwen2ForSequenceClassification", "class", DECODER),
     ("OPTForCausalLM", "tokens", TEXT | {"ffn_dim": 8, "word_embed_proj_dim": 8}),
     (

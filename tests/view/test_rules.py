@@ -48,6 +48,9 @@ def sliced(whole, sizes=None, rank=0):
         (lambda x: x.transpose(0, 1).reshape(-1, 6), (20, 6), (8, 6)),
         (lambda x: x.view(5, 4, 2, 3).permute(0, 2, 1, 3).flatten(0, 1), (10, 4, 3), (4, 4, 3)),
         (lambda x: torch.cat([x, x]).chunk(2)[1][:, 0], (5, 6), (2, 6)),
+        (lambda x: x.tensor_split([1], dim=1)[1], (5, 3, 6), (2, 3, 6)),
+        (lambda x: torch.nn.functional.fold(x, (3, 4), 2), (5, 1, 3, 4), (2, 1, 3, 4)),
+        (lambda x: torch.view_as_real(torch.view_as_complex(x.view(5, 4, 3, 2)) * 1j), (5, 4, 3, 2), (2, 4, 3, 2)),
         (lambda x: torch.einsum("btc,bsc->tbs", x, x).softmax(-1).sum(0), (5, 4), (2, 4)),
         (lambda x: torch.nn.MultiheadAttention(6, 2, 0.1, batch_first=True)(x, x, x)[0], (5, 4, 6), (2, 4, 6)),
         (lambda x: torch.nn.LSTM(6, 3, 2, batch_first=True, dropout=0.5)(x)[1][0], (2, 5, 3), (2, 2, 3)),
@@ -81,3 +84,23 @@ def test_what_outlives_its_view_is_a_plain_tensor(mode):
 def test_an_error_of_a_rule_has_the_global_shapes():
     with pytest.raises(RuntimeError, match="5x4 and 3x2"):
         torch.nn.Linear(3, 2)(sliced(torch.ones(5, 4), [3, 2]))
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x: torch.ones(5, 1, 4).baddbmm(batch2=x.mT, batch1=x, alpha=2, beta=3),
+        lambda x: torch.bmm(x, mat2=x.mT),
+        lambda x: torch.matmul(other=torch.eye(6).flip(0), input=x),
+        lambda x: torch.nn.functional.linear(input=x, weight=torch.ones(2, 6)),
+        lambda x: torch.nn.functional.conv1d(input=x, weight=torch.ones(2, 4, 3), padding=1),
+        lambda x: torch.sum(input=x, dim=1),
+        lambda x: torch.transpose(input=x, dim0=1, dim1=2),
+    ],
+)
+def test_tensors_that_are_given_by_name_stay_on_their_rows(call):
+    whole = torch.arange(120.0).view(5, 4, 6)
+    x = sliced(whole, [3, 2], rank=1)
+    x.view_.aliases.copy_for = None  # Nothing may be gathered.
+    for _ in range(2):  # By the rule, and by its replay.
+        assert torch.equal(call(x).local, call(whole)[3:])

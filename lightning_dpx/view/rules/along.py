@@ -53,6 +53,7 @@ rule(
 rule("sort argsort")(_along(0, default=-1))
 rule(Tensor.unfold)(_along(0))
 rule("topk diff")(_along(1, default=-1))
+rule("tensor_split")(_along(1, default=0))
 rule("norm roll", torch.linalg.norm, torch.linalg.vector_norm)(_along(1))
 
 

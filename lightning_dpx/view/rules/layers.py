@@ -44,7 +44,7 @@ def _linear(func: Any, x: Tensor, weight: Tensor, bias: Tensor | None = None) ->
     return x.like(func(x.local, weight, bias))
 
 
-rule("tril triu")(_all_but(2))
+rule("tril triu", F.fold)(_all_but(2))
 rule(F.pixel_shuffle, F.pixel_unshuffle, F.unfold)(_all_but(3))
 rule(F.embedding)(_leaves_alone(_of_embedding))
 rule(F.one_hot)(_leaves_alone(lambda x, num_classes=-1: x.ndim if num_classes > 0 else 0))

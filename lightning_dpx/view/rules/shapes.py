@@ -87,6 +87,20 @@ def _permute(func: Any, x: Tensor, /, *args: object, **kwargs: object) -> Sliced
     return x.like(func(x.local, *args, **kwargs), x.split_.at(dim))
 
 
+@rule("view_as_complex view_as_real")
+def _as_other_numbers(func: Any, x: Tensor) -> Sliced:
+    """As in rotary embeddings. Without rows it makes copies, since an empty tensor's strides may not allow views."""
+    x = only_sliced(x)
+    need(func is torch.view_as_real or x.split_.dim < x.ndim - 1)
+
+    def of_rows(rows: range, local: Tensor) -> Tensor:
+        if rows:
+            return func(local)
+        return torch.stack([local.real, local.imag], -1) if local.is_complex() else torch.complex(*local.unbind(-1))
+
+    return x.like(x.split_.rows.each(of_rows, x.local))
+
+
 @rule("expand broadcast_to")
 def _expand(func: Any, x: Tensor, /, *args: object, **kwargs: object) -> Sliced:
     x = only_sliced(x)

@@ -34,6 +34,7 @@ from lightning_dpx.view_choice import Reason
 # By module of torch. They are looked up when a run starts, so that a torch without them can still import this file.
 NAMES = {
     "_C._autograd": "_get_data_attr",
+    "_dispatch.python": "enable_python_dispatcher",
     "_dynamo": "maybe_mark_dynamic config.assume_static_by_default config.automatic_dynamic_shapes "
     "config.specialize_float",
     "_dynamo.eval_frame": "_maybe_set_eval_frame",
@@ -370,7 +371,8 @@ class Symbols:
     @contextmanager
     def faking(self) -> Iterator[None]:
         """Make all new tensors fakes. A call that fails on them is run for real, so torch need not log that."""
-        with self.fakes, attributes_set(logging.getLogger(type(self.fakes).__module__), {"disabled": True}):
+        silenced = attributes_set(logging.getLogger(type(self.fakes).__module__), {"disabled": True})
+        with self.fakes, _private()[0].enable_python_dispatcher(), silenced:  # Some kernels in C++ take no symbols.
             yield
 
     @property

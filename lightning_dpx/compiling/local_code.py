@@ -1,5 +1,6 @@
 """Turn a trace into a function of plain tensors, and compile that once for all segments that have the same source."""
 
+import linecache
 from collections.abc import Callable, Sequence
 from itertools import count
 from typing import Any
@@ -21,6 +22,13 @@ def _library_of(compiler: dynamo.Compiler) -> dict[object, Callable[..., Any]]:
     if library is None:
         _libraries.append((compiler.identity, library := {}))
     return library
+
+
+def _new_file(source: str) -> str:
+    """Give a source a file name. In older torch, all functions without one share a single recompile limit."""
+    name = f"<segment {next(_numbers)}>"
+    linecache.cache[name] = len(source), None, source.splitlines(keepends=True), name
+    return name
 
 
 class LocalCode:
@@ -62,7 +70,7 @@ class LocalCode:
         key = lines, *recorder.constants, *map(_static_kind, (*weights, *tensors)), is_compiled
         library = _library_of(compiler)
         if key not in library:
-            function = recorder.define(lines, f"<segment {next(_numbers)}>")
+            function = recorder.define(lines, _new_file(lines))
             library[key] = torch.compile(function, backend=compiler.backend) if is_compiled else function
         self.run = library[key]
 

@@ -53,8 +53,9 @@ def tuning(lm, rows, batch_size):
 )
 def test_changing_lengths_and_a_short_last_batch(lm):
     first, _ = assert_as_eager(tuning(lm, 23, 4), backend="eager", max_epochs=1)
-    assert len(first["graphs"]) <= 4  # Stock compiles 3.
-    assert first["runs"] == 6
+    (stock,) = fit(tuning(lm, 23, 4), "stock", 1, "eager", max_epochs=1)
+    assert len(first["graphs"]) <= len(stock["graphs"])
+    assert first["runs"] == stock["runs"]
     assert first["gathers"] == []
 
 

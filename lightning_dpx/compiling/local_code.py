@@ -25,7 +25,7 @@ def _library_of(compiler: dynamo.Compiler) -> dict[object, Callable[..., Any]]:
 
 
 def _new_file(source: str) -> str:
-    """Give a source a file name. In older torch, all functions without one share a single recompile limit."""
+    """Name a source and make its text readable. In older torch, functions without text share one recompile limit."""
     name = f"<segment {next(_numbers)}>"
     linecache.cache[name] = len(source), None, source.splitlines(keepends=True), name
     return name
